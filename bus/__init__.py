@@ -1,0 +1,1 @@
+"""MQTT: the connection, the topics, and the TLS that secures a session across the broker."""

@@ -1,0 +1,1 @@
+"""The cluster side: works out what each node should hold, and delivers it."""

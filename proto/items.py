@@ -1,0 +1,95 @@
+"""Items: the things that a node holds, and how they are named and compared."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import msgspec
+
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+class Key(NamedTuple):
+    """Where an item lives. `kind` is `<apiVersion>/<Kind>`, such as `apps/v1/Deployment`."""
+
+    kind: str
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace}/{self.name}" if self.namespace else f"{self.kind} {self.name}"
+
+
+class Stamp(NamedTuple):
+    """Which content a key has. `version` is the cloud's resourceVersion: equal or different, never greater."""
+
+    uid: str
+    hash: bytes
+    version: str
+
+
+class Item(NamedTuple):
+    """One version of one object. `body` is canonical JSON, which the edge stores verbatim."""
+
+    key: Key
+    stamp: Stamp
+    body: bytes
+
+
+class Column(msgspec.Struct, frozen=True, array_like=True):
+    """A custom kind's printer column."""
+
+    name: str
+    type: str
+    json_path: str
+    priority: int = 0
+
+
+class KindInfo(msgspec.Struct, frozen=True, array_like=True):
+    """What the local API must know to serve a kind."""
+
+    kind: str
+    plural: str
+    namespaced: bool
+    short_names: tuple[str, ...] = ()
+    columns: tuple[Column, ...] = ()
+
+
+class _Identity(msgspec.Struct, rename="camel"):
+    uid: str
+    resource_version: str = ""
+
+
+class _Envelope(msgspec.Struct):
+    metadata: _Identity
+
+
+_envelope_decoder = msgspec.json.Decoder(_Envelope)
+_canonical_encoder = msgspec.json.Encoder(order="sorted")
+
+
+def split_kind(kind: str) -> tuple[str, str]:
+    """Return the apiVersion and the Kind."""
+    api_version, _, name = kind.rpartition("/")
+    return api_version, name
+
+
+def make_item(kind: str, obj: dict[str, Any]) -> Item:
+    """Turn an object from the API server into its canonical form, without what stays in the cloud."""
+    metadata = {field: value for field, value in obj["metadata"].items() if field != "managedFields"}
+    annotations = metadata.pop("annotations", None) or {}
+    if kept := {name: value for name, value in annotations.items() if name != LAST_APPLIED}:
+        metadata["annotations"] = kept
+    # The members of a list come without apiVersion and kind, and those of a watch with them.
+    api_version, kind_name = split_kind(kind)
+    body = _canonical_encoder.encode(obj | {"apiVersion": api_version, "kind": kind_name, "metadata": metadata})
+    stamp = Stamp(metadata["uid"], hashlib.sha256(body).digest(), metadata.get("resourceVersion", ""))
+    return Item(Key(kind, metadata.get("namespace", ""), metadata["name"]), stamp, body)
+
+
+def read_item(key: Key, body: bytes) -> Item:
+    """Rebuild an item from its canonical bytes. Raises ValueError if they are not an object with a UID."""
+    try:
+        identity = _envelope_decoder.decode(body).metadata
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"not a Kubernetes object: {error}") from error
+    return Item(key, Stamp(identity.uid, hashlib.sha256(body).digest(), identity.resource_version), body)

@@ -1,0 +1,36 @@
+"""How a node's name maps to its id and shard. Changing either strands devices: test vectors fix both."""
+
+import base64
+import hashlib
+import re
+
+SHARDS = 32
+
+# The name in cloudcore's certificates. No node id holds a dot, so no node can bear it.
+CLOUD_NAME = "cloudcore.kubetether.internal"
+
+# An id is in the topic of every heartbeat, so it is kept well short of a CN's 64 characters.
+_MAX_ID_LENGTH = 32
+_LABEL = r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?"
+_NODE_NAME = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
+_NODE_ID = re.compile(rf"[a-z0-9-]{{1,{_MAX_ID_LENGTH}}}")
+
+
+def is_node_name(name: str) -> bool:
+    return len(name) <= 253 and _NODE_NAME.fullmatch(name) is not None
+
+
+def is_node_id(text: str) -> bool:
+    return _NODE_ID.fullmatch(text) is not None
+
+
+def node_id(name: str) -> str:
+    """A short plain name is its own id. Any other gets a hash behind `--`, which no plain id holds."""
+    if is_node_id(name) and "--" not in name:
+        return name
+    digest = base64.b32encode(hashlib.sha256(name.encode()).digest()).decode().lower()
+    return f"{name[:8].replace('.', '-')}--{digest[:22]}"
+
+
+def shard_of(node_id: str) -> int:
+    return hashlib.sha256(node_id.encode()).digest()[0] % SHARDS
