@@ -1,0 +1,1 @@
+"""Edge devices as Nodes."""

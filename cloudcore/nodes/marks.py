@@ -1,0 +1,8 @@
+"""What marks a Node as one of ours. These names are stored in clusters, so they never change."""
+
+# The fingerprint of the one key that may act as this Node. Without it, a Node is somebody else's.
+KEY_ANNOTATION = "kubetether.io/key-fingerprint"
+
+EDGE_LABEL = "node-role.kubernetes.io/edge"
+
+NO_KUBELET_TAINT = {"key": "kubetether.io/no-kubelet", "effect": "NoSchedule"}
