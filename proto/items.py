@@ -73,6 +73,11 @@ def split_kind(kind: str) -> tuple[str, str]:
     return api_version, name
 
 
+def is_frozen(kind: str, unloaded: frozenset[str]) -> bool:
+    """Whether the kind is among those not loaded, by its own name or by its whole apiVersion."""
+    return bool(unloaded) and (kind in unloaded or split_kind(kind)[0] in unloaded)
+
+
 def make_item(kind: str, obj: dict[str, Any]) -> Item:
     """Turn an object from the API server into its canonical form, without what stays in the cloud."""
     metadata = {field: value for field, value in obj["metadata"].items() if field != "managedFields"}
@@ -81,7 +86,9 @@ def make_item(kind: str, obj: dict[str, Any]) -> Item:
         metadata["annotations"] = kept
     # The members of a list come without apiVersion and kind, and those of a watch with them.
     api_version, kind_name = split_kind(kind)
-    body = _canonical_encoder.encode(obj | {"apiVersion": api_version, "kind": kind_name, "metadata": metadata})
+    body = _canonical_encoder.encode(
+        obj | {"apiVersion": api_version, "kind": kind_name, "metadata": metadata}
+    )
     stamp = Stamp(metadata["uid"], hashlib.sha256(body).digest(), metadata.get("resourceVersion", ""))
     return Item(Key(kind, metadata.get("namespace", ""), metadata["name"]), stamp, body)
 

@@ -1,0 +1,139 @@
+"""TLS 1.3: the contexts that both programs use, and the cipher that runs a session in memory."""
+
+import os
+import ssl
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from proto.errors import ProtocolError
+from proto.names import CLOUD_NAME
+
+_NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` has no name for
+_RECORD_BYTES = 16 * 1024
+
+
+class Credentials(NamedTuple):
+    """All PEM: the CAs to trust, our certificate and its key."""
+
+    bundle: bytes
+    certificate: bytes
+    key: bytes
+
+    def __repr__(self) -> str:
+        return "Credentials(...)"
+
+
+@contextmanager
+def _as_file(content: bytes) -> Iterator[str]:
+    """OpenSSL loads keys only from a path. A memory file keeps them off the disk, which may be read-only."""
+    if hasattr(os, "memfd_create"):
+        with open(os.memfd_create("key"), "wb", buffering=0) as memory:
+            memory.write(content)
+            yield f"/proc/self/fd/{memory.fileno()}"
+    else:
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(content)
+            yield file.name
+
+
+def present(context: ssl.SSLContext, certificate: bytes, key: bytes) -> None:
+    with _as_file(certificate + b"\n" + key) as path:
+        context.load_cert_chain(path)
+
+
+def ignore_dates(context: ssl.SSLContext) -> None:
+    """Devices boot in 1970, so no decision at the edge rests on its clock."""
+    context.verify_flags |= _NO_CHECK_TIME
+
+
+def client_context(bundle: bytes, credentials: Credentials | None = None) -> ssl.SSLContext:
+    """Trust the bundle alone, whatever the date."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=bundle.decode())
+    ignore_dates(context)
+    if credentials:
+        present(context, credentials.certificate, credentials.key)
+    return context
+
+
+def server_context(credentials: Credentials, *, mutual: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    present(context, credentials.certificate, credentials.key)
+    if mutual:
+        context.load_verify_locations(cadata=credentials.bundle.decode())
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
+
+
+def session_context(credentials: Credentials, *, cloud: bool) -> ssl.SSLContext:
+    """The context for the end-to-end session."""
+    if cloud:
+        context = server_context(credentials, mutual=True)
+        context.num_tickets = 0  # every session proves its key afresh, so tickets would be wasted bytes
+    else:
+        context = client_context(credentials.bundle, credentials)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.set_ecdh_curve("prime256v1")  # halves the cost of a handshake
+    return context
+
+
+class TlsCipher:
+    """One end of a session: `proto.session.Cipher` over `ssl.MemoryBIO`.
+
+    A BIO keeps its largest buffer for ever, so data passes through a record at a time.
+    """
+
+    def __init__(self, context: ssl.SSLContext) -> None:
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
+        cloud = context.protocol == ssl.PROTOCOL_TLS_SERVER
+        self._tls = context.wrap_bio(
+            self._incoming, self._outgoing, server_side=cloud, server_hostname=None if cloud else CLOUD_NAME
+        )
+
+    def handshake(self, flight: bytes) -> bytes:
+        self._incoming.write(flight)
+        with _explained(), suppress(ssl.SSLWantReadError):
+            self._tls.do_handshake()
+        return self._outgoing.read()
+
+    def alert(self) -> bytes:
+        return self._outgoing.read()
+
+    def peer_certificate(self) -> bytes:
+        return self._tls.getpeercert(binary_form=True) or b""
+
+    def encrypt(self, plain: bytes) -> bytes:
+        records = []
+        with _explained():
+            for start in range(0, len(plain), _RECORD_BYTES):
+                self._tls.write(plain[start : start + _RECORD_BYTES])
+                records.append(self._outgoing.read())
+        return b"".join(records)
+
+    def decrypt(self, records: bytes) -> bytes:
+        plain = []
+        with _explained():
+            for start in range(0, len(records) or 1, _RECORD_BYTES):
+                self._incoming.write(records[start : start + _RECORD_BYTES])
+                with suppress(ssl.SSLWantReadError):
+                    while self._incoming.pending and (part := self._tls.read(_RECORD_BYTES)):
+                        plain.append(part)
+        return b"".join(plain)
+
+
+def explain(error: ssl.SSLError) -> str:
+    """OpenSSL's reason in plain words, without its source positions."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"certificate not accepted: {error.verify_message}"
+    return (getattr(error, "reason", None) or str(error)).lower().replace("_", " ")
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ssl.SSLError as error:
+        raise ProtocolError(explain(error)) from error

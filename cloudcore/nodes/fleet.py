@@ -1,0 +1,94 @@
+"""The cluster's Nodes, and what is known of the device behind each edge Node."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cloudcore.kube.api import Api
+from cloudcore.kube.informer import Informer
+from cloudcore.kube.resources import NODES
+from cloudcore.nodes.marks import KEY_ANNOTATION
+from cloudcore.sync.wanted import Claim, Wanted
+from proto.cloud_sync import CloudSync
+from proto.items import Item, Key, KindInfo, make_item
+from proto.messages import Health
+from proto.names import node_id
+
+NODE_KIND = KindInfo("v1/Node", "nodes", namespaced=False, short_names=("no",))
+
+
+class Node(NamedTuple):
+    name: str
+    uid: str
+    labels: dict[str, str]
+    fingerprint: str  # empty for a Node that is not ours
+    item: Item
+
+
+@dataclass(slots=True)
+class Device:
+    """Kept in memory from a node's first session with this process, until its Node is gone."""
+
+    sync: CloudSync | None = None  # outlives its session, as the last knowledge of what the disk holds
+    connected: bool = False
+    agent: str = ""
+    health: Health | None = None
+
+
+def _parse(obj: dict[str, Any]) -> Node:
+    metadata = obj["metadata"]
+    fingerprint = (metadata.get("annotations") or {}).get(KEY_ANNOTATION, "")
+    item = make_item(NODE_KIND.kind, obj)
+    return Node(metadata["name"], metadata["uid"], metadata.get("labels") or {}, fingerprint, item)
+
+
+class Fleet:
+    """Keeps every Node in the catalogue, and each edge Node on its own device."""
+
+    def __init__(self, api: Api, wanted: Wanted) -> None:
+        self.edges: dict[str, Node] = {}
+        self.names_by_id: dict[str, str] = {}
+        self.devices: dict[str, Device] = {}
+        self.informer = Informer(api, NODES, _parse, self._changed)
+        # (old, new) for any Node, ours or not. A Node that came back with another UID is a delete and an add.
+        self.on_node: list[Callable[[Node | None, Node | None], None]] = []
+        # What this node has on disk became known, or changed, for these keys. They may be none.
+        self.on_held: list[Callable[[str, Iterable[Key]], None]] = []
+        # This node connected or disconnected, or its health changed.
+        self.on_device: list[Callable[[str], None]] = []
+        self._wanted = wanted
+        self._claims: dict[str, Claim] = {}
+        wanted.kinds[NODE_KIND.kind] = NODE_KIND
+
+    def exists(self, name: str) -> bool:
+        return ("", name) in self.informer.objects
+
+    def is_connected(self, name: str) -> bool:
+        return (device := self.devices.get(name)) is not None and device.connected
+
+    def sync_of(self, name: str) -> CloudSync | None:
+        return device.sync if (device := self.devices.get(name)) else None
+
+    def _changed(self, old: Node | None, new: Node | None) -> None:
+        if old and new and old.uid != new.uid:
+            self._changed(old, None)
+            old = None
+        if old and old.fingerprint and not (new and new.fingerprint):
+            del self.edges[old.name], self.names_by_id[node_id(old.name)]
+            self.devices.pop(old.name, None)
+            self._wanted.release(self._claims.pop(old.name))
+        if new:
+            self._wanted.put(new.item)
+            if new.fingerprint:
+                self._keep(new)
+        elif old:
+            self._wanted.drop(old.item.key)
+        for listener in self.on_node:
+            listener(old, new)
+
+    def _keep(self, node: Node) -> None:
+        self.edges[node.name] = node
+        if node.name not in self._claims:
+            self.names_by_id[node_id(node.name)] = node.name
+            claim = self._claims[node.name] = Claim("its own Node")
+            self._wanted.assign(claim, {node.name}, {node.item.key})

@@ -1,0 +1,95 @@
+"""The hash tree by which two ends find where one kind differs.
+
+An item's place is the SHA-256 of `namespace/name` in hex, and a branch holds the items whose place starts
+with its path. A digest covers the sorted content hashes of a branch, so order of arrival does not matter.
+"""
+
+import hashlib
+import zlib
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from proto.codec import encode
+from proto.errors import ProtocolError
+from proto.items import Key, KindInfo, Stamp
+from proto.messages import Branch, Branches, Inspect, Leaf
+
+DIGITS = "0123456789abcdef"
+MAX_PATHS = 128  # in one request, which keeps the answer under a megabyte
+_MAX_LEAVES = 8
+_MAX_DEPTH = 16
+
+Entry = tuple[Key, Stamp]
+
+
+def digest(entries: Iterable[Entry]) -> bytes:
+    """Empty for no entries, which keeps sparse branches small."""
+    hashes = sorted(stamp.hash for _, stamp in entries)
+    return hashlib.sha256(b"".join(hashes)).digest()[:16] if hashes else b""
+
+
+def description_crc(info: KindInfo) -> int:
+    return zlib.crc32(encode(info))
+
+
+def _place(key: Key) -> str:
+    return hashlib.sha256(f"{key.namespace}/{key.name}".encode()).hexdigest()[:_MAX_DEPTH]
+
+
+class Tree:
+    """A snapshot of one kind."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        placed = sorted((_place(entry[0]), entry) for entry in entries)
+        self._places = [place for place, _ in placed]
+        self._entries = [entry for _, entry in placed]
+
+    def under(self, path: str) -> list[Entry]:
+        return self._entries[bisect_left(self._places, path) : bisect_left(self._places, path + "g")]
+
+    def branch(self, path: str) -> Branch:
+        entries = self.under(path)
+        if len(entries) <= _MAX_LEAVES or len(path) >= _MAX_DEPTH:
+            return Branch(leaves=tuple(Leaf(key.namespace, key.name, *stamp) for key, stamp in entries))
+        return Branch(children=tuple(digest(self.under(path + digit)) for digit in DIGITS))
+
+
+class Survey:
+    """Learns what the edge holds of one kind, by descending only where it differs from `expected`."""
+
+    def __init__(self, kind: str, expected: Iterable[Entry], *, max_entries: int) -> None:
+        self.found: dict[Key, Stamp] = {}
+        self._kind = kind
+        self._expected = Tree(expected)
+        self._max_entries = max_entries
+        self._unasked = [""]
+        self._asked: tuple[str, ...] = ()
+
+    def ask(self) -> Inspect | None:
+        """The next question, or None once `found` is complete."""
+        self._asked = tuple(self._unasked[-MAX_PATHS:])
+        del self._unasked[-MAX_PATHS:]
+        return Inspect(self._kind, self._asked) if self._asked else None
+
+    def learn(self, answer: Branches) -> None:
+        if len(answer.branches) != len(self._asked):
+            raise ProtocolError("the branches do not match the question")
+        for path, branch in zip(self._asked, answer.branches, strict=True):
+            for leaf in branch.leaves:
+                self.found[Key(self._kind, leaf.namespace, leaf.name)] = Stamp(
+                    leaf.uid, leaf.hash, leaf.version
+                )
+            if branch.children:
+                self._descend(path, branch.children)
+        if len(self.found) + len(self._unasked) > self._max_entries:
+            raise ProtocolError("the store claims more objects than a node may hold")
+
+    def _descend(self, path: str, children: tuple[bytes, ...]) -> None:
+        if len(children) != len(DIGITS) or len(path) >= _MAX_DEPTH:
+            raise ProtocolError("a branch of the hash tree is malformed")
+        for digit, theirs in zip(DIGITS, children, strict=True):
+            ours = self._expected.under(path + digit)
+            if theirs == digest(ours):
+                self.found.update(ours)
+            elif theirs:
+                self._unasked.append(path + digit)

@@ -1,0 +1,158 @@
+"""The messages inside a session. docs/protocol.md gives the same in tables.
+
+A message is a msgpack array: its tag, then its fields in order. To stay readable by every release, a tag
+is never reused, and a new field goes last and has a default.
+"""
+
+from enum import IntEnum, StrEnum
+from typing import ClassVar
+
+import msgspec
+
+from proto.items import KindInfo
+
+PROTOCOL_VERSION = 1
+
+
+class Channel(IntEnum):
+    """Order holds within a channel. Between channels, the lower number goes first."""
+
+    CONTROL = 0
+    REPORTS = 1
+    SYNC = 2
+
+
+class Part(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
+    pass
+
+
+class Message(Part, frozen=True):
+    channel: ClassVar[Channel] = Channel.CONTROL
+
+
+class Hello(Message, frozen=True, tag=1):
+    """The edge's first message. `protocol` is the highest version that it speaks."""
+
+    protocol: int
+    frame_key: bytes
+    node: str
+    agent: str
+
+
+class Welcome(Message, frozen=True, tag=2):
+    """The cloud admits the node. `protocol` is the version that both will speak."""
+
+    protocol: int
+
+
+class Reason(StrEnum):
+    STOPPING = "stopping"  # come back at once
+    RESYNC = "resync"  # the store was replaced
+    NODE_MISSING = "node-missing"
+    WRONG_KEY = "wrong-key"
+    BAD_PROTOCOL = "bad-protocol"
+
+
+class Close(Message, frozen=True, tag=3):
+    """The last message. `reason` is a `Reason`, or one that a later release added."""
+
+    reason: str
+    message: str = ""
+
+
+class Health(Message, frozen=True, tag=4):
+    """How the device is. Sent when a session opens, and when it changes."""
+
+    store_error: str = ""
+
+
+class SyncMessage(Message, frozen=True):
+    channel = Channel.SYNC
+
+
+class KindSummary(Part, frozen=True):
+    kind: str
+    digest: bytes
+    description_crc: int
+
+
+class Summary(SyncMessage, frozen=True, tag=10):
+    """What the store holds, sent once, first."""
+
+    store_id: str
+    kinds: tuple[KindSummary, ...]
+
+
+class Inspect(SyncMessage, frozen=True, tag=11):
+    """Asks for branches of one kind's hash tree, each named by a path of hex digits."""
+
+    kind: str
+    paths: tuple[str, ...]
+
+
+class Leaf(Part, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+    hash: bytes
+    version: str
+
+
+class Branch(Part, frozen=True):
+    """The digests of its 16 children or, for a small branch, its leaves."""
+
+    children: tuple[bytes, ...] = ()
+    leaves: tuple[Leaf, ...] = ()
+
+
+class Branches(SyncMessage, frozen=True, tag=12):
+    kind: str
+    branches: tuple[Branch, ...]
+
+
+class Put(Part, frozen=True):
+    """`data` is a zstd frame. With a `base`, its dictionary is the held body whose hash starts so."""
+
+    kind: str
+    namespace: str
+    name: str
+    hash: bytes
+    data: bytes
+    base: bytes = b""
+
+
+class Delete(Part, frozen=True):
+    kind: str
+    namespace: str
+    name: str
+    uid: str
+
+
+class Batch(SyncMessage, frozen=True, tag=13):
+    """One transaction for the store. `unloaded` is as in `proto.changes.Changes`."""
+
+    number: int
+    puts: tuple[Put, ...] = ()
+    deletes: tuple[Delete, ...] = ()
+    kinds: tuple[KindInfo, ...] = ()
+    unloaded: frozenset[str] | None = None
+
+
+class Ack(SyncMessage, frozen=True, tag=14):
+    """The batch is on disk, but for the puts at the `rejected` positions, which could not be unpacked."""
+
+    number: int
+    rejected: tuple[int, ...] = ()
+
+
+MESSAGE_TYPES: tuple[type[Message], ...] = (
+    Hello,
+    Welcome,
+    Close,
+    Health,
+    Summary,
+    Inspect,
+    Branches,
+    Batch,
+    Ack,
+)

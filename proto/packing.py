@@ -1,0 +1,97 @@
+"""Bodies on the wire: a zstd delta against what the edge holds, else whole and compressed."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+import zstandard
+
+from proto.items import Item, Key, read_item
+from proto.limits import MAX_OBJECT_BYTES, MIB
+from proto.messages import Put
+
+_BASE_PREFIX_BYTES = 8  # enough to name the base, since the full hash checks the result
+_MAX_WINDOW_BYTES = 4 * MAX_OBJECT_BYTES
+_ENTRY_OVERHEAD_BYTES = 400
+
+V = TypeVar("V")
+
+
+def _dictionary(base: bytes) -> zstandard.ZstdCompressionDict:
+    return zstandard.ZstdCompressionDict(base, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
+
+
+def _compress(body: bytes, base: bytes | None) -> bytes:
+    if base is None:
+        return zstandard.ZstdCompressor(level=6).compress(body)
+    # The default tables index only the end of a large base, and the delta would be most of the body.
+    reach = max((len(base) + len(body)).bit_length(), 10)
+    table = min(reach, 22)
+    parameters = zstandard.ZstdCompressionParameters.from_level(
+        3, source_size=len(body), dict_size=len(base), window_log=reach, hash_log=table, chain_log=table
+    )
+    return zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=parameters).compress(body)
+
+
+def unpack(put: Put, held: bytes | None) -> Item:
+    """Raises ValueError unless the result is exactly what the cloud hashed."""
+    dictionary = None
+    if put.base:
+        if held is None or not hashlib.sha256(held).digest().startswith(put.base):
+            raise ValueError("the delta's base is not held")
+        dictionary = _dictionary(held)
+    try:
+        # The decompressor allocates the declared size, and refuses a frame that exceeds it.
+        if not 0 <= zstandard.frame_content_size(put.data) <= MAX_OBJECT_BYTES:
+            raise ValueError(f"the body declares no size, or more than {MAX_OBJECT_BYTES // MIB} MiB")
+        body = zstandard.ZstdDecompressor(dictionary, _MAX_WINDOW_BYTES).decompress(put.data)
+    except zstandard.ZstdError as error:
+        raise ValueError(str(error)) from error
+    item = read_item(Key(put.kind, put.namespace, put.name), body)
+    if item.stamp.hash != put.hash:
+        raise ValueError("the body does not match its hash")
+    return item
+
+
+class _Recent(Generic[V]):
+    """Keeps the most recently used values, up to a total size."""
+
+    def __init__(self, capacity_bytes: int) -> None:
+        self._room_bytes = capacity_bytes
+        self._entries: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
+
+    def get(self, key: Hashable) -> V | None:
+        if key not in self._entries:
+            return None
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    def add(self, key: Hashable, value: V, size_bytes: int) -> None:
+        if self.get(key) is None:
+            self._entries[key] = value, size_bytes + _ENTRY_OVERHEAD_BYTES
+            self._room_bytes -= size_bytes + _ENTRY_OVERHEAD_BYTES
+            while self._room_bytes < 0:
+                self._room_bytes += self._entries.popitem(last=False)[1][1]
+
+
+class Packer:
+    """Shared by all sessions, so that a change to a thousand nodes is compressed once."""
+
+    def __init__(self, capacity_bytes: int = 32 * MIB) -> None:
+        self._bases = _Recent[bytes](capacity_bytes)
+        self._puts = _Recent[Put](capacity_bytes)
+
+    def retire(self, item: Item) -> None:
+        """Remember a superseded version, which nodes still hold, as a base."""
+        if len(item.body) <= MAX_OBJECT_BYTES:
+            self._bases.add(item.stamp.hash, item.body, len(item.body))
+
+    def pack(self, item: Item, held_hash: bytes) -> Put:
+        base = self._bases.get(held_hash)
+        prefix = b"" if base is None else held_hash[:_BASE_PREFIX_BYTES]
+        put = self._puts.get(item.stamp.hash + prefix)
+        if put is None:
+            put = Put(*item.key, item.stamp.hash, _compress(item.body, base), prefix)
+            self._puts.add(item.stamp.hash + prefix, put, len(put.data))
+        return put
