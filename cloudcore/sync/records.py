@@ -1,0 +1,93 @@
+"""ObjectSync and ClusterObjectSync records: how they are named, written and read.
+
+A record is a pin, which people write, or a receipt, which cloudcore writes and marks with a label.
+"""
+
+import re
+import sys
+from typing import Any, NamedTuple
+
+from proto.items import Key, split_kind
+from proto.names import is_node_name, node_id
+
+API_VERSION = "reliablesyncs.kubeedge.io/v1alpha1"
+RECEIPT_LABEL = "kubetether.io/receipt"
+NODE_ANNOTATION = "kubetether.io/node"
+NOT_HELD = "0"
+
+_MAX_NAME_LENGTH = 253
+_UID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+Address = tuple[str, str]  # a record's namespace, empty for a ClusterObjectSync, and its name
+
+
+class Record(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+    version: str
+    is_receipt: bool
+    node: str  # empty, with object_uid, if the name is not <node>.<objectUID>
+    object_uid: str
+    api_version: str
+    kind: str  # as its author spelled it
+    object_name: str
+    held_version: str
+
+    @property
+    def address(self) -> Address:
+        return self.namespace, self.name
+
+
+def record_kind(namespace: str) -> str:
+    return "ObjectSync" if namespace else "ClusterObjectSync"
+
+
+def record_name(node: str, uid: str) -> str:
+    name = f"{node}.{uid}"
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{node_id(node)}.{uid}"
+
+
+def new_record(node: str, key: Key, uid: str, *, receipt: bool) -> dict[str, Any]:
+    """The body of the record for this object on this node."""
+    name = record_name(node, uid)
+    metadata: dict[str, Any] = {"name": name}
+    if key.namespace:
+        metadata["namespace"] = key.namespace
+    if receipt:
+        metadata["labels"] = {RECEIPT_LABEL: "true"}
+    if name != f"{node}.{uid}":
+        metadata["annotations"] = {NODE_ANNOTATION: node}
+    api_version, kind = split_kind(key.kind)
+    return {
+        "apiVersion": API_VERSION,
+        "kind": record_kind(key.namespace),
+        "metadata": metadata,
+        "spec": {"objectAPIVersion": api_version, "objectKind": kind, "objectName": key.name},
+    }
+
+
+def parse_record(obj: dict[str, Any]) -> Record:
+    """Read any record. KubeEdge's schema requires no field, so none is counted on."""
+    metadata, spec = obj["metadata"], obj.get("spec") or {}
+    node, _, object_uid = metadata["name"].rpartition(".")
+    # Node names may hold dots, so only its shape tells a UID from the end of such a name.
+    if not node or not _UID.fullmatch(object_uid):
+        node = object_uid = ""
+    full_name = (metadata.get("annotations") or {}).get(NODE_ANNOTATION, "")
+    if is_node_name(full_name) and node_id(full_name) == node:
+        node = full_name
+    # A fleet's records repeat the same few strings many times over.
+    return Record(
+        namespace=sys.intern(metadata.get("namespace", "")),
+        name=metadata["name"],
+        uid=metadata["uid"],
+        version=metadata["resourceVersion"],
+        is_receipt=RECEIPT_LABEL in (metadata.get("labels") or {}),
+        node=sys.intern(node),
+        object_uid=sys.intern(object_uid),
+        api_version=sys.intern(spec.get("objectAPIVersion") or ""),
+        kind=sys.intern(spec.get("objectKind") or ""),
+        object_name=sys.intern(spec.get("objectName") or ""),
+        held_version=(obj.get("status") or {}).get("objectResourceVersion") or "",
+    )
