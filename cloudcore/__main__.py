@@ -1,0 +1,5 @@
+"""`python -m cloudcore`."""
+
+from cloudcore.cli import main
+
+main()

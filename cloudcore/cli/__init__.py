@@ -1,0 +1,39 @@
+"""The `cloudcore` program. Each command imports what it needs when it runs, so that help is quick."""
+
+from cloudcore.cli import install, token
+from kubetether.cli import make_app, run_app
+from kubetether.errors import UserError
+
+_HELP = """Keeps Kubernetes objects in step on edge devices: the cluster's side.
+
+Every flag can also be set as CLOUDCORE_<FLAG>, or in a YAML file given with --config.
+
+Example:
+  cloudcore install
+  cloudcore run --broker mqtt://broker.example.com --listen 0.0.0.0:8443
+  cloudcore token
+"""
+
+
+def main() -> None:
+    app = make_app("cloudcore", _HELP)
+    for command in (install.install, token.token):
+        app.command()(command)
+    run_app(app, _explain)
+
+
+def _explain(error: BaseException) -> UserError | None:
+    from cloudcore.kube.api import ApiError
+
+    if not isinstance(error, ApiError):
+        return None
+    if error.status == 0:
+        return UserError(error.message, "check that the cluster is up and that --kubeconfig names it")
+    remedies = {
+        401: "renew the credentials in the kubeconfig",
+        403: "use a kubeconfig whose user may do this",
+        404: "check that the kubeconfig names the right cluster, and run `cloudcore install`",
+    }
+    passing = error.status in (409, 429) or error.status >= 500
+    remedy = remedies.get(error.status, "try again" if passing else "correct what it names")
+    return UserError(f"the API server answered {error.status}: {error.message}", remedy)

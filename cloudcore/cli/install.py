@@ -1,0 +1,27 @@
+"""`cloudcore install`."""
+
+import asyncio
+
+from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
+
+
+def install(
+    kubeconfig: Kubeconfig = None, system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE
+) -> None:
+    """Put the CRDs, the namespace and the CA in the cluster. Safe to repeat.
+
+    A CA that is already there is kept, and so are KubeEdge's CRDs.
+
+    Example:
+      cloudcore install --kubeconfig ~/.kube/shops
+    """
+    from cloudcore.crds import install_crds
+    from cloudcore.kube.api import connect
+    from cloudcore.trust.authority import install_authority
+
+    async def work() -> None:
+        async with connect(kubeconfig) as api:
+            print(*await install_authority(api, system_namespace), sep="\n")
+            print(*await install_crds(api), sep="\n")
+
+    asyncio.run(work())

@@ -1,0 +1,1 @@
+"""Who may speak to the cloud: the CA, join tokens and enrolment."""

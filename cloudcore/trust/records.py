@@ -1,0 +1,30 @@
+"""How trust is kept in the cluster: as Secrets of our own types, each with a format version."""
+
+import base64
+from typing import Any
+
+from kubetether.errors import UserError
+
+_FORMAT = b"1"
+
+
+def make_record(name: str, secret_type: str, fields: dict[str, bytes]) -> dict[str, Any]:
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": name, "labels": {"app.kubernetes.io/managed-by": "kubetether"}},
+        "type": secret_type,
+        "data": {key: base64.b64encode(data).decode() for key, data in {"format": _FORMAT, **fields}.items()},
+    }
+
+
+def read_record(secret: dict[str, Any]) -> dict[str, bytes]:
+    """A later format is refused whole: it may hold a restriction that this release would overlook."""
+    fields = {key: base64.b64decode(text or "") for key, text in (secret.get("data") or {}).items()}
+    if fields.get("format", _FORMAT) != _FORMAT:
+        metadata = secret["metadata"]
+        raise UserError(
+            f"Secret {metadata['namespace']}/{metadata['name']} has a format that this release does not read",
+            "upgrade cloudcore",
+        )
+    return fields

@@ -1,0 +1,1 @@
+"""What cloudcore serves over HTTPS."""

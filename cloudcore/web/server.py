@@ -1,0 +1,70 @@
+"""cloudcore's one HTTPS port, and the routes that watch over the process."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from bus.tls import Credentials, server_context
+from kubetether.addresses import format_address
+from kubetether.errors import UserError
+
+_SHUTDOWN_TIMEOUT_SECONDS = 2
+_IDLE_TIMEOUT_SECONDS = 75
+# A whole fleet may join at once.
+_BACKLOG = 1024
+
+
+@asynccontextmanager
+async def serve_https(
+    app: web.Application, listen: tuple[str, int], credentials: Credentials
+) -> AsyncIterator[tuple[str, int]]:
+    """Serve `app`, and give the address that was bound."""
+    context = server_context(credentials, mutual=False)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        auto_decompress=False,
+        keepalive_timeout=_IDLE_TIMEOUT_SECONDS,
+        shutdown_timeout=_SHUTDOWN_TIMEOUT_SECONDS,
+    )
+    with await _bind(*listen) as listener:
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, ssl_context=context, backlog=_BACKLOG).start()
+            yield listener.getsockname()[:2]
+        finally:
+            await runner.cleanup()
+
+
+async def _bind(host: str, port: int) -> socket.socket:
+    """One socket, so that port 0 means one port. A name with both kinds of address gets IPv4."""
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise UserError(
+            f"cannot listen on {format_address(host, port)}: {reason}",
+            "give --listen an address of this machine and a free port",
+        ) from None
+
+
+def health_routes(not_ready: Callable[[], str | None]) -> list[web.RouteDef]:
+    """`not_ready` says what is still awaited, or None."""
+
+    async def alive(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def ready(request: web.Request) -> web.Response:
+        awaited = not_ready()
+        return web.Response(text="ok\n") if awaited is None else web.Response(status=503, text=f"{awaited}\n")
+
+    async def metrics(request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    return [web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)]

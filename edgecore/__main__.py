@@ -1,0 +1,5 @@
+"""`python -m edgecore`."""
+
+from edgecore.cli import main
+
+main()

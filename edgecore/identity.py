@@ -1,0 +1,137 @@
+"""Who this device is, as kept in its data folder.
+
+`node.key` is written once, before the first join is asked for. All that the cloud then grants is in
+`identity.json`, which is replaced in one step, so no power cut can pair a certificate with the wrong CAs.
+"""
+
+import fcntl
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from bus.tls import Credentials, client_context
+from kubetether.errors import UserError
+from kubetether.files import write_private
+from proto.names import is_node_name
+
+KEY_FILE = "node.key"
+IDENTITY_FILE = "identity.json"
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Identity:
+    node: str
+    brokers: list[str]
+    topic_prefix: str
+    credentials: Credentials = field(repr=False)
+
+
+class NoIdentity(UserError):
+    """The identity is missing or damaged, which a join mends."""
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Grant(_Versioned, rename="camel"):
+    """The contents of identity.json."""
+
+    node: str
+    brokers: list[str]
+    topic_prefix: str
+    bundle: str
+    certificate: str
+
+
+def load_identity(data_dir: Path) -> Identity:
+    grant = load_grant(data_dir)
+    try:
+        key = (data_dir / KEY_FILE).read_bytes()
+    except FileNotFoundError:
+        raise NoIdentity(
+            f"the key {data_dir / KEY_FILE} is missing",
+            f"restore it, or run `kubectl delete node {grant.node}` and join again",
+        ) from None
+    except OSError as error:
+        raise unusable_folder(data_dir, error) from None
+    credentials = Credentials(grant.bundle.encode(), grant.certificate.encode(), key)
+    try:
+        # Loading them is the check, and needs no library beyond ssl.
+        client_context(credentials.bundle, credentials)
+    except (OSError, ValueError):
+        raise NoIdentity(
+            f"the key and the certificates in {data_dir} are damaged or do not belong together",
+            _join_remedy(data_dir),
+        ) from None
+    return Identity(grant.node, grant.brokers, grant.topic_prefix, credentials)
+
+
+def load_grant(data_dir: Path) -> Grant:
+    path = data_dir / IDENTITY_FILE
+    try:
+        data = path.read_bytes()
+        if (found := msgspec.json.decode(data, type=_Versioned).format) != _FORMAT:
+            raise UserError(
+                f"{path} has format {found}, which this release does not read", "upgrade edgecore"
+            )
+        grant = msgspec.json.decode(data, type=Grant)
+    except FileNotFoundError:
+        raise _not_joined(data_dir) from None
+    except OSError as error:
+        raise unusable_folder(data_dir, error) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise NoIdentity(f"{path} is damaged: {error}", _join_remedy(data_dir)) from None
+    if not is_node_name(grant.node):
+        raise NoIdentity(f"{path} is damaged: it holds no valid node name", _join_remedy(data_dir))
+    return grant
+
+
+def save_identity(data_dir: Path, identity: Identity) -> None:
+    """The key is not written: it is already there."""
+    bundle, certificate = identity.credentials.bundle.decode(), identity.credentials.certificate.decode()
+    grant = Grant(_FORMAT, identity.node, identity.brokers, identity.topic_prefix, bundle, certificate)
+    write_private(data_dir / IDENTITY_FILE, msgspec.json.format(msgspec.json.encode(grant)) + b"\n")
+
+
+@contextmanager
+def lock_data_dir(data_dir: Path) -> Iterator[None]:
+    """Keep a second edgecore out. The lock is on the folder itself, so no stale file can outlive it."""
+    try:
+        descriptor = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
+    except FileNotFoundError:
+        raise _not_joined(data_dir) from None
+    except OSError as error:
+        raise unusable_folder(data_dir, error) from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another edgecore is already running on {data_dir}",
+                "stop it, or give this one its own --data-dir",
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def unusable_folder(data_dir: Path, error: OSError) -> UserError:
+    return UserError(
+        f"cannot use the data folder {data_dir}: {error.strerror}",
+        "give --data-dir a folder that this user owns, on a disk with room",
+    )
+
+
+def _not_joined(data_dir: Path) -> NoIdentity:
+    return NoIdentity(f"this device has not joined: {data_dir} holds no identity", _join_remedy(data_dir))
+
+
+def _join_remedy(data_dir: Path) -> str:
+    return f"run `edgecore join https://HOST:PORT --token TOKEN --data-dir {shlex.quote(str(data_dir))}`"

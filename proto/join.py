@@ -1,0 +1,37 @@
+"""The JSON that a device and cloudcore exchange over HTTPS to enrol it. Unknown fields are ignored."""
+
+from typing import Annotated
+
+import msgspec
+
+CA_PATH = "/v1/ca"
+JOIN_PATH = "/v1/join"
+
+MAX_REQUEST_BYTES = 16 * 1024
+MAX_REPLY_BYTES = 256 * 1024
+
+# An operating system or architecture as Go spells it. It becomes a label's value.
+PlatformName = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9]{1,32}\Z")]
+
+
+class JoinRequest(msgspec.Struct, frozen=True, rename="camel"):
+    token: str
+    node: str
+    csr: str  # PEM. Only its key and its signature count.
+    os: PlatformName
+    arch: PlatformName
+
+
+class JoinReply(msgspec.Struct, frozen=True, rename="camel"):
+    certificate: str  # PEM
+    bundle: str  # PEM: every CA that the device is to trust
+    brokers: list[str]
+    topic_prefix: str
+
+
+class Refusal(msgspec.Struct, frozen=True, rename="camel"):
+    """The body of any answer but 200. The code is for programs; the rest is for a person."""
+
+    code: str
+    cause: str
+    remedy: str
