@@ -1,0 +1,1 @@
+"""The kit that every controller is built on: one client, one informer, one work queue."""

@@ -1,0 +1,327 @@
+"""Calls to the API server, as plain JSON.
+
+Short calls share a pool of connections. A watch or a long list gets one of its own, so it neither holds up
+the pool nor inherits a connection that has gone silent. Every failure is an ApiError.
+"""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import aiohttp
+import msgspec
+from prometheus_client import Counter
+from yarl import URL
+
+from cloudcore.kube.kubeconfig import Cluster, Credential, find_cluster
+from cloudcore.kube.resources import Resource as Resource
+from kubetether import __version__
+from kubetether.errors import UserError
+from kubetether.logs import printable
+
+Json = dict[str, Any]
+PatchKind = Literal["merge", "strategic", "json", "apply"]
+
+FIELD_MANAGER = "kubetether"
+
+_CONNECT_SECONDS = 5
+_CALL_TIMEOUT = aiohttp.ClientTimeout(total=20, sock_connect=_CONNECT_SECONDS)
+_PAGE_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=_CONNECT_SECONDS, sock_read=30)
+# Shorter than a call's time-out: by the time one stalled connection is found, its idle peers are gone too.
+_KEEP_IDLE_SECONDS = 10
+_POOL_CONNECTIONS = 64
+_MAX_TRIES = 4
+_MAX_RETRY_AFTER_SECONDS = 10
+_MAX_LINE_BYTES = 64 << 20
+_MAX_SERVER_NESTING = 10_000
+_UNTRUSTED = "UntrustedCertificate"
+_PATCH_TYPES = {
+    "merge": "application/merge-patch+json",
+    "strategic": "application/strategic-merge-patch+json",
+    "json": "application/json-patch+json",
+    "apply": "application/apply-patch+yaml",
+}
+
+_errors = Counter(
+    "kubetether_api_errors_total", "Failed calls to the API server. Status 0 is no answer.", ["status"]
+)
+_decoder = msgspec.json.Decoder(Json)
+
+
+class ApiError(Exception):
+    """`status` is the HTTP status, or 0 if no usable answer came."""
+
+    def __init__(self, status: int, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason = reason
+        self.message = message
+
+    @property
+    def transient(self) -> bool:
+        """Whether the server failed to answer, as opposed to saying no."""
+        return self.status in (0, 429) or self.status >= 500
+
+
+class Api:
+    """`server` is the API server's address, and `namespace` that of the kubeconfig's context."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        credential: Credential,
+        pooled: aiohttp.ClientSession,
+        unpooled: aiohttp.ClientSession,
+    ) -> None:
+        self.server = cluster.server
+        self.namespace = cluster.namespace
+        self._cluster = cluster
+        self._base_url = str(URL(cluster.server)).rstrip("/")
+        self._pooled = pooled
+        self._unpooled = unpooled
+        self._credential = credential
+        self._loaded_at = time.monotonic()
+        self._refreshing = asyncio.Lock()
+
+    async def get(self, path: str, **params: str | int) -> Json:
+        return await self._call("GET", path, params=params)
+
+    async def find(self, path: str) -> Json | None:
+        try:
+            return await self.get(path)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def create(self, path: str, body: Json) -> Json:
+        return await self._call("POST", path, body)
+
+    async def replace(self, path: str, body: Json) -> Json:
+        return await self._call("PUT", path, body)
+
+    async def patch(self, path: str, body: Json | list[Json], kind: PatchKind = "merge") -> Json:
+        """An `apply` takes over the fields that it names from any other manager."""
+        params = {"fieldManager": FIELD_MANAGER, "force": "true"} if kind == "apply" else None
+        return await self._call("PATCH", path, body, params, _PATCH_TYPES[kind])
+
+    async def delete(self, path: str, *, uid: str | None = None, version: str | None = None) -> Json:
+        """Raises 409 if the object has another UID or resourceVersion than the one given."""
+        preconditions = {name: value for name, value in (("uid", uid), ("resourceVersion", version)) if value}
+        return await self._call("DELETE", path, {"preconditions": preconditions})
+
+    async def check(self) -> None:
+        """Raise UserError for a fault in the kubeconfig, and ApiError for one that may pass."""
+        try:
+            # Unlike /version, this is closed to anonymous callers and open to every known one.
+            await self.get("/api")
+        except ApiError as error:
+            source = self._cluster.source
+            if error.status in (401, 403):
+                raise UserError(
+                    f"the API server at {self.server} rejects the credentials of {source}",
+                    "renew them, or pass another kubeconfig with --kubeconfig",
+                ) from error
+            if error.reason == _UNTRUSTED:
+                raise UserError(
+                    error.message, f"correct the server or certificate-authority in {source}"
+                ) from error
+            if not error.transient:
+                raise UserError(
+                    f"{self.server} does not answer as a Kubernetes API server: {error.message}",
+                    f"correct the server in {source}",
+                ) from error
+            raise
+
+    async def list_page(self, path: str, params: Mapping[str, str | int]) -> Json:
+        """A GET that may be large and slow."""
+        with self._reaching():
+            async with await self._send(self._unpooled, _PAGE_TIMEOUT, "GET", path, params) as response:
+                return self._decode(await response.read())
+
+    @asynccontextmanager
+    async def watch(
+        self, path: str, params: Mapping[str, str | int], deadline_seconds: float
+    ) -> AsyncIterator[AsyncIterator[Json]]:
+        """Enters once the server has accepted the watch. An ERROR event is raised as an ApiError."""
+        timeout = aiohttp.ClientTimeout(total=deadline_seconds, sock_connect=_CONNECT_SECONDS)
+        with self._reaching():
+            response = await self._send(self._unpooled, timeout, "GET", path, {**params, "watch": "true"})
+            try:
+                yield self._events(response)
+            finally:
+                response.close()
+
+    async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
+        # aiohttp's own readline gives up long before the 6 MiB that a valid ConfigMap can take.
+        partial = bytearray()
+        async for chunk in response.content.iter_any():
+            *lines, rest = chunk.split(b"\n")
+            if lines and partial:
+                lines[0] = bytes(partial + lines[0])
+                partial.clear()
+            partial += rest
+            if len(partial) > _MAX_LINE_BYTES:
+                raise _counted(0, "BadReply", f"a watch event is longer than {_MAX_LINE_BYTES >> 20} MiB")
+            for line in filter(None, lines):
+                event = self._decode(line)
+                if event.get("type") == "ERROR":
+                    raise _refusal(event["object"].get("code", 500), event["object"])
+                yield event
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        params: Mapping[str, str | int] | None = None,
+        content_type: str = "application/json",
+    ) -> Json:
+        data = None if body is None else msgspec.json.encode(body)
+        with self._reaching():
+            response = await self._send(self._pooled, _CALL_TIMEOUT, method, path, params, data, content_type)
+            async with response:
+                return self._decode(await response.read())
+
+    async def _send(
+        self,
+        session: aiohttp.ClientSession,
+        timeout: aiohttp.ClientTimeout,
+        method: str,
+        path: str,
+        params: Mapping[str, str | int] | None,
+        data: bytes | None = None,
+        content_type: str = "application/json",
+    ) -> aiohttp.ClientResponse:
+        """Return a successful response, unread. Only what the server did not act on is sent again."""
+        url = URL(self._base_url + path, encoded=True)
+        rejected = None
+        tries = 0
+        while True:
+            tries += 1
+            credential = await self._fresh_credential(rejected)
+            headers = {"Content-Type": content_type}
+            if credential.authorization:
+                headers["Authorization"] = credential.authorization
+            response = await session.request(
+                method,
+                url,
+                params=params,
+                data=data,
+                headers=headers,
+                timeout=timeout,
+                ssl=credential.tls,
+                server_hostname=self._cluster.server_name,
+                proxy=self._cluster.proxy,
+                allow_redirects=False,
+            )
+            if response.status < 300:
+                return response
+            async with response:
+                error = _refusal(response.status, _status_of(await response.read()))
+            if error.status == 401 and rejected is None:
+                rejected = credential
+            elif error.status == 429 and tries < _MAX_TRIES:
+                wait = response.headers.get("Retry-After", "")
+                await asyncio.sleep(min(int(wait), _MAX_RETRY_AFTER_SECONDS) if wait.isdecimal() else 1)
+            else:
+                raise error
+
+    async def _fresh_credential(self, rejected: Credential | None) -> Credential:
+        credential = self._credential
+        if credential is not rejected and time.monotonic() - self._loaded_at < credential.good_for_seconds:
+            return credential
+        async with self._refreshing:
+            if self._credential is credential:
+                try:
+                    self._credential = await self._cluster.credential()
+                except UserError as error:
+                    if credential is rejected:
+                        raise _counted(401, "Unauthorized", error.cause) from error
+                    # It is renewed ahead of time, so the old one may still serve.
+                    self._credential = credential._replace(good_for_seconds=_CONNECT_SECONDS)
+                self._loaded_at = time.monotonic()
+        return self._credential
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except aiohttp.ClientConnectorCertificateError as error:
+            cause = getattr(error.certificate_error, "verify_message", error.certificate_error)
+            message = f"the certificate of the API server at {self.server} is not trusted: {cause}"
+            raise _counted(0, _UNTRUSTED, message) from error
+        except (aiohttp.ClientError, OSError) as error:
+            message = f"cannot reach the API server at {self.server}: {_cause(error)}"
+            raise _counted(0, "Unreachable", message) from error
+
+    def _decode(self, data: bytes) -> Json:
+        try:
+            return _decode_deep(data)
+        except (ValueError, RecursionError) as error:
+            message = f"cannot read the reply of the API server at {self.server}: {error}"
+            raise _counted(0, "BadReply", message) from error
+
+
+@asynccontextmanager
+async def connect(kubeconfig: Path | None) -> AsyncIterator[Api]:
+    """Load the kubeconfig. No call is made, so the server need not be up yet."""
+    cluster = find_cluster(kubeconfig)
+    credential = await cluster.credential()
+    async with (
+        _session(
+            aiohttp.TCPConnector(limit=_POOL_CONNECTIONS, keepalive_timeout=_KEEP_IDLE_SECONDS)
+        ) as pooled,
+        _session(aiohttp.TCPConnector(limit=0, force_close=True)) as unpooled,
+    ):
+        yield Api(cluster, credential, pooled, unpooled)
+
+
+def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+    headers = {"Accept": "application/json", "User-Agent": f"{FIELD_MANAGER}/{__version__}"}
+    return aiohttp.ClientSession(connector=connector, headers=headers, cookie_jar=aiohttp.DummyCookieJar())
+
+
+def _decode_deep(data: bytes) -> Json:
+    """The server admits deeper nesting than Python does, and one such object must not hide a whole list."""
+    try:
+        return _decoder.decode(data)
+    except RecursionError:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + _MAX_SERVER_NESTING)
+        try:
+            return _decoder.decode(data)
+        finally:
+            sys.setrecursionlimit(limit)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, aiohttp.ClientConnectorError):
+        error = error.os_error
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused"
+    if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError | ConnectionError):
+        return "the connection was cut"
+    return printable(str(error)) or type(error).__name__
+
+
+def _status_of(body: bytes) -> Json:
+    try:
+        return _decoder.decode(body)
+    except (ValueError, RecursionError):
+        return {"message": printable(body[:1000].decode(errors="replace").strip())}
+
+
+def _refusal(code: int, status: Json) -> ApiError:
+    return _counted(code, str(status.get("reason", "")), str(status.get("message") or f"HTTP {code}"))
+
+
+def _counted(status: int, reason: str, message: str) -> ApiError:
+    _errors.labels(status).inc()
+    return ApiError(status, reason, message)

@@ -1,0 +1,76 @@
+"""Which kinds the API server serves, and which of them a person means."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from cloudcore.kube.api import Api, Json
+from cloudcore.kube.resources import Resource
+from proto.items import Column, KindInfo
+
+_LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+_API_VERSION = re.compile(rf"({_LABEL}(\.{_LABEL})*/)?{_LABEL}")
+_MAX_API_VERSION_LENGTH = 253 + 1 + 63
+
+
+class ServedKind(NamedTuple):
+    resource: Resource
+    singular: str
+    short_names: tuple[str, ...]
+    watchable: bool
+    columns: tuple[Column, ...] = ()
+
+    def info(self) -> KindInfo:
+        resource = self.resource
+        return KindInfo(
+            resource.item_kind, resource.plural, resource.namespaced, self.short_names, self.columns
+        )
+
+
+async def served_kinds(api: Api, api_version: str) -> list[ServedKind]:
+    """Discovery has no printer columns: those come from `kinds_of_crd`."""
+    if len(api_version) > _MAX_API_VERSION_LENGTH or not _API_VERSION.fullmatch(api_version):
+        return []
+    listing = await api.find(f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}")
+    return [
+        ServedKind(
+            Resource(api_version, entry["kind"], entry["name"], entry["namespaced"]),
+            entry.get("singularName") or entry["kind"].lower(),
+            tuple(entry.get("shortNames") or ()),
+            {"list", "watch"} <= set(entry.get("verbs") or ()),
+        )
+        for entry in (listing or {}).get("resources") or ()
+        if "/" not in entry["name"]
+    ]
+
+
+def kinds_of_crd(crd: Json) -> list[ServedKind]:
+    spec, names = crd["spec"], crd["spec"]["names"]
+    namespaced = spec["scope"] == "Namespaced"
+    return [
+        ServedKind(
+            Resource(f"{spec['group']}/{version['name']}", names["kind"], names["plural"], namespaced),
+            names.get("singular") or names["kind"].lower(),
+            tuple(names.get("shortNames") or ()),
+            True,
+            tuple(
+                Column(column["name"], column["type"], column["jsonPath"], column.get("priority", 0))
+                for column in version.get("additionalPrinterColumns") or ()
+            ),
+        )
+        for version in spec["versions"]
+        if version.get("served")
+    ]
+
+
+def match_kind(kinds: Iterable[ServedKind], spelling: str) -> ServedKind | None:
+    """The closest spelling wins, so one kind's short name never hides another's real name."""
+    candidates, lower = list(kinds), spelling.lower()
+    rules: tuple[Callable[[ServedKind], bool], ...] = (
+        lambda kind: kind.resource.kind == spelling,
+        lambda kind: kind.resource.kind.lower() == lower,
+        lambda kind: kind.resource.plural == lower,
+        lambda kind: kind.singular == lower,
+        lambda kind: lower in kind.short_names,
+    )
+    return next((kind for rule in rules for kind in candidates if rule(kind)), None)

@@ -1,0 +1,110 @@
+"""Kubernetes Events, for what a person should see in `kubectl describe`.
+
+An Event's name comes from what it says, so a restart or a second replica counts it up and adds no twin.
+Events are advice: they are written behind, slowly, and dropped when too many wait.
+"""
+
+import hashlib
+import logging
+import re
+import time
+from collections import OrderedDict
+from typing import NamedTuple
+
+from cloudcore.kube.api import Api, ApiError, Json
+from cloudcore.kube.conditions import timestamp
+from cloudcore.kube.queue import WorkQueue
+from cloudcore.kube.resources import EVENTS, Resource
+from kubetether.logs import Fault, printable
+
+# Well within the hour for which the server keeps an Event, so a lasting fault stays in view.
+_REPEAT_SECONDS = 600
+_MAX_REMEMBERED = 10_000
+_MAX_WAITING = 1000
+_MAX_MESSAGE_LENGTH = 1024
+_WRITES_PER_SECOND = 25
+
+logger = logging.getLogger(__name__)
+
+
+class Reference(NamedTuple):
+    resource: Resource
+    namespace: str
+    name: str
+    uid: str
+
+
+class _Event(NamedTuple):
+    about: Reference
+    reason: str
+    message: str
+    warning: bool
+
+
+class Events:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._queue = WorkQueue("events", self._write, per_second=_WRITES_PER_SECOND)
+        self._recorded_at: OrderedDict[_Event, float] = OrderedDict()
+        self._fault = Fault(logger)
+
+    def record(self, about: Reference, reason: str, message: str, *, warning: bool = True) -> None:
+        event = _Event(about, reason, printable(message, _MAX_MESSAGE_LENGTH), warning)
+        now = time.monotonic()
+        last = self._recorded_at.get(event)
+        if (last is not None and now - last < _REPEAT_SECONDS) or len(self._queue) >= _MAX_WAITING:
+            return
+        self._recorded_at[event] = now
+        self._recorded_at.move_to_end(event)
+        if len(self._recorded_at) > _MAX_REMEMBERED:
+            self._recorded_at.popitem(last=False)
+        self._queue.add(event)
+
+    async def run(self) -> None:
+        await self._queue.run()
+
+    async def _write(self, event: _Event) -> None:
+        # The server wants those about a cluster-scoped object in `default`.
+        namespace = event.about.namespace or "default"
+        name = _name(event)
+        try:
+            if existing := await self._api.find(EVENTS.path(namespace, name)):
+                again = {"count": existing.get("count", 1) + 1, "lastTimestamp": timestamp()}
+                await self._api.patch(EVENTS.path(namespace, name), again)
+            else:
+                await self._api.create(EVENTS.path(namespace), _body(event, name))
+        except ApiError as error:
+            if error.transient or error.status == 409:
+                raise
+            if error.status != 404 and "being terminated" not in error.message:
+                self._fault.report(
+                    f"cannot write Events: {printable(error.message.replace(name, '...'), 600)}"
+                )
+
+
+def _name(event: _Event) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "-", event.about.name.lower())[:200].strip("-") or "object"
+    said = "\n".join((event.about.uid, event.about.name, event.reason, event.message, str(event.warning)))
+    return f"{stem}.{hashlib.sha256(said.encode()).hexdigest()[:16]}"
+
+
+def _body(event: _Event, name: str) -> Json:
+    about, now = event.about, timestamp()
+    return {
+        "metadata": {"name": name},
+        "involvedObject": {
+            "apiVersion": about.resource.api_version,
+            "kind": about.resource.kind,
+            "namespace": about.namespace,
+            "name": about.name,
+            "uid": about.uid,
+        },
+        "type": "Warning" if event.warning else "Normal",
+        "reason": event.reason,
+        "message": event.message,
+        "source": {"component": "cloudcore"},
+        "reportingComponent": "cloudcore",
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }

@@ -1,0 +1,180 @@
+"""Finding the cluster and its credentials, in kubectl's order.
+
+kubernetes-asyncio turns a kubeconfig into a credential. The files are merged here, because its merger lets
+the last current-context win where kubectl takes the first, and quotes tokens in its errors. They are read
+once: a later `kubectl config use-context` must not move a running cloudcore to another cluster.
+"""
+
+import asyncio
+import logging
+import os
+import ssl
+import time
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from kubernetes_asyncio.client import Configuration
+from kubernetes_asyncio.config.incluster_config import SERVICE_CERT_FILENAME, SERVICE_TOKEN_FILENAME
+from kubernetes_asyncio.config.kube_config import ConfigNode, KubeConfigLoader
+from yarl import URL
+
+from kubetether.errors import UserError
+
+_REREAD_SECONDS = 60
+_EXPIRY_MARGIN_SECONDS = 30
+_PLUGIN_TIMEOUT_SECONDS = 60
+_SECTIONS = {"clusters": "cluster", "contexts": "context", "users": "user"}
+_MEND = "check it with `kubectl config view`, or pass another with --kubeconfig"
+
+# It logs each error before it raises it, and we word those ourselves.
+logging.getLogger("kubernetes_asyncio.config.kube_config").disabled = True
+
+
+class Credential(NamedTuple):
+    authorization: str | None
+    tls: ssl.SSLContext
+    good_for_seconds: float
+
+
+class Cluster:
+    """The current context of a kubeconfig. `source` says where it came from."""
+
+    def __init__(self, source: str, files: list[tuple[Path, dict[str, Any]]]) -> None:
+        self.source = source
+        current = next(
+            (config["current-context"] for _, config in files if config.get("current-context")), ""
+        )
+        if not current:
+            raise UserError(
+                f"{source} has no current context", "choose one with `kubectl config use-context`"
+            )
+        context = self._entry(files, "contexts", current)
+        fields = context.value["context"]
+        cluster = self._entry(files, "clusters", fields.get("cluster"))
+        users = [self._entry(files, "users", fields["user"])] if fields.get("user") else []
+        self._config = {
+            "current-context": current,
+            "contexts": [context],
+            "clusters": [cluster],
+            "users": users,
+        }
+        self.namespace = str(fields.get("namespace") or "default")
+        self.server = str(cluster.value["cluster"].get("server") or "").rstrip("/")
+        self.server_name: str | None = cluster.value["cluster"].get("tls-server-name")
+        self.proxy: str | None = cluster.value["cluster"].get("proxy-url")
+        if not _is_web_address(self.server):
+            raise UserError(f"{source} gives the server as {self.server!r}, not as https://HOST:PORT", _MEND)
+
+    def _entry(self, files: list[tuple[Path, dict[str, Any]]], section: str, name: object) -> ConfigNode:
+        field = _SECTIONS[section]
+        for path, config in files:
+            entries = config.get(section)
+            for entry in entries if isinstance(entries, list) else ():
+                if isinstance(entry, dict) and entry.get("name") == name:
+                    fields = entry[field] if isinstance(entry.get(field), dict) else {}
+                    return ConfigNode(f"{field} {name}", {"name": name, field: fields}, str(path))
+        raise UserError(f"{self.source} has no {field} named {name!r}", _MEND)
+
+    async def credential(self) -> Credential:
+        """Read the token and certificate files afresh, or run the exec plugin."""
+        loaded = Configuration()
+        try:
+            loader = KubeConfigLoader(self._config, config_base_path=None)
+            async with asyncio.timeout(_PLUGIN_TIMEOUT_SECONDS):
+                await loader.load_and_set(loaded)
+            files = (loaded.ssl_ca_cert, loaded.cert_file, loaded.key_file)
+            contents = tuple(Path(file).read_bytes() for file in files if file)
+            tls = _tls_context(*files, loaded.verify_ssl, contents)
+        except Exception as error:  # The loader lets through whatever a malformed field makes it raise.
+            cause = str(error) or type(error).__name__
+            raise UserError(f"cannot load the credentials of {self.source}: {cause}", _MEND) from error
+        good_for_seconds: float = _REREAD_SECONDS
+        if expiry := getattr(loader, "exec_plugin_expiry", None):
+            left_seconds = expiry.timestamp() - time.time()
+            good_for_seconds = max(left_seconds - _EXPIRY_MARGIN_SECONDS, left_seconds / 2, 1)
+        authorization = loaded.api_key.get("BearerToken", "").strip()
+        if not authorization.isprintable():
+            raise UserError(f"the token in {self.source} holds a line break or control character", _MEND)
+        return Credential(authorization or None, tls, good_for_seconds)
+
+
+def find_cluster(kubeconfig: Path | None) -> Cluster:
+    if kubeconfig is not None:
+        return Cluster(f"the kubeconfig {kubeconfig}", [_read(kubeconfig.expanduser())])
+    listed = os.environ.get("KUBECONFIG", "")
+    paths = [Path(part) for part in listed.split(os.pathsep) if part] or [Path("~/.kube/config")]
+    if present := [path.expanduser() for path in paths if os.path.exists(path.expanduser())]:
+        return Cluster(f"the kubeconfig {os.pathsep.join(map(str, present))}", [_read(p) for p in present])
+    if listed:
+        raise UserError(
+            f"KUBECONFIG names {listed}, which does not exist", "correct it, or pass --kubeconfig"
+        )
+    host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT")
+    if not (host and port):
+        raise UserError(
+            "found no cluster: ~/.kube/config does not exist, and this is not a pod",
+            "pass --kubeconfig, or set KUBECONFIG",
+        )
+    return _in_cluster(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+
+
+def _in_cluster(address: str) -> Cluster:
+    token = Path(SERVICE_TOKEN_FILENAME)
+    try:
+        namespace = token.with_name("namespace").read_text().strip()
+    except OSError as error:
+        raise UserError(
+            f"this pod has no service account in {token.parent}",
+            "set automountServiceAccountToken, or pass --kubeconfig",
+        ) from error
+    cluster = {"server": f"https://{address}", "certificate-authority": SERVICE_CERT_FILENAME}
+    config = {
+        "current-context": "pod",
+        "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod", "namespace": namespace}}],
+        "clusters": [{"name": "pod", "cluster": cluster}],
+        "users": [{"name": "pod", "user": {"tokenFile": str(token)}}],
+    }
+    return Cluster("the pod's service account", [(token, config)])
+
+
+def _read(path: Path) -> tuple[Path, dict[str, Any]]:
+    try:
+        config = yaml.safe_load(path.read_bytes()) or {}
+    except OSError as error:
+        raise UserError(
+            f"cannot read the kubeconfig {path}: {error.strerror}", "pass a readable file with --kubeconfig"
+        ) from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        # The parser's own message quotes the line, which may hold a token.
+        mark = getattr(error, "problem_mark", None)
+        where = f" (line {mark.line + 1})" if mark else ""
+        raise UserError(f"the kubeconfig {path} is not valid YAML{where}", _MEND) from None
+    if not isinstance(config, dict):
+        raise UserError(f"{path} is not a kubeconfig", _MEND)
+    return path, config
+
+
+def _is_web_address(text: str) -> bool:
+    try:
+        url = URL(text)
+        return url.scheme in ("http", "https") and bool(url.host) and url.user is None
+    except ValueError:
+        return False
+
+
+@lru_cache(maxsize=8)
+def _tls_context(
+    authority: str | None, certificate: str | None, key: str | None, verify: bool, contents: tuple[bytes, ...]
+) -> ssl.SSLContext:
+    """Cached by `contents`, as connections are pooled by context and should outlive a new token."""
+    context = ssl.create_default_context(cafile=authority)
+    # Python 3.13 turns this on, and it refuses the CAs of many working clusters.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    if not verify:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    if certificate:
+        context.load_cert_chain(certificate, key, password="")
+    return context

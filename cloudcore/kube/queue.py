@@ -1,0 +1,149 @@
+"""The work queue, and the one place where failed work is retried.
+
+It holds keys, and a reconciler reads current state, so any number of changes to one key cost one run. A key
+has at most one run to come, at the earliest time asked for: a reconciler that wants a later run too asks again.
+The queue is as bounded as the set of keys is, and keeps no task or timer for each.
+"""
+
+import asyncio
+import heapq
+import itertools
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from cloudcore.kube.api import ApiError
+from kubetether.logs import printable
+
+K = TypeVar("K", bound=Hashable)
+
+_FIRST_RETRY_SECONDS = 0.05
+_TRANSIENT_CAP_SECONDS = 4
+_REFUSED_CAP_SECONDS = 20
+_QUIET_FAILURES = 4
+_CATCH_UP_SECONDS = 0.01
+
+logger = logging.getLogger(__name__)
+
+
+class WorkQueue(Generic[K]):
+    def __init__(
+        self,
+        name: str,
+        reconcile: Callable[[K], Awaitable[None]],
+        *,
+        workers: int = 1,
+        per_second: float | None = None,
+    ) -> None:
+        self.name = name
+        self._reconcile = reconcile
+        self._workers = workers
+        self._gap_seconds = 1 / per_second if per_second else 0
+        self._next_start = 0.0
+        # A key that is both due and running joins the line when its run ends.
+        self._due: set[K] = set()
+        self._running: set[K] = set()
+        self._line: asyncio.Queue[K] = asyncio.Queue()
+        # A heap entry counts only while it is also the one in `_delayed`.
+        self._delayed: dict[K, tuple[float, int, K]] = {}
+        self._heap: list[tuple[float, int, K]] = []
+        self._order = itertools.count()
+        self._earlier = asyncio.Event()
+        self._failures: dict[K, int] = {}
+        self._warned: set[object] = set()
+
+    def __len__(self) -> int:
+        """The runs that are under way or to come. Zero is idle."""
+        return len(self._due) + len(self._delayed) + len(self._running)
+
+    def add(self, key: K, delay_seconds: float = 0) -> None:
+        if key in self._due:
+            return
+        if delay_seconds <= 0:
+            self._delayed.pop(key, None)
+            self._due.add(key)
+            if key not in self._running:
+                self._line.put_nowait(key)
+            return
+        when = time.monotonic() + delay_seconds
+        if key in self._delayed and self._delayed[key][0] <= when:
+            return
+        if len(self._heap) > 2 * len(self._delayed) + 1000:
+            self._heap = sorted(self._delayed.values())
+        entry = self._delayed[key] = (when, next(self._order), key)
+        heapq.heappush(self._heap, entry)
+        if self._heap[0] is entry:
+            self._earlier.set()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._release_delayed(), name=f"{self.name} timer")
+            for number in range(self._workers):
+                tasks.create_task(self._work(), name=f"{self.name} worker {number}")
+
+    async def _release_delayed(self) -> None:
+        while True:
+            now = time.monotonic()
+            while self._heap and self._heap[0][0] <= now:
+                entry = heapq.heappop(self._heap)
+                if self._delayed.get(entry[2]) is entry:
+                    self.add(entry[2])
+            self._earlier.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max(self._heap[0][0] - now, 0.001) if self._heap else None):
+                    await self._earlier.wait()
+
+    async def _work(self) -> None:
+        while True:
+            key = await self._line.get()
+            # Also with no wait, so that a reconciler that never yields cannot hold the loop for a whole backlog.
+            await asyncio.sleep(self._take_turn())
+            self._due.discard(key)
+            self._running.add(key)
+            try:
+                await self._reconcile(key)
+            except Exception as error:
+                self._retry(key, error)
+            else:
+                if self._failures.pop(key, None) and self._warned and not self._failures:
+                    self._warned.clear()
+                    logger.info("%s: working again", self.name)
+            finally:
+                self._running.discard(key)
+                if key in self._due:
+                    self._line.put_nowait(key)
+
+    def _take_turn(self) -> float:
+        if not self._gap_seconds:
+            return 0
+        now = time.monotonic()
+        start = max(self._next_start, now - _CATCH_UP_SECONDS)
+        self._next_start = start + self._gap_seconds
+        return max(start - now, 0)
+
+    def _retry(self, key: K, error: Exception) -> None:
+        failures = self._failures[key] = self._failures.get(key, 0) + 1
+        passing = isinstance(error, ApiError) and (error.transient or error.status == 409)
+        cap_seconds = _TRANSIENT_CAP_SECONDS if passing else _REFUSED_CAP_SECONDS
+        ceiling_seconds = min(_FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 20), cap_seconds)
+        self.add(key, ceiling_seconds * random.uniform(0.5, 1))
+
+        # One line for each sort of fault, however many keys it hits.
+        sort = error.status if isinstance(error, ApiError) else type(error)
+        if (
+            sort == 409
+            or sort in self._warned
+            or (isinstance(error, ApiError) and failures <= _QUIET_FAILURES)
+        ):
+            return
+        self._warned.add(sort)
+        logger.warning(
+            "%s: %s failed and will be retried: %s",
+            self.name,
+            printable(str(key), 400),
+            printable(str(error), 600),
+            exc_info=None if isinstance(error, ApiError) else error,
+        )

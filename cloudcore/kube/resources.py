@@ -1,0 +1,50 @@
+"""Where each kind lives on the API server."""
+
+from typing import NamedTuple
+from urllib.parse import quote
+
+
+class Resource(NamedTuple):
+    api_version: str
+    kind: str
+    plural: str
+    namespaced: bool
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    @property
+    def item_kind(self) -> str:
+        """The kind as an item's key spells it, such as `apps/v1/Deployment`."""
+        return f"{self.api_version}/{self.kind}"
+
+    def __str__(self) -> str:
+        """As kubectl and RBAC errors spell it, such as `deployments.apps`."""
+        return f"{self.plural}.{self.group}" if self.group else self.plural
+
+    def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
+        """Without a namespace, the path spans all of them. A cluster-scoped kind ignores it."""
+        parts = ["apis" if self.group else "api", *self.api_version.split("/")]
+        if self.namespaced and namespace:
+            parts += ["namespaces", namespace]
+        parts += [self.plural, name, subresource]
+        return "".join(f"/{_segment(part)}" for part in parts if part)
+
+
+def _segment(text: str) -> str:
+    return text.replace(".", "%2E") if text in (".", "..") else quote(text, safe="")
+
+
+CONFIG_MAPS = Resource("v1", "ConfigMap", "configmaps", True)
+EVENTS = Resource("v1", "Event", "events", True)
+NAMESPACES = Resource("v1", "Namespace", "namespaces", False)
+NODES = Resource("v1", "Node", "nodes", False)
+SECRETS = Resource("v1", "Secret", "secrets", True)
+LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases", True)
+CRDS = Resource("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", False)
+
+OBJECT_SYNCS = Resource("reliablesyncs.kubeedge.io/v1alpha1", "ObjectSync", "objectsyncs", True)
+CLUSTER_OBJECT_SYNCS = Resource(OBJECT_SYNCS.api_version, "ClusterObjectSync", "clusterobjectsyncs", False)
+SYNC_POLICIES = Resource("kubetether.io/v1alpha1", "SyncPolicy", "syncpolicies", True)
+CLUSTER_SYNC_POLICIES = Resource(SYNC_POLICIES.api_version, "ClusterSyncPolicy", "clustersyncpolicies", False)
