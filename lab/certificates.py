@@ -1,0 +1,70 @@
+"""A throwaway CA for a lab's API server and its users. Left to itself, the server makes slow RSA keys."""
+
+import datetime
+import ipaddress
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import NameOID
+
+from lab.ports import LOOPBACK
+
+
+class KeyPair(NamedTuple):
+    certificate: bytes
+    key: bytes
+
+
+class Authority:
+    def __init__(self) -> None:
+        self._key = ec.generate_private_key(ec.SECP256R1())
+        self._name = _name("lab-ca", ())
+        self.certificate = self._sign(
+            self._name,
+            self._key,
+            x509.BasicConstraints(ca=True, path_length=0),
+            x509.KeyUsage(
+                False, False, False, False, False, True, True, False, False
+            ),  # certificates and CRLs
+        )
+
+    def issue(self, name: str, groups: Sequence[str] = ()) -> KeyPair:
+        """Good for a client of that name and those groups, and for a server on loopback."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        hosts = [x509.IPAddress(ipaddress.ip_address(LOOPBACK)), x509.DNSName("localhost")]
+        return KeyPair(
+            self._sign(_name(name, groups), key, x509.SubjectAlternativeName(hosts)),
+            key.private_bytes(
+                serialization.Encoding.PEM,
+                serialization.PrivateFormat.TraditionalOpenSSL,
+                serialization.NoEncryption(),
+            ),
+        )
+
+    def _sign(
+        self, name: x509.Name, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType
+    ) -> bytes:
+        now = datetime.datetime.now(datetime.UTC)
+        builder = x509.CertificateBuilder(
+            issuer_name=self._name,
+            subject_name=name,
+            public_key=key.public_key(),
+            serial_number=x509.random_serial_number(),
+            not_valid_before=now - datetime.timedelta(days=1),
+            not_valid_after=now + datetime.timedelta(days=365),
+        )
+        for extension in (
+            *extensions,
+            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()),
+        ):
+            builder = builder.add_extension(extension, critical=isinstance(extension, x509.BasicConstraints))
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+
+def _name(common_name: str, groups: Sequence[str]) -> x509.Name:
+    organizations = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group) for group in groups]
+    return x509.Name([*organizations, x509.NameAttribute(NameOID.COMMON_NAME, common_name)])

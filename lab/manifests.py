@@ -1,0 +1,56 @@
+"""Objects that the tour, the tests and the benchmark keep writing. The client supplies the namespace."""
+
+from collections.abc import Mapping
+
+from lab.client import Json
+
+
+def namespace(name: str) -> Json:
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
+
+
+def config_map(name: str, data: Mapping[str, str], labels: Mapping[str, str] | None = None) -> Json:
+    metadata = {"name": name, "labels": dict(labels or {})}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": dict(data)}
+
+
+def secret(name: str, data: Mapping[str, str], labels: Mapping[str, str] | None = None) -> Json:
+    metadata = {"name": name, "labels": dict(labels or {})}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": dict(data)}
+
+
+def sync_policy(
+    name: str, *resources: Json, node_labels: Mapping[str, str] | None = None, kind: str = "SyncPolicy"
+) -> Json:
+    """With no `resources` it selects every ConfigMap, and with no `node_labels` every edge."""
+    spec = {
+        "nodeSelector": {"matchLabels": dict(node_labels)} if node_labels else {},
+        "resources": list(resources) or [{"apiVersion": "v1", "kind": "ConfigMap", "selector": {}}],
+    }
+    return {"apiVersion": "kubetether.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def pin(node: str, target: Json) -> Json:
+    """The record that puts `target`, as the API server returned it, on a node."""
+    about = target["metadata"]
+    scope = {"namespace": about["namespace"]} if "namespace" in about else {}
+    return {
+        "apiVersion": "reliablesyncs.kubeedge.io/v1alpha1",
+        "kind": "ObjectSync" if scope else "ClusterObjectSync",
+        "metadata": {"name": f"{node}.{about['uid']}", **scope},
+        "spec": {
+            "objectAPIVersion": target["apiVersion"],
+            "objectKind": target["kind"],
+            "objectName": about["name"],
+        },
+    }
+
+
+def condition(target: Json, kind: str) -> Json:
+    """The status condition of that type, or {} while there is none."""
+    conditions = target.get("status", {}).get("conditions") or ()
+    return next((found for found in conditions if found["type"] == kind), {})
+
+
+def is_ready(node: Json) -> bool:
+    return condition(node, "Ready").get("status") == "True"

@@ -1,0 +1,38 @@
+"""Loopback ports that stay ours while their server is down.
+
+Asking the kernel for port 0 and closing it races with other labs and with outgoing connections. So ports come
+from below the ephemeral range, and each is claimed by binding an abstract Unix socket of its name, which the
+kernel frees however the lab ends.
+"""
+
+import random
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lab.waiting import LabError
+
+LOOPBACK = "127.0.0.1"
+_PORTS = range(20000, 32000)
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    # Not the shared generator: a test may have seeded it.
+    for port in random.SystemRandom().sample(_PORTS, 200):
+        with socket.socket(socket.AF_UNIX) as claim:
+            try:
+                claim.bind(f"\0kubetether-lab-port-{port}")
+                with socket.socket() as probe:
+                    probe.bind((LOOPBACK, port))
+            except OSError:
+                continue
+            yield port
+            return
+    raise LabError(f"found no free loopback port in {_PORTS}")
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((LOOPBACK, port)) == 0

@@ -1,0 +1,247 @@
+"""The product as a user runs it: a broker, cloudcore and edges, as processes driven by their commands."""
+
+import functools
+import http.client
+import ssl
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Self
+
+from lab.broker import Broker
+from lab.client import Client
+from lab.cluster import Cluster, kubectl
+from lab.manifests import is_ready
+from lab.ports import LOOPBACK, reserved_port
+from lab.process import Command, Process, run
+from lab.relay import Relay
+from lab.waiting import LabError, until
+
+# -P keeps a folder named like one of our packages, in the caller's directory, from being imported instead.
+CLOUDCORE: Command = (sys.executable, "-P", "-m", "cloudcore")
+EDGECORE: Command = (sys.executable, "-P", "-m", "edgecore")
+
+
+class Installation:
+    """kubetether installed on a cluster. Sites share it one after another, which spares each the set-up."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.in_use = False
+        self.cloudcore("install")
+
+    def cloudcore(self, *arguments: str | Path, check: bool = True) -> subprocess.CompletedProcess[str]:
+        """Runs a cloudcore command to its end, as the administrator."""
+        return run([*CLOUDCORE, *arguments, "--kubeconfig", self.cluster.kubeconfig], check=check)
+
+    @functools.cached_property
+    def token(self) -> str:
+        return self.cloudcore("token").stdout.strip()
+
+
+class Cloud(Process):
+    """`cloudcore run`."""
+
+    def __init__(
+        self, folder: Path, port: int, kubeconfig: Path, broker_url: str, flags: Sequence[str]
+    ) -> None:
+        self.port = port
+        self.url = f"https://{LOOPBACK}:{port}"
+        own_flags = [f"--kubeconfig={kubeconfig}", f"--broker={broker_url}", f"--listen={LOOPBACK}:{port}"]
+        super().__init__([*CLOUDCORE, "run", *own_flags, *flags], folder / "cloudcore.log")
+
+    def is_ready(self) -> bool:
+        self.get("/readyz")
+        return True
+
+    def get(self, path: str) -> str:
+        """The body of a 200 answer. These pages are public, so the certificate is not checked."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+        with closing(
+            http.client.HTTPSConnection(LOOPBACK, self.port, context=context, timeout=10)
+        ) as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            text = response.read().decode()
+        if response.status != 200:
+            raise OSError(f"cloudcore answered {response.status} to {path}: {text}")
+        return text
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the samples of that name that have those labels."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics"))
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+
+class Edge(Process):
+    """`edgecore run`. It is ready once its local API listens, with or without a link."""
+
+    def __init__(self, site: "Site", name: str, relay: Relay | None, flags: Sequence[str]) -> None:
+        # A node's name can be longer than a file's.
+        folder_name = name if len(name) < 100 else f"{name[:50]}-{len(site.edges)}"
+        self.data_dir = site.folder / "edges" / folder_name
+        self.kubeconfig = self.data_dir / "kubeconfig"
+        self._site = site
+        self._relay = relay
+        self._api: Client | None = None
+        self._stale_kubeconfig = 0
+        broker_url = f"mqtt://{LOOPBACK}:{relay.port}" if relay else site.broker.url
+        own_flags = [f"--data-dir={self.data_dir}", f"--broker={broker_url}", f"--listen={LOOPBACK}:0"]
+        super().__init__([*EDGECORE, "run", *own_flags, *flags], site.folder / f"edge-{folder_name}.log")
+        self.name = name
+
+    @property
+    def link(self) -> Relay:
+        if self._relay is None:
+            raise LabError(f"{self.name} has no link to control: add it with relay=True")
+        return self._relay
+
+    @property
+    def api(self) -> Client:
+        """The local API. Its port changes at each start, so do not keep this across one."""
+        if self._api is None:
+            if not self.is_ready():
+                raise ConnectionError(f"{self.name} has not written its kubeconfig")
+            self._api = Client(self.kubeconfig, kinds_from=self._site.cluster.api)
+        return self._api.within(self._site.namespace)
+
+    def join(self, *, token: str | None = None, check: bool = True) -> subprocess.CompletedProcess[str]:
+        token = token or self._site.installation.token
+        flags = [f"--token={token}", f"--node={self.name}", f"--data-dir={self.data_dir}"]
+        return run([*EDGECORE, "join", self._site.cloud.url, *flags], check=check)
+
+    def start(self, *, wait: bool = True) -> None:
+        self._forget_api()
+        self._stale_kubeconfig = self._kubeconfig_written_ns()
+        super().start(wait=wait)
+
+    def kill(self) -> None:
+        super().kill()
+        self._forget_api()
+
+    def is_ready(self) -> bool:
+        return self._kubeconfig_written_ns() not in (0, self._stale_kubeconfig)
+
+    def wait_synced(self) -> None:
+        """Waits until the cluster shows the Node Ready and the edge serves its copy of it."""
+        api = self._site.api
+        self._until(lambda: is_ready(api.get("Node", self.name)), f"Node {self.name} to be Ready", 60)
+        until(lambda: self.api.get("Node", self.name), f"{self.name} to hold its own Node")
+
+    def edgecore(self, *arguments: str, check: bool = True) -> subprocess.CompletedProcess[str]:
+        """Runs another edgecore command on this edge's data folder."""
+        return run([*EDGECORE, *arguments, f"--data-dir={self.data_dir}"], check=check)
+
+    def kubectl(self, *arguments: str) -> str:
+        return kubectl(self.kubeconfig, *arguments).stdout
+
+    def _kubeconfig_written_ns(self) -> int:
+        return self.kubeconfig.stat().st_mtime_ns if self.kubeconfig.exists() else 0
+
+    def _forget_api(self) -> None:
+        if self._api is not None:
+            self._api.close()
+            self._api = None
+
+
+class Site:
+    """A broker and a cloudcore, to which edges are added. `api` and each edge's `api` assume `namespace`.
+
+    cloudcore runs as the administrator, unless it is given a `kubeconfig` from `Cluster.kubeconfig_for`.
+    """
+
+    def __init__(
+        self,
+        installation: Installation,
+        folder: Path,
+        *,
+        namespace: str = "default",
+        kubeconfig: Path | None = None,
+        cloudcore_flags: Sequence[str] = (),
+    ) -> None:
+        self.installation = installation
+        self.cluster = installation.cluster
+        self.folder = folder
+        self.namespace = namespace
+        self.api = self.cluster.api.within(namespace)
+        self.edges: dict[str, Edge] = {}
+        self._kubeconfig = kubeconfig or self.cluster.kubeconfig
+        self._cloudcore_flags = cloudcore_flags
+
+    def __enter__(self) -> Self:
+        if self.installation.in_use:
+            raise LabError(
+                "another site runs on this cluster, and two cloudcores would undo each other's work"
+            )
+        with ExitStack() as stack:
+            self.installation.in_use = True
+            stack.callback(setattr, self.installation, "in_use", False)
+            self.broker = stack.enter_context(Broker(self.folder))
+            port = stack.enter_context(reserved_port())
+            self.cloud = Cloud(self.folder, port, self._kubeconfig, self.broker.url, self._cloudcore_flags)
+            stack.enter_context(self.cloud)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def add_edge(
+        self,
+        name: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        relay: bool = False,
+        start: bool = True,
+        flags: Sequence[str] = (),
+    ) -> Edge:
+        """Joins a device, runs it and waits for its first sync. With `relay`, its `link` can be broken."""
+        return self.add_edges(name, labels=labels, relay=relay, start=start, flags=flags)[0]
+
+    def add_edges(
+        self,
+        *names: str,
+        labels: Mapping[str, str] | None = None,
+        relay: bool = False,
+        start: bool = True,
+        flags: Sequence[str] = (),
+    ) -> list[Edge]:
+        """As `add_edge`, side by side."""
+        for name in names:
+            if name in self.edges:
+                raise LabError(f"the site has an edge named {name}: use its join() and start()")
+            link = self._stack.enter_context(Relay(self.broker.port)) if relay else None
+            self.edges[name] = Edge(self, name, link, flags)
+            self._stack.push(self.edges[name])
+        token = self.installation.token
+
+        def bring_up(edge: Edge) -> Edge:
+            edge.join(token=token)
+            if labels:
+                self.api.patch("Node", edge.name, {"metadata": {"labels": dict(labels)}})
+            if start:
+                edge.start()
+                edge.wait_synced()
+            return edge
+
+        with ThreadPoolExecutor(4) as threads:
+            return list(threads.map(bring_up, [self.edges[name] for name in names]))
+
+    def cloudcore(self, *arguments: str | Path, check: bool = True) -> subprocess.CompletedProcess[str]:
+        return self.installation.cloudcore(*arguments, check=check)
+
+    def logs(self) -> dict[str, str]:
+        """All that the product's processes have logged, by process."""
+        processes = [self.cloud, *self.edges.values()]
+        return {process.name: process.log() for process in processes if process.log_path.exists()}
