@@ -1,0 +1,41 @@
+# Each target makes its own virtual environment and fetches the servers that it needs. No root, no Docker.
+
+PYTHON ?= $(shell for name in python3 python3.11 python3.12 python3.13 python3.14; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+# Tests spend much of their time waiting for other processes, so there are more workers than two cores.
+WORKERS ?= 3
+
+.PHONY: help demo test lint bench
+
+help:
+	@echo "make demo    start a cluster, cloudcore and three edges, and take a tour"
+	@echo "make test    run the linters and every test; ARGS=tests/proto runs some"
+	@echo "make lint    run the linters alone"
+	@echo "make bench   measure bytes, speed and memory; ARGS=--help lists the options"
+
+demo: $(INSTALLED)
+	@exec $(BIN)/python -m lab demo
+
+test: lint
+	$(BIN)/python -m lab fetch
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	@exec $(BIN)/python -m lab bench $(ARGS)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "Found no Python 3.11 or later; install one, or pass PYTHON=/path/to/python" >&2; exit 1; }
+	@echo "Installing kubetether and its tools into $(VENV)"
+	@test -x $(BIN)/pip -a -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,63 @@
+"""`python -m lab demo | bench | fetch`."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+
+from kubetether.errors import UserError
+from lab.programs import PROGRAMS, fetch_group
+from lab.waiting import LabError
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m lab", description="Runs kubetether on real local servers."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="start a cluster, cloudcore and three edges, and take a tour")
+    commands.add_parser("bench", help="measure bytes, speed and memory", add_help=False)
+    fetch = commands.add_parser("fetch", help="fetch a group of pinned programs into the cache")
+    groups = sorted({wanted.group for wanted in PROGRAMS.values()})
+    fetch.add_argument("group", nargs="?", default="servers", choices=groups)
+    # What follows `bench` is the benchmark's to parse.
+    options = parser.parse_args(argv[:1] if argv[:1] == ["bench"] else argv)
+
+    if options.command == "fetch":
+        fetch_group(options.group)
+        return 0
+    fetch_group("servers")
+    _unwind_when_told_to_end()
+    if options.command == "bench":
+        return int(importlib.import_module("lab.bench").main(argv[1:]) or 0)
+    from lab.demo import run_demo
+
+    return run_demo()
+
+
+def _unwind_when_told_to_end() -> None:
+    """Treats other ways of being ended as Ctrl-C, so that temporary folders are removed."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is not signal.SIG_IGN:
+            signal.signal(ending, signal.default_int_handler)
+    if "MAKELEVEL" in os.environ:
+        threading.Thread(target=_end_with, args=(os.getppid(),), name="watch make", daemon=True).start()
+
+
+def _end_with(parent_pid: int) -> None:
+    # A make that is killed with -9 tells its children nothing.
+    while os.getppid() == parent_pid:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except (UserError, LabError) as error:
+        sys.exit(f"lab: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

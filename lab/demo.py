@@ -1,0 +1,97 @@
+"""`make demo`: starts everything on loopback, takes the tour, and on a terminal stays up for play."""
+
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from rich.console import Console
+
+from lab.client import Json
+from lab.cluster import Cluster
+from lab.programs import program
+from lab.site import Installation, Site
+from lab.tour import NAMESPACE, take_tour
+from lab.waiting import LabError
+
+NODES = ("edge-1", "edge-2", "edge-3")
+
+
+class LocalStage:
+    """The tour's view of a site of local processes."""
+
+    def __init__(self, site: Site) -> None:
+        self.api = site.api
+        self.nodes: Sequence[str] = list(site.edges)
+        self._edges = site.edges
+
+    def held(self, node: str, kind: str) -> list[Json]:
+        return self._edges[node].api.list(kind)
+
+    def disconnect(self, node: str) -> None:
+        self._edges[node].link.refuse()
+
+    def reconnect(self, node: str) -> None:
+        self._edges[node].link.mend()
+
+
+def run_demo() -> int:
+    """Returns 0 only if the tour held."""
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    folder = Path(tempfile.mkdtemp(prefix="kubetether-demo-"))
+    leftovers = folder
+    try:
+        _show(folder, console)
+    except (LabError, OSError) as error:
+        leftovers = folder / "etcd"
+        console.print(f"\nThe demo failed: {error}\nThe logs are in {folder}", style="red")
+        return 1
+    finally:
+        shutil.rmtree(leftovers, ignore_errors=True)
+    return 0
+
+
+def _show(folder: Path, console: Console) -> None:
+    console.print("Starting etcd and kube-apiserver")
+    with Cluster(folder) as cluster:
+        console.print("Starting Mosquitto and cloudcore")
+        with Site(Installation(cluster), folder, namespace=NAMESPACE) as site:
+            console.print(f"Joining {', '.join(NODES)}")
+            site.add_edges(*NODES, relay=True)
+            take_tour(LocalStage(site), console)
+            console.print("\nThe tour held.", style="bold green")
+            if sys.stdin.isatty() and sys.stdout.isatty():
+                with suppress(KeyboardInterrupt):
+                    console.print(_invitation(site))
+                    while True:
+                        signal.pause()
+
+
+def _invitation(site: Site) -> str:
+    def shell_function(name: str, kubeconfig: Path) -> str:
+        cache = site.folder / "kubectl-cache"
+        command = [str(program("kubectl")), f"--kubeconfig={kubeconfig}", f"--cache-dir={cache}"]
+        return f'{name}() {{ {shlex.join(command)} -n {NAMESPACE} "$@"; }}\n'
+
+    script = site.folder / "play.sh"
+    script.write_text(
+        shell_function("kubectl", site.cluster.kubeconfig)
+        + shell_function("edgectl", site.edges[NODES[0]].kubeconfig)
+    )
+    return f"""
+Everything is still running. In another terminal:
+
+  . {shlex.quote(str(script))}    # kubectl is now the demo's cluster, and edgectl is kubectl on {NODES[0]}
+
+  kubectl get nodes
+  kubectl get syncpolicies,objectsyncs
+  kubectl create configmap hello --from-literal=greeting=hi
+  kubectl label configmap hello app=till
+  edgectl get configmaps
+  edgectl get configmap hello -o yaml
+
+The logs are in {site.folder}. Ctrl-C stops everything and removes that folder."""

@@ -1,0 +1,147 @@
+"""The demo's tour. Each step does something as a user would, and checks on the edges that it came true.
+
+Steps see only a `Stage`, so they do not care whether processes or containers stand behind it. To add one,
+write a function whose docstring's first line is its title, and list it in STEPS.
+"""
+
+import inspect
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from rich.console import Console
+
+from lab import manifests
+from lab.client import Client, Json
+from lab.waiting import LabError, until_equal
+
+NAMESPACE = "shop"
+LABELS = {"app": "till"}
+
+Say = Callable[[str], None]
+
+
+class Stage(Protocol):
+    @property
+    def api(self) -> Client:
+        """The cluster, as its administrator, within NAMESPACE."""
+
+    @property
+    def nodes(self) -> Sequence[str]:
+        """Three or more edges that have joined."""
+
+    def held(self, node: str, kind: str) -> list[Json]:
+        """What the device itself holds of that kind in NAMESPACE. It answers while disconnected too."""
+
+    def disconnect(self, node: str) -> None: ...
+
+    def reconnect(self, node: str) -> None: ...
+
+
+def nodes_are_ready(stage: Stage, say: Say) -> None:
+    """Devices are Nodes"""
+    until_equal(
+        lambda: {node["metadata"]["name"] for node in stage.api.list("Node") if manifests.is_ready(node)},
+        set(stage.nodes),
+        "the edges to be Ready",
+    )
+    say(f"{', '.join(stage.nodes)} are Ready")
+
+
+def object_arrives(stage: Stage, say: Say) -> None:
+    """An object arrives"""
+    stage.api.apply(manifests.namespace(NAMESPACE))
+    selection = {"apiVersion": "v1", "kind": "ConfigMap", "selector": {"matchLabels": LABELS}}
+    stage.api.apply(manifests.sync_policy("tills", selection))
+    say("SyncPolicy tills sends ConfigMaps labelled app=till to every edge")
+    stage.api.create(manifests.config_map("offer", {"tea": "2.00"}, LABELS))
+    _expect(stage, stage.nodes, {"offer": {"tea": "2.00"}})
+    say("ConfigMap offer is on every edge, with tea at 2.00")
+    _expect_records(stage, stage.nodes, "offer")
+    say("an ObjectSync record for each edge shows the version that it has on disk")
+
+
+def object_changes(stage: Stage, say: Say) -> None:
+    """It changes"""
+    stage.api.patch("ConfigMap", "offer", {"data": {"tea": "1.50"}})
+    _expect(stage, stage.nodes, {"offer": {"tea": "1.50"}})
+    say("tea is 1.50 on every edge")
+
+
+def object_is_deleted(stage: Stage, say: Say) -> None:
+    """It is deleted"""
+    stage.api.delete("ConfigMap", "offer")
+    _expect(stage, stage.nodes, {})
+    until_equal(lambda: stage.api.names("ObjectSync"), set(), "the records of offer to go")
+    say("offer is gone from every edge, and so are its records")
+
+
+def node_catches_up(stage: Stage, say: Say) -> None:
+    """A node goes offline and catches up"""
+    away, *others = stage.nodes
+    before = {"prices": {"tea": "2.00"}, "notice": {"text": "closed on Monday"}}
+    for name, data in before.items():
+        stage.api.create(manifests.config_map(name, data, LABELS))
+    _expect(stage, stage.nodes, before)
+
+    stage.disconnect(away)
+    after = {"prices": {"tea": "2.20"}, "hours": {"open": "08:00"}}
+    stage.api.patch("ConfigMap", "prices", {"data": after["prices"]})
+    stage.api.delete("ConfigMap", "notice")
+    stage.api.create(manifests.config_map("hours", after["hours"], LABELS))
+    _expect(stage, others, after)
+    say(f"with the link of {away} down, prices is edited, notice deleted and hours created")
+    if (held := _config_maps(stage, away)) != before:
+        raise LabError(f"{away} should still serve {before} while offline, but serves {held}")
+    say(f"{away} still serves what it had")
+
+    stage.reconnect(away)
+    _expect(stage, [away], after)
+    say(f"the link is back, and {away} has all three changes")
+
+
+def node_is_deleted(stage: Stage, say: Say) -> None:
+    """A Node is deleted"""
+    *others, leaving = stage.nodes
+    _expect_records(stage, stage.nodes, "prices", "hours")
+    stage.api.delete("Node", leaving)
+    _expect_records(stage, others, "prices", "hours")
+    say(f"the records of {leaving} are gone, and the others' stay")
+    _expect(stage, [leaving], {})
+    say(f"{leaving} was connected, so it has dropped its copies")
+
+
+STEPS = (nodes_are_ready, object_arrives, object_changes, object_is_deleted, node_catches_up, node_is_deleted)
+
+
+def take_tour(stage: Stage, console: Console) -> None:
+    """Raises at the first step that does not hold."""
+    for number, step in enumerate(STEPS, start=1):
+        console.print(f"\n{number}. {(inspect.getdoc(step) or step.__name__).splitlines()[0]}", style="bold")
+        started = time.monotonic()
+        step(stage, lambda text: console.print(f"   {text}"))
+        console.print(f"   ok ({time.monotonic() - started:.1f} s)", style="green")
+
+
+def _config_maps(stage: Stage, node: str) -> dict[str, Json]:
+    return {held["metadata"]["name"]: held["data"] for held in stage.held(node, "ConfigMap")}
+
+
+def _expect(stage: Stage, nodes: Sequence[str], config_maps: dict[str, dict[str, str]]) -> None:
+    until_equal(
+        lambda: {node: _config_maps(stage, node) for node in nodes},
+        dict.fromkeys(nodes, config_maps),
+        "the edges' ConfigMaps",
+    )
+
+
+def _expect_records(stage: Stage, nodes: Sequence[str], *config_maps: str) -> None:
+    objects = [stage.api.get("ConfigMap", name)["metadata"] for name in config_maps]
+    until_equal(
+        lambda: {
+            record["metadata"]["name"]: record.get("status", {}).get("objectResourceVersion")
+            for record in stage.api.list("ObjectSync")
+        },
+        {f"{node}.{about['uid']}": about["resourceVersion"] for node in nodes for about in objects},
+        "the versions in the ObjectSync records",
+    )

@@ -1,0 +1,17 @@
+import sys
+
+from lab.process import run
+from lab.tour import STEPS
+
+
+def test_with_no_terminal_the_demo_takes_the_tour_and_exits(tmp_path):
+    demo = run(
+        [sys.executable, "-m", "lab", "demo"],
+        check=False,
+        environment={"TMPDIR": str(tmp_path)},
+        timeout_seconds=280,
+    )
+
+    assert demo.returncode == 0, demo.stdout + demo.stderr
+    assert demo.stdout.count("   ok (") == len(STEPS)
+    assert not list(tmp_path.glob("kubetether-demo-*"))
