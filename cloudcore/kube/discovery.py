@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from cloudcore.kube.api import Api, Json
+from cloudcore.kube.api import Api, ApiError, Json
 from cloudcore.kube.resources import Resource
 from proto.items import Column, KindInfo
 
@@ -74,3 +74,34 @@ def match_kind(kinds: Iterable[ServedKind], spelling: str) -> ServedKind | None:
         lambda kind: lower in kind.short_names,
     )
     return next((kind for rule in rules for kind in candidates if rule(kind)), None)
+
+
+async def find_kind(api: Api, spelling: str) -> ServedKind | None:
+    """Resolve KIND, KIND.GROUP or KIND.VERSION.GROUP, trying groups and versions in the server's order."""
+    name, _, suffix = spelling.partition(".")
+    suffix = suffix.lower()
+    if suffix in ("", "v1", "v1.") and (kind := match_kind(await served_kinds(api, "v1"), name)):
+        return kind
+    api_versions = [
+        version["groupVersion"]
+        for group in (await api.get("/apis"))["groups"]
+        for version in group["versions"]
+        # kubectl also takes the start of a group's name, as in `ingresses.networking`.
+        if not suffix
+        or f"{group['name']}.".startswith(f"{suffix}.")
+        or suffix == f"{version['version']}.{group['name']}"
+    ]
+    kinds: list[ServedKind] = []
+    failure = None
+    for api_version in api_versions:
+        try:
+            kinds += await served_kinds(api, api_version)
+        except ApiError as error:
+            if error.status == 0:
+                raise
+            # An aggregated API that is down must not hide the kinds of the others.
+            failure = error
+    kind = match_kind(kinds, name)
+    if kind is None and failure and suffix:
+        raise failure
+    return kind

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 class Informer(Generic[T]):
-    """`on_change(old, new)` runs after `objects` is updated; `on_state` when `loaded` or `problem` changes."""
+    """`on_change(old, new)` follows a change to `objects`, and `on_state` one to `loaded` or `problem`."""
 
     def __init__(
         self,
@@ -122,7 +122,8 @@ class Informer(Generic[T]):
     async def _watch(self, version: str) -> str | None:
         """Return the version to go on from, or None if the server ended the watch before its time."""
         seconds = max(1, round(self._watch_seconds * random.uniform(0.8, 1.1)))
-        params = self._selectors | {
+        params: dict[str, str | int] = {
+            **self._selectors,
             "resourceVersion": version,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": seconds,

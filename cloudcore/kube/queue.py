@@ -1,7 +1,7 @@
 """The work queue, and the one place where failed work is retried.
 
 It holds keys, and a reconciler reads current state, so any number of changes to one key cost one run. A key
-has at most one run to come, at the earliest time asked for: a reconciler that wants a later run too asks again.
+has at most one run to come, at the earliest time asked for: to get a later one too, ask again then.
 The queue is as bounded as the set of keys is, and keeps no task or timer for each.
 """
 
@@ -99,7 +99,7 @@ class WorkQueue(Generic[K]):
     async def _work(self) -> None:
         while True:
             key = await self._line.get()
-            # Also with no wait, so that a reconciler that never yields cannot hold the loop for a whole backlog.
+            # Even with no wait: a reconciler that never yields must not hold the loop for a whole backlog.
             await asyncio.sleep(self._take_turn())
             self._due.discard(key)
             self._running.add(key)

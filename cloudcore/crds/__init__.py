@@ -1,0 +1,79 @@
+"""Our CustomResourceDefinitions. Every YAML file in this folder is one, and there is no other copy.
+
+A label marks a CRD as ours. One without it, such as KubeEdge's own ObjectSync, is left exactly as it is.
+"""
+
+import asyncio
+import time
+from importlib.resources import files
+
+import yaml
+
+from cloudcore.kube.api import Api, ApiError, Json
+from cloudcore.kube.discovery import kinds_of_crd, served_kinds
+from cloudcore.kube.resources import CRDS, Resource
+from kubetether.errors import UserError
+
+OWNER_LABEL = "app.kubernetes.io/part-of"
+OWNER = "kubetether"
+
+_SERVED_TIMEOUT_SECONDS = 60
+_POLL_SECONDS = 0.1
+
+
+def load_crds() -> list[Json]:
+    found = sorted(files(__name__).iterdir(), key=lambda file: file.name)
+    return [yaml.safe_load(file.read_bytes()) for file in found if file.name.endswith(".yaml")]
+
+
+async def install_crds(api: Api) -> list[str]:
+    """Return a line for each CRD, once all of them are served."""
+    crds = load_crds()
+    lines = [f"CRD {crd['metadata']['name']}: {await _install(api, crd)}" for crd in crds]
+    deadline = time.monotonic() + _SERVED_TIMEOUT_SECONDS
+    for crd in crds:
+        while not await _is_served(api, _stored(crd)):
+            if time.monotonic() > deadline:
+                name = crd["metadata"]["name"]
+                raise UserError(
+                    f"the API server does not serve {name} after {_SERVED_TIMEOUT_SECONDS} s",
+                    f"see the conditions in `kubectl describe crd {name}`",
+                )
+            await asyncio.sleep(_POLL_SECONDS)
+    return lines
+
+
+async def _install(api: Api, crd: Json) -> str:
+    name = crd["metadata"]["name"]
+    path = CRDS.path(name=name)
+    found = await api.find(path)
+    if found and found["metadata"].get("deletionTimestamp"):
+        raise UserError(f"the CRD {name} is being deleted", "run this again once it is gone")
+    if found and (found["metadata"].get("labels") or {}).get(OWNER_LABEL) != OWNER:
+        needed = _stored(crd)
+        if needed not in (kind.resource for kind in kinds_of_crd(found)):
+            raise UserError(
+                f"the cluster has another CRD {name}, which does not serve {needed.item_kind} as we need it",
+                "upgrade or remove that CRD",
+            )
+        return "kept, as something else installed it"
+    applied = await api.patch(path, crd, "apply")
+    if not found:
+        return "created"
+    return "unchanged" if applied["metadata"]["generation"] == found["metadata"]["generation"] else "upgraded"
+
+
+def _stored(crd: Json) -> Resource:
+    version = next(version["name"] for version in crd["spec"]["versions"] if version["storage"])
+    return next(
+        kind.resource for kind in kinds_of_crd(crd) if kind.resource.api_version.endswith(f"/{version}")
+    )
+
+
+async def _is_served(api: Api, resource: Resource) -> bool:
+    try:
+        return resource in (kind.resource for kind in await served_kinds(api, resource.api_version))
+    except ApiError as error:
+        if error.status in (429, 503):
+            return False
+        raise

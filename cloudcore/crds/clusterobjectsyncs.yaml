@@ -1,0 +1,64 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: clusterobjectsyncs.reliablesyncs.kubeedge.io
+  labels:
+    app.kubernetes.io/part-of: kubetether
+spec:
+  group: reliablesyncs.kubeedge.io
+  scope: Cluster
+  names:
+    kind: ClusterObjectSync
+    listKind: ClusterObjectSyncList
+    plural: clusterobjectsyncs
+    singular: clusterobjectsync
+    categories: [kubetether]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Kind, type: string, jsonPath: .spec.objectKind}
+        - {name: Object, type: string, jsonPath: .spec.objectName}
+        - {name: Held, type: string, jsonPath: .status.objectResourceVersion}
+        - {name: Receipt, type: string, jsonPath: '.metadata.labels.kubetether\.io/receipt'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: API-Version, type: string, jsonPath: .spec.objectAPIVersion, priority: 1}
+      schema:
+        # Nothing is required: whatever KubeEdge's schema admits must be admitted here too.
+        openAPIV3Schema:
+          type: object
+          description: >-
+            Ties one cluster-scoped object to one edge node. Its name is <node>.<objectUID>.
+            Without the label kubetether.io/receipt it is a pin, which puts the object on the node;
+            `cloudcore pin` writes one. With the label it is a receipt, which cloudcore keeps to show what
+            the node holds. A record that cloudcore cannot follow gets an Event that says why.
+          properties:
+            apiVersion:
+              type: string
+            kind:
+              type: string
+            metadata:
+              type: object
+            spec:
+              type: object
+              description: Which object is meant.
+              properties:
+                objectAPIVersion:
+                  type: string
+                  description: The object's apiVersion, such as v1 or apps/v1.
+                objectKind:
+                  type: string
+                  description: The object's kind. Any letter case will do, and so will the plural.
+                objectName:
+                  type: string
+                  description: The object's name.
+            status:
+              type: object
+              description: What the node has confirmed. It is written a little after the delivery.
+              properties:
+                objectResourceVersion:
+                  type: string
+                  description: The resourceVersion that the node has on disk, or "0" before it has any.

@@ -1,0 +1,211 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: clustersyncpolicies.kubetether.io
+  labels:
+    app.kubernetes.io/part-of: kubetether
+spec:
+  group: kubetether.io
+  scope: Cluster
+  names:
+    kind: ClusterSyncPolicy
+    listKind: ClusterSyncPolicyList
+    plural: clustersyncpolicies
+    singular: clustersyncpolicy
+    categories: [kubetether]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Objects, type: integer, jsonPath: .status.objects}
+        - {name: Nodes, type: integer, jsonPath: .status.nodes}
+        - {name: In-Sync, type: integer, jsonPath: .status.nodesInSync}
+        - {name: Synced, type: string, jsonPath: '.status.conditions[?(@.type=="Synced")].status'}
+        - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Synced")].reason'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Lagging, type: string, jsonPath: .status.laggingNodes, priority: 1}
+      schema:
+        openAPIV3Schema:
+          type: object
+          description: Keeps cluster-scoped objects, and those of any namespace, on the edge nodes that it selects.
+          required: [spec]
+          properties:
+            apiVersion:
+              type: string
+            kind:
+              type: string
+            metadata:
+              type: object
+            spec:
+              type: object
+              description: Which objects go to which nodes.
+              required: [nodeSelector, resources]
+              properties:
+                nodeSelector:
+                  type: object
+                  description: The edge nodes that get the objects. An empty selector means all of them.
+                  x-kubernetes-map-type: atomic
+                  properties:
+                    matchLabels:
+                      type: object
+                      description: Labels that must all be there, with these values.
+                      additionalProperties:
+                        type: string
+                        pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$'
+                    matchExpressions:
+                      type: array
+                      description: Tests that must all hold.
+                      maxItems: 100
+                      items:
+                        type: object
+                        required: [key, operator]
+                        x-kubernetes-validations:
+                          - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                            message: In and NotIn need values, and Exists and DoesNotExist take none
+                        properties:
+                          key:
+                            type: string
+                            description: The label to test.
+                            minLength: 1
+                            maxLength: 317
+                          operator:
+                            type: string
+                            description: How to test it.
+                            enum: [In, NotIn, Exists, DoesNotExist]
+                          values:
+                            type: array
+                            description: The values for In and NotIn.
+                            items:
+                              type: string
+                              maxLength: 63
+                resources:
+                  type: array
+                  description: An object is sent if any entry selects it.
+                  maxItems: 100
+                  items:
+                    type: object
+                    description: Objects of one kind that pass every filter given. With no filter, all of them.
+                    required: [apiVersion, kind]
+                    properties:
+                      apiVersion:
+                        type: string
+                        description: Such as v1 or apps/v1.
+                        maxLength: 317
+                        pattern: '^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[a-z0-9]([-a-z0-9]*[a-z0-9])?$'
+                      kind:
+                        type: string
+                        description: Such as ConfigMap. A custom kind may be installed later.
+                        pattern: '^[A-Za-z][-A-Za-z0-9]{0,62}$'
+                      names:
+                        type: array
+                        description: Only objects with one of these names.
+                        minItems: 1
+                        items:
+                          type: string
+                          minLength: 1
+                      namespaces:
+                        type: array
+                        description: Only objects in one of these namespaces. Without it, in any.
+                        minItems: 1
+                        items:
+                          type: string
+                          pattern: '^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$'
+                      selector:
+                        type: object
+                        description: Only objects with these labels.
+                        x-kubernetes-map-type: atomic
+                        properties:
+                          matchLabels:
+                            type: object
+                            description: Labels that must all be there, with these values.
+                            additionalProperties:
+                              type: string
+                              pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$'
+                          matchExpressions:
+                            type: array
+                            description: Tests that must all hold.
+                            maxItems: 100
+                            items:
+                              type: object
+                              required: [key, operator]
+                              x-kubernetes-validations:
+                                - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                                  message: In and NotIn need values, and Exists and DoesNotExist take none
+                              properties:
+                                key:
+                                  type: string
+                                  description: The label to test.
+                                  minLength: 1
+                                  maxLength: 317
+                                operator:
+                                  type: string
+                                  description: How to test it.
+                                  enum: [In, NotIn, Exists, DoesNotExist]
+                                values:
+                                  type: array
+                                  description: The values for In and NotIn.
+                                  items:
+                                    type: string
+                                    maxLength: 63
+                receipts:
+                  type: boolean
+                  description: >-
+                    Whether to keep a record for each object on each node. Turn it off for a very large
+                    fleet; the counts in the status remain.
+                  default: true
+            status:
+              type: object
+              description: How far the nodes have got.
+              properties:
+                observedGeneration:
+                  type: integer
+                  format: int64
+                  description: The generation of the spec that this status describes.
+                objects:
+                  type: integer
+                  description: How many objects are selected.
+                nodes:
+                  type: integer
+                  description: How many nodes are selected.
+                nodesInSync:
+                  type: integer
+                  description: How many of them have the latest version of every object on disk.
+                laggingNodes:
+                  type: array
+                  description: Nodes that do not. A long list is cut short.
+                  items:
+                    type: string
+                conditions:
+                  type: array
+                  description: Synced is True when every node is in step. Otherwise it says what is in the way.
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type:
+                        type: string
+                        description: What the condition is about.
+                      status:
+                        type: string
+                        description: Whether it holds.
+                        enum: ["True", "False", Unknown]
+                      reason:
+                        type: string
+                        description: Why, in one word for programs.
+                      message:
+                        type: string
+                        description: Why, for people.
+                        maxLength: 32768
+                      lastTransitionTime:
+                        type: string
+                        format: date-time
+                        description: When the status last changed.
+                      observedGeneration:
+                        type: integer
+                        format: int64
+                        description: The generation of the spec that it describes.
