@@ -55,6 +55,8 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         raise UserError(f"cannot read the config file {path}: {error.strerror}", "check --config") from None
     if len(data) > _MAX_CONFIG_BYTES:
         raise UserError(f"the config file {path} is larger than 1 MiB", "check --config")
+    # Text copied from a web page often has a no-break space after the colon.
+    data = data.replace(":\N{NO-BREAK SPACE}".encode(), b": ")
     try:
         documents = [node for node in yaml.compose_all(data, yaml.SafeLoader) if node.tag != _NULL_TAG]
     except yaml.MarkedYAMLError as error:
@@ -62,7 +64,7 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(
             f"{path}{line}: not valid YAML: {error.problem}",
-            "write one `flag: value` a line, without tabs, and quote a value that starts with [ or holds `: `",
+            "write one `flag: value` a line, without tabs, and quote a value such as '[::1]:8443'",
         ) from None
     except (yaml.YAMLError, RecursionError):
         raise UserError(f"the config file {path} is not YAML text", "save it as UTF-8") from None

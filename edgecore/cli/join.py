@@ -15,7 +15,7 @@ def join(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="The Node's name. Without it: the name that the folder has, or else the lower-cased hostname.",
+            help="The Node's name. Without it: the one it last joined as, else the lower-cased hostname.",
         ),
     ] = None,
     data_dir: DataDir = DEFAULT_DATA_DIR,
