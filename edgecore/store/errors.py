@@ -1,0 +1,43 @@
+"""How the store fails. The line that matters runs between a damaged file and a disk that refuses."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+# Our statements are fixed, so a plain SQLITE_ERROR means that a table or a column has gone.
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+class StoreError(Exception):
+    """Nothing was applied. The same call may work later, as when a full disk has room again."""
+
+
+class StoreCorrupt(StoreError):
+    """The file cannot be trusted. `Store.recover` replaces it."""
+
+
+class Expired(Exception):
+    """The changes since a version are not known exactly."""
+
+
+@contextmanager
+def store_errors() -> Iterator[None]:
+    """Turn what SQLite and the file system raise into the store's own errors."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        code = getattr(error, "sqlite_errorcode", None)
+        if code is None and isinstance(error, sqlite3.OperationalError):
+            raise StoreCorrupt("store.db holds text that is not UTF-8") from None
+        if code is not None and code & 0xFF in _DAMAGE:
+            raise StoreCorrupt(f"store.db is corrupt: {error}") from error
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE):
+            raise StoreError("the disk is full, so store.db cannot be written") from error
+        hint = " (is the disk full or failing?)" if code and code & 0xFF == sqlite3.SQLITE_IOERR else ""
+        raise StoreError(f"store.db cannot be used: {error}{hint}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StoreCorrupt(f"store.db is corrupt: {error}") from error
+    except OSError as error:
+        raise StoreError(f"store.db cannot be used: {error.strerror}") from error

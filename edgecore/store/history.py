@@ -1,0 +1,123 @@
+"""The recent changes, in memory, which let a watch resume and a list stay at one version.
+
+Every watcher's queue is a cursor into this one log, so a thousand watchers cost what one does. The log
+keeps a little for clients that reconnect, and more, up to a hard bound, while an open cursor is behind.
+"""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
+from typing import NamedTuple
+
+from edgecore.store.errors import Expired
+from edgecore.store.schema import Row
+from proto.items import Key
+
+KEPT_BYTES = 2 * 2**20
+MAX_BYTES = 16 * 2**20
+_OVERHEAD_BYTES = 512
+
+
+class Change(NamedTuple):
+    """One step of one key. With neither `old` nor `new`, its commit was too large to remember."""
+
+    version: int
+    key: Key
+    old: Row | None
+    new: Row | None
+
+    @property
+    def size_bytes(self) -> int:
+        return _OVERHEAD_BYTES + sum(len(row.body) for row in (self.old, self.new) if row)
+
+    @property
+    def is_forgotten(self) -> bool:
+        return self.old is None and self.new is None
+
+
+class History:
+    def __init__(self, version: int) -> None:
+        self.version = version
+        self._opened_at = version
+        self._first: int | None = None
+        self._order: deque[Change] = deque()
+        self._by_kind: defaultdict[str, deque[Change]] = defaultdict(deque)
+        self._size_bytes = 0
+        self._forgotten: dict[str, int] = {}
+        self._cursors: defaultdict[str, set[Cursor]] = defaultdict(set)
+        self._ended = False
+
+    def extend(self, changes: Sequence[Change]) -> None:
+        for change in changes:
+            self._first = self._first or change.version
+            self.version = change.version
+            if change.is_forgotten:
+                self._forgotten[change.key.kind] = change.version
+            else:
+                self._order.append(change)
+                self._by_kind[change.key.kind].append(change)
+                self._size_bytes += change.size_bytes
+        for kind in {change.key.kind for change in changes}:
+            for cursor in self._cursors[kind]:
+                cursor.wake.set()
+        self._trim()
+
+    def end(self) -> None:
+        """The store is going away, so no version means anything any more."""
+        self._ended = True
+        for cursors in self._cursors.values():
+            for cursor in cursors:
+                cursor.wake.set()
+
+    def since(self, kind: str, version: int) -> list[Change]:
+        """Every change to a kind after `version`, oldest first, or Expired."""
+        issued = version == self._opened_at or (self._first and self._first <= version <= self.version)
+        if self._ended or not issued or version < self._forgotten.get(kind, 0):
+            raise Expired(f"too old resource version: {version} ({self.version})")
+        return list(takewhile(lambda change: change.version > version, reversed(self._by_kind[kind])))[::-1]
+
+    @contextmanager
+    def follow(self, kind: str, version: int) -> Iterator["Cursor"]:
+        """Hold on to a kind's changes after `version`, as far as the bound allows."""
+        cursor = Cursor(self, kind, version)
+        self._cursors[kind].add(cursor)
+        try:
+            yield cursor
+        finally:
+            self._cursors[kind].discard(cursor)
+
+    def _trim(self) -> None:
+        needed = {kind: min(c.version for c in cursors) for kind, cursors in self._cursors.items() if cursors}
+        while self._size_bytes > KEPT_BYTES:
+            oldest = self._order[0]
+            kind = oldest.key.kind
+            if self._size_bytes <= MAX_BYTES and oldest.version > needed.get(kind, oldest.version):
+                return
+            self._order.popleft()
+            self._by_kind[kind].popleft()
+            self._size_bytes -= oldest.size_bytes
+            self._forgotten[kind] = max(oldest.version, self._forgotten.get(kind, 0))
+
+
+class Cursor:
+    """One reader's place in the history. `wake` is set when there may be more to take."""
+
+    def __init__(self, history: History, kind: str, version: int) -> None:
+        self.version = version
+        self.wake = asyncio.Event()
+        self._history = history
+        self._kind = kind
+
+    def take(self, limit_bytes: int) -> list[Change]:
+        """The next changes, about `limit_bytes` of them. With none, `version` is the store's own."""
+        self.wake.clear()
+        taken = []
+        for change in self._history.since(self._kind, self.version):
+            taken.append(change)
+            limit_bytes -= change.size_bytes
+            if limit_bytes <= 0:
+                break
+        self.version = taken[-1].version if taken else self._history.version
+        return taken
