@@ -1,0 +1,42 @@
+"""`edgecore get`: what this node holds, straight from its store."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from edgecore.cli.options import DEFAULT_DATA_DIR, DataDir
+from kubetether.errors import UserError
+
+
+class Output(StrEnum):
+    table = "table"
+    json = "json"
+    yaml = "yaml"
+
+
+def get(
+    kind: Annotated[
+        str, typer.Argument(metavar="[KIND[/NAME]]", help="Such as ConfigMap, cm or cm/prices. Default: all.")
+    ] = "",
+    name: Annotated[str, typer.Argument(metavar="[NAME]", help="One object's name.")] = "",
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", metavar="NAME", help="Only this namespace. Default: all.")
+    ] = "",
+    selector: Annotated[
+        str, typer.Option("--selector", "-l", metavar="LABELS", help="Only these labels, such as app=till.")
+    ] = "",
+    output: Annotated[
+        Output, typer.Option("--output", "-o", metavar="FORM", help="table, json or yaml.")
+    ] = Output.table,
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+) -> None:
+    """Print what this node holds, whether or not edgecore is running."""
+    from edgecore.localapi.printing import Query, print_objects
+    from edgecore.store.snapshot import open_snapshot
+
+    kind, slash, joined_name = kind.partition("/")
+    if slash and (name or not kind or not joined_name or "/" in joined_name):
+        raise UserError("the object is not named clearly", "write KIND/NAME or KIND NAME, such as cm/prices")
+    with open_snapshot(data_dir) as snapshot:
+        print_objects(snapshot, Query(kind, namespace, name or joined_name, selector), output)

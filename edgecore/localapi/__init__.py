@@ -1,0 +1,5 @@
+"""The read side of the Kubernetes API, served from the store. docs/local-api.md describes it."""
+
+from edgecore.localapi.server import serve_local_api
+
+__all__ = ["serve_local_api"]

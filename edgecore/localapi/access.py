@@ -1,0 +1,91 @@
+"""How local clients get in: the serving certificate, the bearer token, and the kubeconfig with both.
+
+They live beside the store, not in it, so that running clients outlast a wiped store.
+"""
+
+import base64
+import json
+import logging
+import re
+import secrets
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from edgecore.localapi import certificate
+from kubetether.addresses import format_address
+from kubetether.errors import UserError
+from kubetether.files import write_private
+
+log = logging.getLogger(__name__)
+
+_TOKEN = re.compile(rb"[0-9a-f]{64}")
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_MAKE_TIMEOUT_SECONDS = 120
+
+
+class Access(NamedTuple):
+    context: ssl.SSLContext
+    certificate: bytes
+    token: str
+
+
+def load_access(data_dir: Path) -> Access:
+    """Read the certificate and the token, making whichever is missing or damaged."""
+    pem_path, token_path = data_dir / "local-api.pem", data_dir / "local-api.token"
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(pem_path)
+    except (FileNotFoundError, ssl.SSLError):
+        _renew(pem_path, _new_certificate())
+        context.load_cert_chain(pem_path)
+    if not token_path.exists() or not _TOKEN.fullmatch(token_path.read_bytes().strip()):
+        _renew(token_path, secrets.token_hex(32).encode())
+    public = re.findall(rb"(?s)-----BEGIN CERTIFICATE-.*?-END CERTIFICATE-----", pem_path.read_bytes())
+    return Access(context, public[0] + b"\n", token_path.read_text().strip())
+
+
+def write_kubeconfig(data_dir: Path, access: Access, host: str, port: int, node: str) -> None:
+    host = _LOOPBACK_OF.get(host, host)
+    other_name = "" if host in certificate.HOSTS else f"\n    tls-server-name: {certificate.HOSTS[0]}"
+    name = json.dumps(node)
+    content = f"""\
+apiVersion: v1
+kind: Config
+current-context: {name}
+clusters:
+- name: {name}
+  cluster:
+    server: https://{format_address(host, port)}{other_name}
+    certificate-authority-data: {base64.b64encode(access.certificate).decode()}
+users:
+- name: {name}
+  user:
+    token: "{access.token}"
+contexts:
+- name: {name}
+  context:
+    cluster: {name}
+    user: {name}
+""".encode()
+    path = data_dir / "kubeconfig"
+    # Leaving a correct file alone lets edgecore start on a full disk.
+    if not path.exists() or path.read_bytes() != content or path.stat().st_mode & 0o777 != 0o600:
+        write_private(path, content)
+
+
+def _renew(path: Path, content: bytes) -> None:
+    if path.exists():
+        log.warning("%s is damaged and is made anew; local clients must read the kubeconfig again", path)
+    write_private(path, content)
+
+
+def _new_certificate() -> bytes:
+    command = [sys.executable, "-P", certificate.__file__]
+    made = subprocess.run(command, capture_output=True, timeout=_MAKE_TIMEOUT_SECONDS, check=False)
+    if made.returncode:
+        cause = made.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"cannot make the local API's certificate: {cause}", "reinstall kubetether")
+    return made.stdout

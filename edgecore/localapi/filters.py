@@ -1,0 +1,72 @@
+"""Which objects a list or a watch asks for: a place in the path, and label and field selectors."""
+
+import re
+from typing import NamedTuple
+
+import msgspec
+
+from edgecore.localapi.jsonpath import as_text, first
+from edgecore.localapi.status import Refusal
+from edgecore.store.queries import Scope
+from proto.items import Key
+from proto.selectors import Selector
+
+_TERMS = re.compile(r"(?:\\.|[^,])+")
+_TERM = re.compile(r"\s*([\w.]+)\s*(==|!=|=)(.*)", re.DOTALL)
+# Kubernetes compares these as "false" where they are left out.
+_FLAGS = ("spec.unschedulable", "spec.hostNetwork")
+_ROOTS = ("spec", "status", "type", "involvedObject", "regarding", "reason", "source", "reportingComponent")
+
+
+class _Metadata(msgspec.Struct):
+    labels: dict[str, str] | None = None
+
+
+class _Labelled(msgspec.Struct):
+    metadata: _Metadata
+
+
+_labelled = msgspec.json.Decoder(_Labelled)
+
+
+class _Field(NamedTuple):
+    path: str
+    equal: bool
+    value: str
+
+
+class Filter:
+    def __init__(self, scope: Scope, labels: str, fields: str) -> None:
+        try:
+            self._labels = Selector.parse(labels)
+        except ValueError as error:
+            raise Refusal(400, f"invalid label selector: {error}") from error
+        self._fields = [_parse_field(term) for term in _TERMS.findall(fields)]
+        # A kubelet watches each ConfigMap by name, which the store can answer from its index.
+        exact = {field.path: field.value for field in self._fields if field.equal}
+        self.scope = Scope(
+            scope.kind,
+            scope.namespace or exact.get("metadata.namespace", ""),
+            scope.name or exact.get("metadata.name", ""),
+        )
+
+    def matches(self, key: Key, body: bytes) -> bool:
+        if not self.scope.holds(key):
+            return False
+        if self._labels.requirements and not self._labels.matches(_labelled.decode(body).metadata.labels):
+            return False
+        obj = msgspec.json.decode(body) if self._fields else None
+        return all(
+            (as_text(first(obj, f".{path}", "false" if path in _FLAGS else "")) == value) == equal
+            for path, equal, value in self._fields
+        )
+
+
+def _parse_field(text: str) -> _Field:
+    term = _TERM.fullmatch(text)
+    if term is None:
+        raise Refusal(400, f"invalid field selector: expected field=value or field!=value, not {text!r}")
+    path, sign, value = term.groups()
+    if path not in ("metadata.name", "metadata.namespace") and path.partition(".")[0] not in _ROOTS:
+        raise Refusal(400, f"field label not supported: {path}")
+    return _Field(path, sign != "!=", re.sub(r"\\(.)", r"\1", value))

@@ -1,0 +1,97 @@
+"""The forms that an answer takes, chosen by the Accept header: objects, or the rows of a Table."""
+
+from typing import Any
+
+import msgspec
+
+from edgecore.localapi.columns import columns_of
+from edgecore.localapi.status import Refusal
+from edgecore.store.schema import Row
+from proto.items import KindInfo, split_kind
+
+_JSON_TYPES = ("application/json", "application/*", "*/*")
+_shallow = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+def wants_table(accept: str, *, possible: bool = True) -> bool:
+    """Whether the first form that we can give is a Table. Refuses a client that takes none of ours."""
+    for offer in (accept.replace(" ", "") or "*/*").split(","):
+        media_type, *rest = offer.split(";")
+        parameters = dict(parameter.partition("=")[::2] for parameter in rest)
+        if media_type.lower() not in _JSON_TYPES:
+            continue
+        if "as" not in parameters:
+            return False
+        if possible and parameters["as"] == "Table" and parameters.get("v") == "v1":
+            return True
+    raise Refusal(
+        406,
+        "the local API speaks only application/json; set `contentType: application/json` in the kubelet's "
+        "configuration, --kube-api-content-type=application/json for kube-proxy, or the Accept header",
+    )
+
+
+class Objects:
+    """Stored bodies with the local resourceVersion put in. Only their metadata is parsed."""
+
+    members_field = "items"
+
+    def __init__(self, info: KindInfo) -> None:
+        self._api_version, self._kind = split_kind(info.kind)
+
+    def head(self) -> dict[str, Any]:
+        return {"kind": f"{self._kind}List", "apiVersion": self._api_version}
+
+    def member(self, row: Row) -> Any:
+        fields = _shallow.decode(row.body)
+        metadata = _shallow.decode(fields["metadata"])
+        return fields | {"metadata": metadata | {"resourceVersion": str(row.version)}}
+
+    def single(self, row: Row) -> Any:
+        return self.member(row)
+
+    def bookmark(self, metadata: dict[str, Any]) -> Any:
+        return {"kind": self._kind, "apiVersion": self._api_version, "metadata": metadata}
+
+
+class Rows:
+    members_field = "rows"
+
+    def __init__(self, info: KindInfo, include: str) -> None:
+        if include not in ("None", "Metadata", "Object"):
+            raise Refusal(400, f"includeObject must be None, Metadata or Object, not {include!r}")
+        self._columns = columns_of(info)
+        self._include = include
+
+    def head(self) -> dict[str, Any]:
+        definitions = [
+            {
+                "name": column.name,
+                "type": column.type,
+                "format": "" if position else "name",
+                "description": "",
+                "priority": column.priority,
+            }
+            for position, column in enumerate(self._columns)
+        ]
+        return {"kind": "Table", "apiVersion": "meta.k8s.io/v1", "columnDefinitions": definitions}
+
+    def member(self, row: Row) -> Any:
+        obj = msgspec.json.decode(row.body)
+        obj["metadata"]["resourceVersion"] = str(row.version)
+        cells = [column.cell(obj) for column in self._columns]
+        partial = {
+            "kind": "PartialObjectMetadata",
+            "apiVersion": "meta.k8s.io/v1",
+            "metadata": obj["metadata"],
+        }
+        return {"cells": cells, "object": {"Object": obj, "Metadata": partial}.get(self._include)}
+
+    def single(self, row: Row) -> Any:
+        return self.head() | {"metadata": {"resourceVersion": str(row.version)}, "rows": [self.member(row)]}
+
+    def bookmark(self, metadata: dict[str, Any]) -> Any:
+        return self.head() | {"metadata": metadata, "rows": []}
+
+
+Form = Objects | Rows

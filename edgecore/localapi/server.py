@@ -1,0 +1,60 @@
+"""The listener. The kubeconfig is written last, so a client that finds one can connect."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+from aiohttp import web
+
+from edgecore.localapi.access import load_access, write_kubeconfig
+from edgecore.localapi.routes import Routes
+from edgecore.store import Store
+from kubetether.addresses import format_address
+from kubetether.errors import UserError
+
+_SHUTDOWN_SECONDS = 0.5
+
+
+@asynccontextmanager
+async def serve_local_api(
+    store: Store, data_dir: Path, listen: tuple[str, int], node: str
+) -> AsyncIterator[tuple[str, int]]:
+    """Serve until the block ends. Gives the address, with the port that was picked for port 0."""
+    with _folder_errors(data_dir):
+        access = await asyncio.to_thread(load_access, data_dir)
+    routes = Routes(store, access.token)
+    app = web.Application()
+    app.router.add_route("*", r"/{path:[\s\S]*}", routes.handle)
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_SECONDS
+    )
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, *listen, ssl_context=access.context).start()
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or error
+            raise UserError(
+                f"the local API cannot listen on {format_address(*listen)}: {cause}",
+                "give --listen a free port on one of this machine's addresses",
+            ) from error
+        host, port = runner.addresses[0][:2]
+        with _folder_errors(data_dir):
+            write_kubeconfig(data_dir, access, host, port, node)
+        yield host, port
+    finally:
+        routes.watches.close()
+        await runner.cleanup()
+
+
+@contextmanager
+def _folder_errors(data_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"cannot keep the local API's credentials in {data_dir}: {error.strerror}",
+            "check that the folder can be written and its disk has room",
+        ) from error

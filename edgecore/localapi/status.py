@@ -1,0 +1,30 @@
+"""Refusals, in the form that Kubernetes clients understand."""
+
+from typing import Any
+
+_REASONS = {
+    400: "BadRequest",
+    401: "Unauthorized",
+    404: "NotFound",
+    405: "MethodNotAllowed",
+    406: "NotAcceptable",
+    410: "Expired",
+    429: "TooManyRequests",
+    503: "ServiceUnavailable",
+}
+
+
+class Refusal(Exception):
+    def __init__(self, code: int, message: str, **details: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status: dict[str, Any] = {
+            "kind": "Status",
+            "apiVersion": "v1",
+            "metadata": {},
+            "status": "Failure",
+            "message": message,
+            "reason": _REASONS[code],
+            "details": details,
+            "code": code,
+        }

@@ -1,0 +1,49 @@
+"""A look at the store from another process, which changes nothing whether edgecore runs or not."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from edgecore.store import database
+from edgecore.store.errors import StoreCorrupt, StoreError, store_errors
+from edgecore.store.queries import START, Place, Scope, read_piece
+from edgecore.store.schema import read_kinds, read_state, schema_version
+from kubetether.errors import UserError
+from proto.items import Key
+
+
+class Snapshot:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        with store_errors():
+            db.execute("BEGIN")
+            schema_version(db)
+            self.state = read_state(db)
+            self.kinds = read_kinds(db)
+
+    def objects(self, scope: Scope) -> Iterator[tuple[Key, bytes]]:
+        after: Place | None = START
+        while after:
+            with store_errors():
+                rows, after = read_piece(self._db, scope, after)
+            for place, row in rows.items():
+                yield Key(scope.kind, *place), row.body
+
+
+@contextmanager
+def open_snapshot(data_dir: Path) -> Iterator[Snapshot]:
+    path = data_dir / database.FILE_NAME
+    try:
+        with store_errors():
+            if not database.has_content(path):
+                raise UserError(
+                    f"{path} does not exist", "check --data-dir, or start `edgecore run` to make it"
+                )
+            db = database.open_untouched(path)
+        with closing(db):
+            yield Snapshot(db)
+    except StoreCorrupt as error:
+        raise UserError(str(error), "restart `edgecore run`, which repairs it and syncs afresh") from error
+    except StoreError as error:
+        raise UserError(str(error), f"run this as the user who owns {data_dir}") from error
