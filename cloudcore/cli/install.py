@@ -21,6 +21,7 @@ def install(
 
     async def work() -> None:
         async with connect(kubeconfig) as api:
+            await api.check()
             print(*await install_authority(api, system_namespace), sep="\n")
             print(*await install_crds(api), sep="\n")
 

@@ -21,6 +21,7 @@ def token(
 
     async def work() -> None:
         async with connect(kubeconfig) as api:
+            await api.check()
             authority = await load_authority(api, system_namespace)
             await sweep_tokens(api, system_namespace)
             print((await create_token(api, system_namespace, authority.pin)).reveal())

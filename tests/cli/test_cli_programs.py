@@ -61,4 +61,5 @@ def test_the_daemon_starts_without_the_large_libraries(tmp_path):
     log = run([*command, "--listen=127.0.0.1:0"], check=False).stderr
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
     assert "has not joined" in log and "typer" in imported
-    assert not imported & {"rich", "cryptography", "kubernetes_asyncio"}
+    # From 0.29 on typer loads pydantic, which would take 9 of edgecore's 65 MiB.
+    assert not imported & {"rich", "cryptography", "kubernetes_asyncio", "pydantic"}
