@@ -1,0 +1,190 @@
+import asyncio
+import logging
+from contextlib import asynccontextmanager, suppress
+
+from prometheus_client import REGISTRY
+
+from cloudcore.kube import informer as informer_module
+from cloudcore.kube.api import connect
+from cloudcore.kube.informer import Informer
+from cloudcore.kube.resources import CONFIG_MAPS
+from lab.cluster import Cluster
+from lab.manifests import config_map
+from lab.relay import Relay
+
+
+def value_of(obj):
+    return obj["data"]["value"]
+
+
+@asynccontextmanager
+async def following(kubeconfig, namespace, parse=value_of, **options):
+    """An informer of ConfigMaps, which notes its changes and states."""
+    async with connect(kubeconfig) as api:
+        informer = Informer(
+            api,
+            CONFIG_MAPS,
+            parse,
+            lambda old, new: informer.changes.append((old, new)),
+            on_state=lambda: informer.states.append(informer.problem and informer.problem.status),
+            namespace=namespace,
+            **options,
+        )
+        informer.changes, informer.states = [], []
+        task = asyncio.create_task(informer.run(), name="informer")
+        try:
+            yield informer
+        finally:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def fill(client):
+    for name in ("kept", "edited", "deleted", "reborn"):
+        client.create(config_map(name, {"value": name}))
+
+
+def rearrange(client):
+    client.patch("ConfigMap", "edited", {"data": {"value": "edited again"}})
+    client.delete("ConfigMap", "deleted")
+    client.delete("ConfigMap", "reborn")
+    client.create(config_map("reborn", {"value": "reborn"}))
+    client.create(config_map("new", {"value": "new"}))
+
+
+DIFFERENCES = {("edited", "edited again"), ("deleted", None), ("reborn", "reborn"), (None, "new")}
+
+
+async def test_it_lists_in_pages_then_follows_changes(cluster, namespace, eventually, monkeypatch, caplog):
+    monkeypatch.setattr(informer_module, "_PAGE_OBJECTS", 3)
+    client = cluster.api.within(namespace)
+    fill(client)
+    async with following(cluster.kubeconfig, namespace) as informer:
+        await eventually(informer.loaded.is_set)
+        assert set(informer.objects) == {(namespace, name) for name in client.names("ConfigMap")}
+        informer.changes.clear()
+        rearrange(client)
+        await eventually(lambda: (None, "new") in informer.changes)
+        assert informer.changes == [
+            ("edited", "edited again"),
+            ("deleted", None),
+            ("reborn", None),
+            (None, "reborn"),
+            (None, "new"),
+        ]
+        informer.changes.clear()
+        informer.replay()
+        assert informer.changes == [(value, value) for value in informer.objects.values()]
+    assert informer.states == [None]
+    assert not warnings(caplog)
+
+
+async def test_a_watch_that_ends_on_time_goes_on_without_a_list(cluster, namespace, eventually):
+    async with following(cluster.kubeconfig, namespace, watch_seconds=1) as informer:
+        await eventually(informer.loaded.is_set)
+        calls = []
+        for name in ("watch", "list_page"):
+            real = getattr(informer._api, name)
+            setattr(informer._api, name, lambda *args, n=name, real=real: calls.append(n) or real(*args))
+        await eventually(lambda: len(calls) >= 3)
+    assert set(calls) == {"watch"}
+
+
+async def test_a_megabyte_of_control_characters_arrives(cluster, namespace, eventually):
+    value = "\x01" * ((1 << 20) - 100)
+    async with following(cluster.kubeconfig, namespace) as informer:
+        await eventually(informer.loaded.is_set)
+        # Escaped, it is more than one request may carry, so it is put together by three.
+        third = value[: len(value) // 3]
+        client = cluster.api.within(namespace)
+        client.create(config_map("large", {"value": third}))
+        client.patch("ConfigMap", "large", {"data": {"b": third}})
+        client.patch("ConfigMap", "large", {"data": {"c": third}})
+        client.create(config_map("small", {"value": "small"}))
+        await eventually(lambda: (None, "small") in informer.changes)
+    assert len(client.request_text("GET", client.path("ConfigMap", "large"))) > 5.9 * (1 << 20)
+    assert informer.changes == [(None, third), (third, third), (third, third), (None, "small")]
+    assert informer.states == [None]
+
+
+async def test_a_silent_stall_is_found_and_made_up_for(cluster, namespace, eventually):
+    client = cluster.api.within(namespace)
+    fill(client)
+    with Relay(cluster.port) as relay:
+        kubeconfig = cluster.kubeconfig_for("far", groups=["system:masters"], port=relay.port)
+        async with following(kubeconfig, namespace, watch_seconds=1) as informer:
+            await eventually(informer.loaded.is_set)
+            informer.changes.clear()
+            relay.stall()
+            rearrange(client)
+            await eventually(lambda: informer.problem)
+            assert informer.problem.status == 0
+            assert len(informer.objects) == 4
+            relay.mend()
+            await eventually(lambda: informer.problem is None)
+    assert sorted(informer.changes, key=str) == sorted(DIFFERENCES, key=str)
+
+
+async def test_an_expired_watch_lists_again_quietly(tmp_path, eventually, caplog):
+    def expiries():
+        return REGISTRY.get_sample_value("kubetether_api_errors_total", {"status": "410"}) or 0
+
+    with Cluster(tmp_path, apiserver_flags=["--watch-cache=false"]) as cluster:
+        fill(cluster.api)
+        before = expiries()
+        async with following(cluster.kubeconfig, "default", watch_seconds=1) as informer:
+            await eventually(informer.loaded.is_set)
+            informer.changes.clear()
+            # This holds the event loop until the informer's watch has run out, so it misses what follows.
+            cluster.api.request_text("GET", f"{cluster.api.path('Secret')}?watch=true&timeoutSeconds=1")
+            rearrange(cluster.api)
+            cluster.etcd.compact()
+            await eventually(lambda: (None, "new") in informer.changes)
+    assert expiries() == before + 1
+    assert sorted(informer.changes, key=str) == sorted(DIFFERENCES, key=str)
+    assert informer.states == [None]
+    assert not warnings(caplog)
+
+
+async def test_a_forbidden_kind_is_not_empty_and_loads_once_allowed(cluster, namespace, eventually, caplog):
+    def allow(*verbs):
+        cluster.grant(namespace, [{"apiGroups": [""], "resources": ["configmaps"], "verbs": verbs}])
+
+    fill(cluster.api.within(namespace))
+    async with following(cluster.kubeconfig_for(namespace), namespace) as informer:
+        await eventually(lambda: informer.problem)
+        assert 'cannot list resource "configmaps"' in informer.problem.message
+        assert not informer.loaded.is_set()
+        allow("list")
+        await eventually(lambda: informer.problem and "cannot watch" in informer.problem.message)
+        allow("list", "watch")
+        await eventually(lambda: informer.problem is None)
+    assert len(informer.objects) == 4
+    assert "cannot list" in warnings(caplog)[0]
+
+
+async def test_one_bad_object_harms_no_other(cluster, namespace, api, start, eventually, caplog):
+    client = cluster.api.within(namespace)
+    client.create(config_map("a-unreadable", {}, {"app": "till"}))
+    client.create(config_map("b-unwelcome", {"value": "unwelcome"}, {"app": "till"}))
+    client.create(config_map("c-fine", {"value": "fine"}, {"app": "till"}))
+    client.create(config_map("d-unselected", {"value": "unselected"}))
+    seen = []
+
+    def on_change(old, new):
+        assert new != "unwelcome"
+        seen.append((new, len(informer.objects)))
+
+    informer = Informer(api, CONFIG_MAPS, value_of, on_change, namespace=namespace, label_selector="app=till")
+    start(informer.run())
+    await eventually(informer.loaded.is_set)
+    assert seen == [("fine", 2)]
+
+    client.patch("ConfigMap", "c-fine", {"data": None})
+    await eventually(lambda: len(warnings(caplog)) == 3)
+    assert informer.objects[namespace, "c-fine"] == "fine"

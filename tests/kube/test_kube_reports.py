@@ -1,0 +1,39 @@
+from cloudcore.kube.conditions import set_condition
+from cloudcore.kube.events import Events, Reference
+from cloudcore.kube.resources import CONFIG_MAPS, NAMESPACES
+from lab.manifests import config_map
+
+
+def test_a_condition_keeps_its_time_until_its_status_changes():
+    first = set_condition([{"type": "Other"}], "Synced", False, "Lagging", now="1")
+    assert set_condition(first, "Synced", False, "Lagging", now="2") == first
+
+    other, reworded = set_condition(first, "Synced", False, "Forbidden", now="2")
+    assert (other, reworded["reason"], reworded["lastTransitionTime"]) == (
+        {"type": "Other"},
+        "Forbidden",
+        "1",
+    )
+
+    _, flipped = set_condition(first, "Synced", True, "InSync", now="3")
+    assert (flipped["status"], flipped["lastTransitionTime"]) == ("True", "3")
+    assert first[1]["status"] == "False"
+
+
+async def test_kubectl_describes_events_and_repeats_add_none(cluster, namespace, api, start, eventually):
+    client = cluster.api.within(namespace)
+    name = "a." * 126 + "b"
+    uid = client.create(config_map(name, {}))["metadata"]["uid"]
+    about = Reference(CONFIG_MAPS, namespace, name, uid)
+    whole = Reference(NAMESPACES, "", namespace, client.get("Namespace", namespace)["metadata"]["uid"])
+
+    for count in (1, 2):
+        restarted = Events(api)
+        start(restarted.run())
+        for _ in range(50):
+            restarted.record(about, "UnknownKind", "no such\x1b kind")
+        await eventually(lambda n=count: [event["count"] for event in client.list("Event")] == [n])
+    restarted.record(whole, "Noted", "cluster-scoped", warning=False)
+    await eventually(lambda: client.list("Event", "default", fields=f"involvedObject.uid={whole.uid}"))
+
+    assert "no such\\x1b kind" in cluster.kubectl("describe", "configmap", name, "-n", namespace)
