@@ -3,20 +3,19 @@
 A record is a pin, which people write, or a receipt, which cloudcore writes and marks with a label.
 """
 
-import re
 import sys
 from typing import Any, NamedTuple
 
+from cloudcore.kube.events import Reference
+from cloudcore.kube.resources import CLUSTER_OBJECT_SYNCS, OBJECT_SYNCS, Resource
 from proto.items import Key, split_kind
 from proto.names import is_node_name, node_id
 
-API_VERSION = "reliablesyncs.kubeedge.io/v1alpha1"
 RECEIPT_LABEL = "kubetether.io/receipt"
 NODE_ANNOTATION = "kubetether.io/node"
 NOT_HELD = "0"
 
 _MAX_NAME_LENGTH = 253
-_UID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 Address = tuple[str, str]  # a record's namespace, empty for a ClusterObjectSync, and its name
 
@@ -26,6 +25,7 @@ class Record(NamedTuple):
     name: str
     uid: str
     version: str
+    created: str  # RFC 3339 in UTC, so text order is time order
     is_receipt: bool
     node: str  # empty, with object_uid, if the name is not <node>.<objectUID>
     object_uid: str
@@ -38,9 +38,13 @@ class Record(NamedTuple):
     def address(self) -> Address:
         return self.namespace, self.name
 
+    @property
+    def reference(self) -> Reference:
+        return Reference(record_resource(self.namespace), self.namespace, self.name, self.uid)
 
-def record_kind(namespace: str) -> str:
-    return "ObjectSync" if namespace else "ClusterObjectSync"
+
+def record_resource(namespace: str) -> Resource:
+    return OBJECT_SYNCS if namespace else CLUSTER_OBJECT_SYNCS
 
 
 def record_name(node: str, uid: str) -> str:
@@ -60,8 +64,8 @@ def new_record(node: str, key: Key, uid: str, *, receipt: bool) -> dict[str, Any
         metadata["annotations"] = {NODE_ANNOTATION: node}
     api_version, kind = split_kind(key.kind)
     return {
-        "apiVersion": API_VERSION,
-        "kind": record_kind(key.namespace),
+        "apiVersion": OBJECT_SYNCS.api_version,
+        "kind": record_resource(key.namespace).kind,
         "metadata": metadata,
         "spec": {"objectAPIVersion": api_version, "objectKind": kind, "objectName": key.name},
     }
@@ -71,9 +75,6 @@ def parse_record(obj: dict[str, Any]) -> Record:
     """Read any record. KubeEdge's schema requires no field, so none is counted on."""
     metadata, spec = obj["metadata"], obj.get("spec") or {}
     node, _, object_uid = metadata["name"].rpartition(".")
-    # Node names may hold dots, so only its shape tells a UID from the end of such a name.
-    if not node or not _UID.fullmatch(object_uid):
-        node = object_uid = ""
     full_name = (metadata.get("annotations") or {}).get(NODE_ANNOTATION, "")
     if is_node_name(full_name) and node_id(full_name) == node:
         node = full_name
@@ -83,9 +84,10 @@ def parse_record(obj: dict[str, Any]) -> Record:
         name=metadata["name"],
         uid=metadata["uid"],
         version=metadata["resourceVersion"],
+        created=sys.intern(metadata["creationTimestamp"]),
         is_receipt=RECEIPT_LABEL in (metadata.get("labels") or {}),
         node=sys.intern(node),
-        object_uid=sys.intern(object_uid),
+        object_uid=sys.intern(object_uid) if node else "",
         api_version=sys.intern(spec.get("objectAPIVersion") or ""),
         kind=sys.intern(spec.get("objectKind") or ""),
         object_name=sys.intern(spec.get("objectName") or ""),

@@ -1,0 +1,149 @@
+"""Keeps receipts, and the status of all records, a second behind delivery.
+
+The listeners run on the delivery path, so they only note a pair, and only one that has a record or needs one.
+A second later the notes are checked against current state, and those that need a write join a queue with a
+rate limit. Checks cost no call, so a restart or a replay of a settled system never enters that queue.
+"""
+
+import asyncio
+from collections.abc import Iterable
+
+from prometheus_client import Gauge
+
+from cloudcore.kube.api import Api
+from cloudcore.kube.events import Events
+from cloudcore.kube.queue import WorkQueue
+from cloudcore.nodes.fleet import Fleet
+from cloudcore.sync.kinds import LOADING
+from cloudcore.sync.ledger import Entry, Ledger
+from cloudcore.sync.records import Address, record_name
+from cloudcore.sync.verdicts import Verdict, judge, version_to_write, wants_receipt
+from cloudcore.sync.wanted import Wanted
+from cloudcore.sync.writer import RecordWriter
+from proto.items import Key
+
+BEHIND_SECONDS = 1
+_WRITES_PER_SECOND = 200
+_WRITERS = 8
+_DELETIONS = (Verdict.DELETE, Verdict.DELETE_IF_OBJECT_GONE, Verdict.DELETE_IF_NODE_GONE)
+
+_backlog = Gauge("kubetether_receipt_backlog", "Records that wait to be checked or written.")
+
+
+class Bookkeeper:
+    def __init__(self, api: Api, fleet: Fleet, wanted: Wanted, ledger: Ledger, events: Events) -> None:
+        self._fleet = fleet
+        self._wanted = wanted
+        self._ledger = ledger
+        self._events = events
+        self._writer = RecordWriter(api, fleet, wanted, ledger, events)
+        self._pairs = WorkQueue("record pairs", self._check_pair)
+        self._records = WorkQueue("record checks", self._check_record)
+        self._nodes = WorkQueue("record waits", self._check_node)
+        self._writes = WorkQueue("records", self._write, workers=_WRITERS, per_second=_WRITES_PER_SECOND)
+        self._missing: dict[Address, tuple[str, Key]] = {}  # receipts that `_writes` is to create
+        # No listener names the key of an object that is neither wanted nor held, so these wait by node.
+        self._awaiting_node: dict[str, set[Address]] = {}
+        self._awaiting_thaw: set[Address] = set()
+        self._frozen = wanted.frozen
+        wanted.on_key.append(self._note)
+        wanted.on_kinds.append(self._kinds_changed)
+        fleet.on_held.append(self._held_changed)
+        ledger.on_entry.append(self._entry_changed)
+        _backlog.set_function(lambda: len(self._pairs) + len(self._records) + len(self._writes))
+
+    async def run(self) -> None:
+        """Only once all claims are made: until then every receipt would look needless."""
+        async with asyncio.TaskGroup() as tasks:
+            for queue in (self._pairs, self._records, self._nodes, self._writes):
+                tasks.create_task(queue.run(), name=queue.name)
+
+    async def replay(self) -> None:
+        for address in list(self._ledger.entries):
+            self._records.add(address)
+            await asyncio.sleep(0)
+        for node in list(self._fleet.edges):
+            for kind in self._wanted.kinds_of(node):
+                for key in self._wanted.keys_of(node, kind):
+                    if not self._ledger.pointing_at(node, key):
+                        self._note(node, key)
+            await asyncio.sleep(0)
+
+    def _note(self, node: str, key: Key) -> None:
+        if self._ledger.pointing_at(node, key) or wants_receipt(self._wanted, node, key):
+            self._pairs.add((node, key), BEHIND_SECONDS)
+
+    def _held_changed(self, node: str, keys: Iterable[Key]) -> None:
+        for key in keys:
+            if self._ledger.pointing_at(node, key):
+                self._pairs.add((node, key), BEHIND_SECONDS)
+        if node in self._awaiting_node:
+            self._nodes.add(node, BEHIND_SECONDS)
+
+    def _kinds_changed(self, _nodes: Iterable[str]) -> None:
+        thawed, self._frozen = self._frozen - self._wanted.frozen, self._wanted.frozen
+        if thawed:
+            for address in self._awaiting_thaw:
+                self._records.add(address, BEHIND_SECONDS)
+            self._awaiting_thaw.clear()
+
+    def _entry_changed(self, old: Entry | None, new: Entry | None) -> None:
+        if old:
+            self._stop_waiting(old)
+            if new is None and old.aim.key:
+                self._note(old.record.node, old.aim.key)
+        if new:
+            # The server drops the status of a new record, so a receipt is only half written.
+            half_written = new.record.is_receipt and not new.record.held_version
+            self._records.add(new.record.address, 0 if half_written else BEHIND_SECONDS)
+
+    def _stop_waiting(self, entry: Entry) -> None:
+        node, address = entry.record.node, entry.record.address
+        self._awaiting_thaw.discard(address)
+        if node in self._awaiting_node:
+            self._awaiting_node[node].discard(address)
+            if not self._awaiting_node[node]:
+                del self._awaiting_node[node]
+
+    async def _check_node(self, node: str) -> None:
+        for address in self._awaiting_node.pop(node, ()):
+            self._records.add(address)
+
+    async def _check_pair(self, pair: tuple[str, Key]) -> None:
+        node, key = pair
+        for address in self._ledger.pointing_at(node, key):
+            self._records.add(address)
+        item = self._wanted.get(node, key)
+        if item and wants_receipt(self._wanted, node, key):
+            # A pin of this object has the same name, and so stands in for the receipt.
+            address = key.namespace, record_name(node, item.stamp.uid)
+            if address not in self._ledger.entries:
+                self._missing[address] = pair
+                self._writes.add(address)
+
+    async def _check_record(self, address: Address) -> None:
+        if (entry := self._ledger.entries.get(address)) and self._needs_write(entry):
+            self._writes.add(address)
+
+    def _needs_write(self, entry: Entry) -> bool:
+        record, problem = entry.record, entry.aim.problem
+        verdict = judge(entry, self._ledger, self._fleet, self._wanted)
+        self._stop_waiting(entry)
+        if verdict is Verdict.AWAIT_NODE:
+            self._awaiting_node.setdefault(record.node, set()).add(record.address)
+        elif verdict is Verdict.AWAIT_THAW:
+            self._awaiting_thaw.add(record.address)
+        if problem and problem.reason != LOADING and verdict is not Verdict.IGNORE:
+            self._events.record(record.reference, *problem)
+        return verdict in _DELETIONS or version_to_write(entry, self._fleet) is not None
+
+    async def _write(self, address: Address) -> None:
+        pair = self._missing.get(address)
+        if entry := self._ledger.entries.get(address):
+            if self._needs_write(entry):
+                await self._writer.settle(entry)
+        elif pair:
+            await self._writer.create_receipt(*pair)
+        # The pair may have been noted anew while the call was under way.
+        if self._missing.get(address) is pair:
+            self._missing.pop(address, None)

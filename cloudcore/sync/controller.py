@@ -1,0 +1,63 @@
+"""Turns pins and policies into claims, and what the nodes hold into receipts and status.
+
+An object's way in is source.py, then policies.py or pins.py, then wanted.py, from where the hub sends it.
+An ack's way back is bookkeeper.py, verdicts.py and writer.py for its record, and progress.py for its policy.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from cloudcore.kube.api import Api
+from cloudcore.kube.events import Events
+from cloudcore.nodes.fleet import Fleet
+from cloudcore.sync.bookkeeper import Bookkeeper
+from cloudcore.sync.ledger import Ledger
+from cloudcore.sync.pins import Pins
+from cloudcore.sync.policies import Policies
+from cloudcore.sync.progress import Progress
+from cloudcore.sync.sources import Sources
+from cloudcore.sync.wanted import Wanted
+
+_REPLAY_SECONDS = 600
+_FIRST_LISTS_SECONDS = 5
+
+
+class SyncController:
+    def __init__(self, api: Api, fleet: Fleet, wanted: Wanted, events: Events, system_namespace: str) -> None:
+        # Policies, records and CRDs are listed, and every kind that they name is loaded or frozen.
+        self.loaded = asyncio.Event()
+        self._fleet = fleet
+        self._sources = Sources(api, fleet, wanted, system_namespace)
+        self._ledger = Ledger(api, fleet, self._sources, Pins(wanted, self._sources, system_namespace))
+        self._bookkeeper = Bookkeeper(api, fleet, wanted, self._ledger, events)
+        self._progress = Progress(api, fleet, wanted, events, system_namespace)
+        self._policies = Policies(api, fleet, wanted, self._sources, self._progress, system_namespace)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._sources.run(), name="sources")
+            # Before these are in, every record would seem to name a missing Node or an unknown kind.
+            await self._fleet.informer.loaded.wait()
+            await self._sources.kinds.crds_answered.wait()
+            informers = (*self._ledger.informers, *self._policies.informers)
+            for informer in informers:
+                tasks.create_task(informer.run(), name=f"{informer.resource.kind} informer")
+            for informer in informers:
+                await informer.loaded.wait()
+            # A frozen kind is safe, but each node would be told of the freeze and then of the thaw.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FIRST_LISTS_SECONDS):
+                    await self._sources.settled.wait()
+            self.loaded.set()
+            tasks.create_task(self._bookkeeper.run(), name="records")
+            tasks.create_task(self._progress.run(), name="policy status")
+            while True:
+                await asyncio.sleep(_REPLAY_SECONDS)
+                await self._replay()
+
+    async def _replay(self) -> None:
+        """The net under our own mistakes. It also keeps the Events of lasting faults from expiring."""
+        for policy in self._policies.all():
+            self._policies.select_afresh(policy)
+            await asyncio.sleep(0)
+        await self._bookkeeper.replay()

@@ -1,0 +1,109 @@
+"""All records, indexed by node and by what they point at, so that one change finds its own and no others."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from cloudcore.kube.api import Api
+from cloudcore.kube.informer import Informer
+from cloudcore.kube.resources import CLUSTER_OBJECT_SYNCS, OBJECT_SYNCS
+from cloudcore.nodes.fleet import Fleet, Node
+from cloudcore.sync.kinds import Spelling
+from cloudcore.sync.pins import NO_UID, Aim, Pins, flaw_of
+from cloudcore.sync.records import Address, Record, parse_record
+from cloudcore.sync.sources import Sources
+from proto.items import Key
+
+
+class Entry(NamedTuple):
+    record: Record
+    aim: Aim
+
+
+class Ledger:
+    def __init__(self, api: Api, fleet: Fleet, sources: Sources, pins: Pins) -> None:
+        self.entries: dict[Address, Entry] = {}
+        self.informers = [
+            Informer(api, resource, parse_record, self._record_changed)
+            for resource in (OBJECT_SYNCS, CLUSTER_OBJECT_SYNCS)
+        ]
+        self.on_entry: list[Callable[[Entry | None, Entry | None], None]] = []  # (old, new)
+        self._fleet = fleet
+        self._pins = pins
+        self._by_node: dict[str, set[Address]] = {}
+        self._by_pair: dict[tuple[str, Key], tuple[Address, ...]] = {}
+        self._orphans: set[str] = set()  # the UIDs of records that were there when their Node was deleted
+        fleet.on_node.append(self._node_changed)
+        sources.on_lookup.append(self._lookup_changed)
+
+    def pointing_at(self, node: str, key: Key) -> tuple[Address, ...]:
+        return self._by_pair.get((node, key), ())
+
+    def is_orphan(self, record: Record) -> bool:
+        """Whether its Node seems to be gone. A Node that took the name since does not inherit the record."""
+        return record.uid in self._orphans or not self._fleet.exists(record.node)
+
+    def outlived_a_node(self, record: Record) -> bool:
+        return record.uid in self._orphans
+
+    def adopt(self, record: Record) -> None:
+        """The record was written for the Node that has the name now, and was only seen out of order."""
+        self._orphans.discard(record.uid)
+        self._enter_again([record.address])
+
+    def _record_changed(self, old: Record | None, new: Record | None) -> None:
+        if old and not (new and new.uid == old.uid):
+            self._orphans.discard(old.uid)
+        if record := new or old:
+            self._enter(record.address, new)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if old and new and bool(old.fingerprint) == bool(new.fingerprint):
+            return
+        if node := new or old:
+            addresses = list(self._by_node.get(node.name, ()))
+            if new is None:
+                self._orphans.update(self.entries[address].record.uid for address in addresses)
+            self._enter_again(addresses)
+
+    def _lookup_changed(self, spelling: Spelling) -> None:
+        self._enter_again(self._pins.spelled(spelling))
+
+    def _enter_again(self, addresses: Iterable[Address]) -> None:
+        for address in addresses:
+            if entry := self.entries.get(address):
+                self._enter(address, entry.record)
+
+    def _enter(self, address: Address, record: Record | None) -> None:
+        old, new = self.entries.pop(address, None), None
+        if old:
+            self._unindex(old)
+        if record:
+            new = self.entries[address] = Entry(record, self._aim(record))
+            self._by_node.setdefault(record.node, set()).add(address)
+            if key := new.aim.key:
+                self._by_pair[record.node, key] = (*self.pointing_at(record.node, key), address)
+        else:
+            self._pins.release(address)
+        for listener in self.on_entry:
+            listener(old, new)
+
+    def _aim(self, record: Record) -> Aim:
+        # A Node's own name may hold dots, and then looks like <node>.<objectUID>.
+        flaw = NO_UID if not record.node or self._fleet.exists(record.name) else flaw_of(record)
+        if not (flaw or record.is_receipt or self.is_orphan(record)) and record.node in self._fleet.edges:
+            return self._pins.hold(record)
+        self._pins.release(record.address)
+        if flaw:
+            return Aim(None, flaw)
+        # We spell our receipts' kinds exactly, so they need no lookup, and keep no informer running.
+        return Aim(Key(f"{record.api_version}/{record.kind}", record.namespace, record.object_name))
+
+    def _unindex(self, entry: Entry) -> None:
+        node, address = entry.record.node, entry.record.address
+        self._by_node[node].remove(address)
+        if not self._by_node[node]:
+            del self._by_node[node]
+        if key := entry.aim.key:
+            others = tuple(other for other in self._by_pair.pop((node, key)) if other != address)
+            if others:
+                self._by_pair[node, key] = others

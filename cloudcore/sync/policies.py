@@ -1,0 +1,174 @@
+"""Keeps each policy's claim equal to what its selectors match.
+
+A changed object is tried against the policies of its kind and namespace, and a relabelled Node against each
+policy's node selector. Only a change to the policy itself, or to one of its kinds, selects afresh.
+"""
+
+from collections.abc import Iterable
+
+from cloudcore.kube.api import Api
+from cloudcore.kube.informer import Informer
+from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, SYNC_POLICIES
+from cloudcore.nodes.fleet import Fleet, Node
+from cloudcore.sync.kinds import Problem, Spelling
+from cloudcore.sync.policy import Manifest, Policy, Spec, parse_manifest
+from cloudcore.sync.progress import Progress
+from cloudcore.sync.source import Labels, Source, is_withheld, withheld_problem
+from cloudcore.sync.sources import Sources
+from cloudcore.sync.wanted import Claim, Wanted
+from proto.items import Key
+
+
+class Policies:
+    def __init__(
+        self,
+        api: Api,
+        fleet: Fleet,
+        wanted: Wanted,
+        sources: Sources,
+        progress: Progress,
+        system_namespace: str,
+    ) -> None:
+        self.informers = [
+            Informer(api, resource, parse_manifest, self._manifest_changed)
+            for resource in (SYNC_POLICIES, CLUSTER_SYNC_POLICIES)
+        ]
+        self._fleet = fleet
+        self._wanted = wanted
+        self._sources = sources
+        self._progress = progress
+        self._system_namespace = system_namespace
+        self._policies: dict[str, Policy] = {}  # by UID
+        self._by_reach: dict[tuple[str, str], set[Policy]] = {}  # by kind and namespace
+        fleet.on_node.append(self._node_changed)
+        sources.on_labels.append(self._labels_changed)
+        sources.on_lookup.append(self._lookup_changed)
+
+    def all(self) -> list[Policy]:
+        return list(self._policies.values())
+
+    def select_afresh(self, policy: Policy) -> None:
+        spec = policy.spec
+        if spec is None or self._policies.get(policy.manifest.reference.uid) is not policy:
+            return
+        sources = self._resolve_rules(policy, spec)
+        matches = {
+            key
+            for source in sources
+            for key, labels in source.objects(policy.namespace)
+            if any(rule.matches(key.name, labels) for rule in policy.rules[source.kind])
+        }
+        policy.withheld = {key for key in matches if is_withheld(key, self._system_namespace)}
+        keys = matches - policy.withheld
+        nodes = {name for name, node in self._fleet.edges.items() if spec.nodes.matches(node.labels)}
+
+        old = policy.claim
+        self._progress.keys_left(policy, old.keys - keys)
+        for node in old.nodes - nodes:
+            self._progress.node_left(policy, node)
+        if old.receipts != spec.receipts:
+            policy.claim = Claim(old.owner, receipts=spec.receipts)
+        self._wanted.assign(policy.claim, nodes, keys)
+        if policy.claim.kinds != policy.rules.keys():
+            self._wanted.name_kinds(policy.claim, policy.rules.keys())
+        if policy.claim is not old:
+            self._wanted.release(old)
+        self._progress.nodes_selected(policy, nodes)
+
+    def _resolve_rules(self, policy: Policy, spec: Spec) -> set[Source]:
+        self._unindex(policy)
+        policy.rules, policy.problems = {}, []
+        sources = set()
+        for rule in spec.rules:
+            source, problem = self._sources.lookup(rule.spelling)
+            if source and (refusal := self._refusal(policy, source)):
+                source, problem = None, refusal
+            if problem and problem not in policy.problems:
+                policy.problems.append(problem)
+            if source:
+                sources.add(source)
+                policy.rules.setdefault(source.kind, []).append(rule)
+                self._by_reach.setdefault((source.kind, policy.namespace), set()).add(policy)
+        return sources
+
+    def _refusal(self, policy: Policy, source: Source) -> Problem | None:
+        if policy.namespace and not source.resource.namespaced:
+            message = f"{source.resource.kind} is cluster-scoped: select it with a ClusterSyncPolicy"
+            return Problem("WrongScope", message)
+        if is_withheld(Key(source.kind, policy.namespace, ""), self._system_namespace):
+            return withheld_problem(self._system_namespace)
+        return None
+
+    def _unindex(self, policy: Policy) -> None:
+        for kind in policy.rules:
+            self._by_reach[kind, policy.namespace].remove(policy)
+            if not self._by_reach[kind, policy.namespace]:
+                del self._by_reach[kind, policy.namespace]
+
+    def _manifest_changed(self, old: Manifest | None, new: Manifest | None) -> None:
+        if new:
+            self._apply(new)
+        if old and not (new and new.reference == old.reference):
+            self._remove(self._policies.pop(old.reference.uid))
+
+    def _apply(self, manifest: Manifest) -> None:
+        resource, namespace, name, uid = manifest.reference
+        if uid not in self._policies:
+            owner = f"{resource.kind} {namespace}/{name}" if namespace else f"{resource.kind} {name}"
+            self._policies[uid] = Policy(manifest, Claim(owner))
+        policy = self._policies[uid]
+        policy.manifest = manifest
+        self._progress.policy_changed(policy)
+        # A mistyped selector must not strip the nodes, so the last valid spec stays in force.
+        if isinstance(manifest.spec, Spec) and manifest.spec != policy.spec:
+            before, policy.spec = policy.spec, manifest.spec
+            for spelling in _spellings(policy.spec):
+                self._sources.use(spelling)
+            self.select_afresh(policy)
+            for spelling in _spellings(before):
+                self._sources.stop_using(spelling)
+
+    def _remove(self, policy: Policy) -> None:
+        self._progress.policy_gone(policy)
+        self._unindex(policy)
+        self._wanted.release(policy.claim)
+        for spelling in _spellings(policy.spec):
+            self._sources.stop_using(spelling)
+
+    def _lookup_changed(self, spelling: Spelling) -> None:
+        for policy in self._policies.values():
+            if spelling in _spellings(policy.spec):
+                self.select_afresh(policy)
+
+    def _labels_changed(self, key: Key, labels: Labels | None) -> None:
+        for namespace in {key.namespace, ""}:
+            for policy in self._by_reach.get((key.kind, namespace), ()):
+                rules = policy.rules[key.kind]
+                matches = labels is not None and any(rule.matches(key.name, labels) for rule in rules)
+                if is_withheld(key, self._system_namespace):
+                    (policy.withheld.add if matches else policy.withheld.discard)(key)
+                    self._progress.policy_changed(policy)
+                elif matches and key not in policy.claim.keys:
+                    self._wanted.add_key(policy.claim, key)
+                    self._progress.policy_changed(policy)
+                elif not matches and key in policy.claim.keys:
+                    self._wanted.remove_key(policy.claim, key)
+                    self._progress.keys_left(policy, [key])
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        before, labels = (node.labels if node and node.fingerprint else None for node in (old, new))
+        node = new or old
+        if node is None or labels == before:
+            return
+        for policy in self._policies.values():
+            matches = labels is not None and policy.spec is not None and policy.spec.nodes.matches(labels)
+            if matches and node.name not in policy.claim.nodes:
+                self._wanted.add_node(policy.claim, node.name)
+                self._progress.nodes_selected(policy, [node.name])
+            elif not matches and node.name in policy.claim.nodes:
+                self._wanted.remove_node(policy.claim, node.name)
+                self._progress.node_left(policy, node.name)
+
+
+def _spellings(spec: Spec | None) -> Iterable[Spelling]:
+    return [rule.spelling for rule in spec.rules] if spec else ()

@@ -1,0 +1,69 @@
+"""What should become of a record, given what is wanted and what its node is known to hold. No I/O."""
+
+from enum import Enum, auto
+
+from cloudcore.kube.resources import CLUSTER_OBJECT_SYNCS, OBJECT_SYNCS
+from cloudcore.nodes.fleet import Fleet
+from cloudcore.sync.ledger import Entry, Ledger
+from cloudcore.sync.pins import NO_UID
+from cloudcore.sync.records import NOT_HELD, Record
+from cloudcore.sync.wanted import Wanted
+from proto.items import Key, is_frozen
+
+# A policy may select records too, and a receipt for each of those would never end.
+_RECORD_KINDS = (OBJECT_SYNCS.item_kind, CLUSTER_OBJECT_SYNCS.item_kind)
+
+
+class Verdict(Enum):
+    IGNORE = auto()  # its Node is not ours
+    KEEP = auto()
+    AWAIT_THAW = auto()
+    AWAIT_NODE = auto()  # it goes once the node is known not to hold the object
+    DELETE = auto()
+    DELETE_IF_OBJECT_GONE = auto()
+    DELETE_IF_NODE_GONE = auto()
+
+
+def wants_receipt(wanted: Wanted, node: str, key: Key) -> bool:
+    return any(claim.receipts for claim in wanted.claims(node, key)) and key.kind not in _RECORD_KINDS
+
+
+def judge(entry: Entry, ledger: Ledger, fleet: Fleet, wanted: Wanted) -> Verdict:
+    record, key = entry.record, entry.aim.key
+    if entry.aim.problem is NO_UID:
+        return Verdict.KEEP
+    frozen = key is not None and is_frozen(key.kind, wanted.frozen)
+    if ledger.is_orphan(record):
+        return Verdict.AWAIT_THAW if frozen else Verdict.DELETE_IF_NODE_GONE
+    if record.node not in fleet.edges:
+        return Verdict.IGNORE
+    if key is None:
+        return Verdict.KEEP
+    if frozen:
+        return Verdict.AWAIT_THAW
+    item = wanted.get(record.node, key)
+    if item and item.stamp.uid == record.object_uid:
+        needless = record.is_receipt and not wants_receipt(wanted, record.node, key)
+        return Verdict.DELETE if needless else Verdict.KEEP
+    sync = fleet.sync_of(record.node)
+    if sync is None or sync.is_pending(key) or _held_version(record, key, fleet) != NOT_HELD:
+        return Verdict.AWAIT_NODE
+    return Verdict.DELETE if record.is_receipt else Verdict.DELETE_IF_OBJECT_GONE
+
+
+def version_to_write(entry: Entry, fleet: Fleet) -> str | None:
+    """The status that the record should have, if it has another."""
+    record, key = entry.record, entry.aim.key
+    if key is None or record.node not in fleet.edges:
+        return None
+    version = _held_version(record, key, fleet) or record.held_version or NOT_HELD
+    return version if version != record.held_version else None
+
+
+def _held_version(record: Record, key: Key, fleet: Fleet) -> str | None:
+    """None while nothing is known."""
+    sync = fleet.sync_of(record.node)
+    if sync is None or not sync.knows(key.kind):
+        return None
+    stamp = sync.held.get(key)
+    return stamp.version if stamp and stamp.uid == record.object_uid else NOT_HELD
