@@ -50,9 +50,7 @@ class CloudSync:
         self._batch: Batch | None = None
         self._in_flight: dict[Key, Stamp | None] = {}
         self._whole: set[Key] = set()  # their last put was rejected
-        self._backlog: set[Key] = (
-            set()
-        )  # what differed when its kind became known, and has not yet been acked
+        self._backlog: set[Key] = set()  # differed when its kind became known, and is not yet acked
         self._told_unloaded: frozenset[str] | None = None
         self._seen_frozen = wants.frozen()
         self._learned: list[Key] | None = []

@@ -39,6 +39,12 @@ class EdgeSync:
             self._tree = question.kind, Tree(self._holdings.stamps(question.kind))
         return Branches(question.kind, tuple(self._tree[1].branch(path) for path in question.paths))
 
+    def purge(self) -> Changes:
+        """Removes everything, for a node whose Node was deleted."""
+        self._tree = None
+        held = (entry for info in list(self._holdings.kinds()) for entry in self._holdings.stamps(info.kind))
+        return Changes(removals=tuple(Removal(key, stamp.uid) for key, stamp in held))
+
     def prepare(self, batch: Batch) -> Commit:
         self._tree = None
         items: list[Item] = []

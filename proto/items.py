@@ -20,7 +20,7 @@ class Key(NamedTuple):
 
 
 class Stamp(NamedTuple):
-    """Which content a key has. `version` is the cloud's resourceVersion: equal or different, never greater."""
+    """Which content a key has. `version` is the cloud's: equal or different, never greater."""
 
     uid: str
     hash: bytes

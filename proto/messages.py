@@ -48,6 +48,7 @@ class Welcome(Message, frozen=True, tag=2):
 class Reason(StrEnum):
     STOPPING = "stopping"  # come back at once
     RESYNC = "resync"  # the store was replaced
+    NODE_DELETED = "node-deleted"  # while it was connected: remove every object
     NODE_MISSING = "node-missing"
     WRONG_KEY = "wrong-key"
     BAD_PROTOCOL = "bad-protocol"

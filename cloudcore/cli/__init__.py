@@ -1,6 +1,6 @@
 """The `cloudcore` program. Each command imports what it needs when it runs, so that help is quick."""
 
-from cloudcore.cli import install, pin, token
+from cloudcore.cli import install, pin, run, token
 from kubetether.cli import make_app, run_app
 from kubetether.errors import UserError
 
@@ -17,7 +17,7 @@ Example:
 
 def main() -> None:
     app = make_app("cloudcore", _HELP)
-    for command in (install.install, token.token, pin.pin):
+    for command in (install.install, run.run, token.token, pin.pin):
         app.command()(command)
     run_app(app, _explain)
 

@@ -52,6 +52,7 @@ class Informer(Generic[T]):
         self.objects: dict[Name, T] = {}
         self.loaded = asyncio.Event()
         self.problem: ApiError | None = None
+        self.relisting = False  # while it announces what a list showed, which was not seen to happen
         self.on_state = on_state
         self._api = api
         self._parse = parse
@@ -113,8 +114,10 @@ class Informer(Generic[T]):
         changes += [(name, self.objects.get(name), new) for name, new in changed.items()]
         self.objects.update(changed)
         self._versions = versions
+        self.relisting = True
         for change in changes:
             self._announce(*change)
+        self.relisting = False
         # Where listing works and watching does not, the problem must not come and go with each round.
         self._set_state(self.problem if self._watch_refused else None, loaded=True)
         return str(page["metadata"].get("resourceVersion", ""))

@@ -58,7 +58,7 @@ class Fleet:
         self.on_device: list[Callable[[str], None]] = []
         self._wanted = wanted
         self._claims: dict[str, Claim] = {}
-        wanted.kinds[NODE_KIND.kind] = NODE_KIND
+        wanted.describe(NODE_KIND)
 
     def exists(self, name: str) -> bool:
         return ("", name) in self.informer.objects

@@ -32,7 +32,7 @@ class Claim:
 class Wanted:
     def __init__(self) -> None:
         self.items: dict[Key, Item] = {}
-        self.kinds: dict[str, KindInfo] = {}  # describe a kind here before putting an item of it
+        self.kinds: dict[str, KindInfo] = {}
         self.frozen: frozenset[str] = frozenset()
         self.packer = Packer()
         self.on_key: list[Callable[[str, Key], None]] = []  # what this node wants for this key may differ
@@ -60,6 +60,12 @@ class Wanted:
     def kinds_of(self, node: str) -> set[str]:
         named = (kind for claim in self._naming_kinds if node in claim.nodes for kind in claim.kinds)
         return {*self._by_node.get(node, ()), *named}
+
+    def describe(self, info: KindInfo) -> None:
+        """Call this before putting an item of the kind."""
+        if self.kinds.get(info.kind) != info:
+            self.kinds[info.kind] = info
+            self._announce_kinds(self._by_node)
 
     def put(self, item: Item) -> None:
         old = self.items.get(item.key)

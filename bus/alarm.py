@@ -1,0 +1,31 @@
+"""Wakes a state machine at its deadline."""
+
+import asyncio
+import math
+from collections.abc import Callable
+
+
+class Alarm:
+    """Rings no later than asked, and maybe earlier: deadlines move with every frame, and timers are not free."""
+
+    def __init__(self, ring: Callable[[], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ring = ring
+        self._handle: asyncio.TimerHandle | None = None
+        self._at = math.inf
+
+    def set(self, at: float) -> None:
+        if at < self._at:
+            self.cancel()
+            self._at = at
+            # Event loops round to the millisecond, and ringing just before the deadline would spin.
+            self._handle = self._loop.call_later(max(at - self._loop.time(), 0) + 0.002, self._fire)
+
+    def cancel(self) -> None:
+        if self._handle:
+            self._handle.cancel()
+        self._handle, self._at = None, math.inf
+
+    def _fire(self) -> None:
+        self._handle, self._at = None, math.inf
+        self._ring()

@@ -1,0 +1,237 @@
+"""One MQTT connection: aiomqtt, and the only file that reaches below its public surface.
+
+The subclass mends what matters on a bad link. It dials its own socket, so that connecting can be cancelled
+at any point; it reports a refusal as what it is and not as a time-out; and it hands frames over without
+a queue in either direction, so that nothing grows without bound or is lost to a cancelled read.
+"""
+
+import asyncio
+import logging
+import socket
+import ssl
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple
+
+import aiomqtt
+
+from bus.address import BrokerAddress
+from bus.dial import dial, reason_of
+from bus.tls import explain
+from proto.limits import MIB
+
+_CONNECT_SECONDS = 15.0
+_KEEPALIVE_SECONDS = 30  # longer than a heartbeat, so that a healthy link never pays for MQTT's own pings
+_MAX_UNSENT_BYTES = MIB
+_SUBSCRIPTION_REFUSED = 0x80
+
+OnFrame = Callable[[str, bytes], None]
+
+
+class Login(NamedTuple):
+    client_id: str
+    tls: Callable[[], ssl.SSLContext]
+    will: tuple[str, bytes] | None = None
+
+
+class LinkError(Exception):
+    """The connection failed or ended. It was `refused` if the broker answered, so that trying again costs bytes."""
+
+    def __init__(self, cause: str, *, refused: bool = False) -> None:
+        super().__init__(cause)
+        self.refused = refused
+
+
+class _LastError(logging.Logger):
+    """paho tells of a socket's error, such as a TLS alert, only through its log."""
+
+    error_seen: OSError | None = None
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        if args and isinstance(args[0], OSError):
+            self.error_seen = args[0]
+
+
+class Client(aiomqtt.Client):
+    def __init__(self, address: BrokerAddress, login: Login, sock: socket.socket, on_frame: OnFrame) -> None:
+        self._log = _LastError("paho", logging.CRITICAL)
+        super().__init__(
+            address.host,
+            address.port,
+            identifier=login.client_id,
+            logger=self._log,
+            clean_session=True,
+            keepalive=_KEEPALIVE_SECONDS,
+            timeout=float("inf"),
+            transport="websockets" if address.websocket else "tcp",
+            websocket_path=address.path or None,
+            tls_context=login.tls() if address.tls else None,
+            will=aiomqtt.Will(*login.will) if login.will else None,
+        )
+        self._client._create_socket_connection = lambda: sock  # type: ignore[method-assign]
+        self._client.on_publish = None
+        self._on_frame = on_frame
+        self._unsent_bytes = 0
+        self._drained = asyncio.Event()
+        self._waiting_to_write = False
+        self._up = False
+        self._heard = False
+        self._checking: asyncio.TimerHandle | None = None
+        self._ended = asyncio.Event()
+
+    def send(self, topic: str, frame: bytes) -> None:
+        """At most once: repair is the session's job."""
+        self._unsent_bytes += len(frame)
+        self._client.publish(topic, frame)
+
+    async def drain(self) -> None:
+        """Wait while too much is unsent."""
+        if self._unsent_bytes > _MAX_UNSENT_BYTES and not self._ended.is_set():
+            self._drained.clear()
+            await self._drained.wait()
+
+    def check(self, patience_seconds: float) -> None:
+        """Ping the broker, and drop the connection unless some byte comes in time."""
+        if self._checking is None and not self._ended.is_set():
+            self._heard = False
+            self._client._send_pingreq()
+            self._checking = self._loop.call_later(patience_seconds, self._judge)
+
+    def _judge(self) -> None:
+        self._checking = None
+        if not self._heard:
+            self._log.error_seen = TimeoutError("it has gone silent")
+            self.abandon()
+
+    async def ended(self) -> LinkError:
+        await self._ended.wait()
+        error = self._log.error_seen
+        if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
+            return LinkError(f"the broker refused TLS: {explain(error)}", refused=True)
+        return LinkError(reason_of(error) if error else "the broker closed the connection")
+
+    async def establish(self, filters: Sequence[str]) -> None:
+        await self._loop.run_in_executor(None, self._client_connect)  # TLS and WebSocket handshakes block
+        self._up = True
+        try:
+            await asyncio.shield(self._connected)
+        except aiomqtt.MqttError as error:
+            raise LinkError(
+                f"the broker refused the login: {getattr(error, 'rc', error)}", refused=True
+            ) from None
+        granted = await self.subscribe([(topic, 0) for topic in filters])
+        for topic, code in zip(filters, granted, strict=False):
+            if (code if isinstance(code, int) else code.value) >= _SUBSCRIPTION_REFUSED:
+                raise LinkError(f"the broker's ACL denies subscribing to {topic}", refused=True)
+
+    def abandon(self) -> None:
+        """Flush what the socket takes at once, say goodbye, and let go. Waiting would hang on a dead link."""
+        if self._up:
+            with suppress(OSError):
+                self._client.disconnect()
+                self._client.loop_write()
+            self._client._sock_close()
+        self._end()
+        for future in (self._connected, self._disconnected):
+            if future.done():
+                future.exception()  # marks it as seen
+
+    def _end(self) -> None:
+        if self._checking:
+            self._checking.cancel()
+        self._ended.set()
+        self._drained.set()
+
+    def _on_message(self, client: Any, userdata: Any, message: Any) -> None:
+        with suppress(UnicodeDecodeError):
+            topic = message.topic
+            self._on_frame("" if message.retain else topic, message.payload)
+
+    def _on_disconnect(self, *_: Any, **__: Any) -> None:
+        self._loop.call_soon_threadsafe(self._end)
+
+    def _on_socket_open(self, client: Any, userdata: Any, sock: Any) -> None:
+        def watch() -> None:
+            if not self._ended.is_set() and self._client.socket():
+                self._loop.add_reader(sock.fileno(), self._read)
+                self._misc_task = self._loop.create_task(self._misc_loop(), name="mqtt-keepalive")
+
+        self._loop.call_soon_threadsafe(watch)
+
+    def _on_socket_close(self, client: Any, userdata: Any, sock: Any) -> None:
+        if self._up:
+            super()._on_socket_close(client, userdata, sock)
+
+    def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
+        # Nearly always the socket has room, so try it before asking the event loop to watch it.
+        (self._loop.call_soon if self._up else self._loop.call_soon_threadsafe)(self._write)
+
+    def _on_socket_unregister_write(self, client: Any, userdata: Any, sock: Any) -> None:
+        if self._waiting_to_write:
+            self._waiting_to_write = False
+            self._loop.remove_writer(sock.fileno())
+        self._unsent_bytes = 0
+        self._drained.set()
+
+    def _read(self) -> None:
+        self._heard = True
+        try:
+            self._client.loop_read()
+            while (sock := self._client.socket()) and hasattr(sock, "pending") and sock.pending():
+                self._client.loop_read()
+        except Exception:  # the broker's bytes can make paho raise nearly anything
+            logging.getLogger(__name__).exception("dropping the broker connection")
+            self._client._sock_close()
+            self._end()
+
+    def _write(self) -> None:
+        if self._ended.is_set():
+            return
+        self._client.loop_write()
+        if self._client.want_write() and not self._waiting_to_write and (sock := self._client.socket()):
+            self._waiting_to_write = True
+            self._loop.add_writer(sock.fileno(), self._write)
+
+
+@asynccontextmanager
+async def connect(
+    address: BrokerAddress, login: Login, filters: Sequence[str], on_frame: OnFrame
+) -> AsyncIterator[Client]:
+    """Connected and subscribed. A retained message reaches `on_frame` with an empty topic."""
+    try:
+        sock = await dial(address.host, address.port)
+    except OSError as error:
+        raise LinkError(reason_of(error)) from None
+    # TLS takes the socket over. Shutting this second handle down is what frees a blocked handshake thread.
+    with sock.dup() as handle:
+        client = Client(address, login, sock, on_frame)
+        try:
+            await _establish(client, filters)
+            yield client
+        finally:
+            client.abandon()
+            with suppress(OSError):
+                handle.shutdown(socket.SHUT_RDWR)
+
+
+async def _establish(client: Client, filters: Sequence[str]) -> None:
+    establishing = asyncio.create_task(client.establish(filters), name="mqtt-connect")
+    ending = asyncio.create_task(client.ended(), name="mqtt-connect-ended")
+    try:
+        await asyncio.wait([establishing, ending], timeout=_CONNECT_SECONDS, return_when="FIRST_COMPLETED")
+        if ending.done():
+            await asyncio.wait([establishing], timeout=0.05)  # a refused login ends it too, and says more
+        if establishing.done():
+            return establishing.result()
+        raise ending.result() if ending.done() else LinkError("the broker did not answer")
+    except ssl.SSLError as error:
+        raise LinkError(
+            f"TLS failed: {explain(error)}", refused=not isinstance(error, ssl.SSLEOFError)
+        ) from None
+    except OSError as error:
+        raise LinkError(reason_of(error)) from None
+    except aiomqtt.MqttError as error:
+        raise LinkError(str(error)) from None
+    finally:
+        establishing.cancel()
+        ending.cancel()

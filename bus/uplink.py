@@ -1,0 +1,102 @@
+"""The edge's way to the cloud: `proto.dialer`, driven by a broker link and the event loop's clock."""
+
+import asyncio
+import random
+from collections.abc import Callable, Sequence
+
+from bus.address import BrokerAddress
+from bus.alarm import Alarm
+from bus.client import Login
+from bus.link import Link
+from bus.metrics import DROPPED_FRAMES
+from bus.tls import Credentials, TlsCipher, client_context, session_context
+from bus.topics import Topics
+from kubetether import __version__
+from proto.dialer import Dialer, Event
+from proto.errors import BadFrame, ProtocolError
+from proto.frames import NO_SESSION, Frame, FrameType
+from proto.messages import Message, Reason
+from proto.names import node_id
+from proto.session import Session
+
+_BROKER_PATIENCE_SECONDS = 3.0
+
+
+class Uplink:
+    def __init__(
+        self, node: str, credentials: Credentials, brokers: Sequence[BrokerAddress], topics: Topics
+    ) -> None:
+        self.on_event: Callable[[Event], None] = lambda event: None
+        own_id = node_id(node)
+        context = session_context(credentials, cloud=False)
+        self._loop = asyncio.get_running_loop()
+        self._up, self._down = topics.up(own_id), topics.down(own_id)
+        self._dialer = Dialer(node, __version__, lambda: TlsCipher(context), random.SystemRandom())
+        will = self._up, Frame(FrameType.RESET, NO_SESSION).encode()
+        login = Login(own_id, lambda: client_context(credentials.bundle, credentials), will)
+        self.link = Link(brokers, login, [self._down], self._receive, self._connected)
+        self._alarm = Alarm(self._flush)
+        self._flush_due = False
+        self._started = False
+
+    @property
+    def session(self) -> Session | None:
+        return self._dialer.session
+
+    def send(self, session: Session, message: Message) -> None:
+        """A message belongs to its session, and is void once that has ended."""
+        if session is self._dialer.session:
+            try:
+                session.send(message)
+            except ProtocolError as error:
+                self.close(Reason.BAD_PROTOCOL, str(error))
+            self._flush_soon()
+
+    def close(self, reason: Reason, message: str) -> None:
+        """End the session. Another is opened."""
+        self._dialer.close(reason, message, self._loop.time())
+        self._flush_soon()
+
+    async def run(self) -> None:
+        try:
+            await self.link.run(self._say_goodbye)
+        finally:
+            self._started = False
+            self._alarm.cancel()
+
+    def _say_goodbye(self) -> None:
+        for frame in self._dialer.leave(self._loop.time()):
+            self.link.send(self._up, frame)
+
+    def _connected(self) -> None:
+        self._started = True
+        self._dialer.prod(self._loop.time())
+        self._flush()
+
+    def _receive(self, topic: str, data: bytes) -> None:
+        try:
+            if topic != self._down:
+                raise BadFrame("wrong-topic" if topic else "retained")
+            self._dialer.receive(data, self._loop.time())
+        except BadFrame as error:
+            DROPPED_FRAMES.labels(error.cause).inc()
+        else:
+            self._flush()
+
+    def _flush_soon(self) -> None:
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        if not self._started:
+            return
+        now = self._loop.time()
+        for frame in self._dialer.poll(now):
+            self.link.send(self._up, frame)
+        if (session := self.session) and session.stream.overdue:
+            self.link.check(_BROKER_PATIENCE_SECONDS + 2 * session.stream.round_trip_seconds)
+        self._alarm.set(self._dialer.deadline)
+        for event in self._dialer.take_events():
+            self.on_event(event)

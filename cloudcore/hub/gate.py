@@ -1,0 +1,92 @@
+"""All that happens before a node is let in. Anyone on the broker can cause it, so all of it is rationed."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+
+from bus.metrics import DROPPED_FRAMES
+from bus.tls import Credentials, TlsCipher, session_context
+from cloudcore.nodes.fleet import Fleet
+from kubetether.logs import Fault, printable
+from kubetether.rates import Bucket
+from proto.errors import BadFrame
+from proto.frames import Frame, FrameType
+from proto.listener import Listener, Proven
+
+log = logging.getLogger(__name__)
+
+_MAX_WAITING_HELLOS = 8192
+
+
+class Gate:
+    def __init__(self, fleet: Fleet, credentials: Credentials, reply: Callable[[str, bytes], None]) -> None:
+        context = session_context(credentials, cloud=True)
+        self._fleet = fleet
+        self._reply = reply
+        self._loop = asyncio.get_running_loop()
+        self._listener = Listener(lambda: TlsCipher(context))
+        self._hellos: OrderedDict[str, Frame] = OrderedDict()  # the latest of each node
+        self._waiting = asyncio.Event()
+        self._rations: dict[str, Bucket] = {}
+        self._strangers = Bucket(per_second=20, burst=50)
+        self._fault = Fault(log)
+
+    def forget(self, node_id: str) -> None:
+        self._rations.pop(node_id, None)
+
+    def receive(self, node_id: str, frame: Frame) -> Proven | None:
+        """Take a frame that belongs to no open session."""
+        now = self._loop.time()
+        if frame.type is FrameType.FINISH:
+            return self._finish(node_id, frame, now)
+        if frame.sealed:
+            if self._allowed(node_id, now):
+                self._reset(node_id, frame)
+            raise BadFrame("unknown-session")
+        if frame.type is not FrameType.HELLO:
+            raise BadFrame("unexpected")
+        if len(self._hellos) >= _MAX_WAITING_HELLOS or not self._allowed(node_id, now):
+            raise BadFrame("rate-limited")
+        self._hellos[node_id] = frame
+        self._waiting.set()
+        return None
+
+    async def run(self) -> None:
+        """A handshake costs milliseconds, so each lets the open sessions have a turn first."""
+        while True:
+            await self._waiting.wait()
+            node_id, frame = self._hellos.popitem(last=False)
+            if not self._hellos:
+                self._waiting.clear()
+            now = self._loop.time()
+            self._listener.expire(now)
+            try:
+                self._reply(node_id, self._listener.hello(node_id, frame, now))
+            except BadFrame as error:
+                DROPPED_FRAMES.labels(error.cause).inc()
+            await asyncio.sleep(0.001)
+
+    def _finish(self, node_id: str, frame: Frame, now: float) -> Proven | None:
+        try:
+            outcome = self._listener.finish(node_id, frame, now)
+        except BadFrame:
+            if self._allowed(node_id, now):
+                self._reset(node_id, frame)
+            raise
+        if isinstance(outcome, Proven):
+            return outcome
+        self._reply(node_id, outcome.alert)
+        if node_id in self._fleet.names_by_id:
+            self._fault.report(f"a handshake as {node_id} failed: {printable(outcome.cause)}")
+        raise BadFrame("bad-handshake")
+
+    def _reset(self, node_id: str, frame: Frame) -> None:
+        self._reply(node_id, Frame(FrameType.RESET, frame.session).encode())
+
+    def _allowed(self, node_id: str, now: float) -> bool:
+        if node_id not in self._fleet.names_by_id:
+            return self._strangers.take(now)
+        if node_id not in self._rations:
+            self._rations[node_id] = Bucket(per_second=2, burst=12)
+        return self._rations[node_id].take(now)

@@ -1,0 +1,272 @@
+"""The hub joins the broker link, the sessions and the wanted state.
+
+Frames and changes only mark a peer as due. One task then serves the due peers in turn, so that a burst of
+changes leaves as one batch for each node, and no node's backlog delays another's.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from prometheus_client import Gauge
+
+from bus.address import BrokerAddress
+from bus.client import Login
+from bus.link import Link
+from bus.metrics import DROPPED_FRAMES
+from bus.tls import Credentials, client_context
+from bus.topics import Topics
+from cloudcore.hub.gate import Gate
+from cloudcore.hub.peer import Peer
+from cloudcore.nodes.fleet import Device, Fleet, Node
+from cloudcore.sync.wanted import NodeView, Wanted
+from kubetether.logs import Fault, printable
+from proto.cloud_sync import CloudSync
+from proto.errors import BadFrame, ProtocolError
+from proto.frames import NO_SESSION, Frame, FrameType, parse
+from proto.items import Key
+from proto.listener import Proven
+from proto.messages import PROTOCOL_VERSION, Ack, Branches, Close, Health, Message, Reason, Summary, Welcome
+from proto.names import SHARDS, node_id
+
+log = logging.getLogger(__name__)
+
+SESSIONS = Gauge("kubetether_sessions", "Nodes that have a session with this process.")
+
+_PEERS_PER_TURN = 50
+_CACHE_LAG_SECONDS = 2.0  # a node can finish joining before the watch has shown its Node
+_LINGER_SECONDS = 4.0  # how long a Close is repeated
+_WILL_PATIENCE_SECONDS = 5.0
+_BROKER_PATIENCE_SECONDS = 10.0
+
+
+class Hub:
+    def __init__(
+        self,
+        fleet: Fleet,
+        wanted: Wanted,
+        credentials: Credentials,
+        client_id: str,
+        brokers: Sequence[BrokerAddress],
+        topics: Topics,
+    ) -> None:
+        login = Login(client_id, lambda: client_context(credentials.bundle, credentials))
+        filters = [topics.shard(shard) for shard in range(SHARDS)]
+        self.link = Link(brokers, login, filters, self._on_frame, self._on_connect)
+        self._fleet = fleet
+        self._wanted = wanted
+        self._topics = topics
+        self._loop = asyncio.get_running_loop()
+        self._gate = Gate(fleet, credentials, self._publish)
+        self._admitted: dict[str, Peer] = {}  # by node name
+        self._peers: dict[
+            tuple[str, bytes], Peer
+        ] = {}  # by node id and session id; also those coming or going
+        self._due: deque[Peer] = deque()
+        self._busy = asyncio.Event()
+        self._connected_at = 0.0
+        self._fault = Fault(log)
+        wanted.on_key.append(self._on_key)
+        wanted.on_kinds.append(self._on_kinds)
+        fleet.on_node.append(self._on_node)
+        SESSIONS.set_function(lambda: len(self._admitted))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.link.run(self._say_goodbye), name="broker")
+            tasks.create_task(self._gate.run(), name="handshakes")
+            tasks.create_task(self._serve_due(), name="sessions")
+
+    def _publish(self, to_id: str, frame: bytes) -> None:
+        self.link.send(self._topics.down(to_id), frame)
+
+    def _on_connect(self) -> None:
+        """Nodes that found no cloud are backing off. Tell them that there is one."""
+        self._connected_at = self._loop.time()
+        nudge = Frame(FrameType.RESET, NO_SESSION).encode()
+        for known_id in self._fleet.names_by_id:
+            self._publish(known_id, nudge)
+
+    def _say_goodbye(self) -> None:
+        for peer in list(self._admitted.values()):
+            self._close(peer, Reason.STOPPING, "cloudcore is stopping")
+            self._serve(peer)
+
+    def _on_key(self, node: str, key: Key) -> None:
+        if sync := self._fleet.sync_of(node):
+            sync.touch(key)
+            if peer := self._admitted.get(node):
+                self._wake(peer)
+
+    def _on_kinds(self, nodes: Iterable[str]) -> None:
+        for node in nodes:
+            if (peer := self._admitted.get(node)) and peer.sync:
+                peer.sync.touch_kinds()
+                self._wake(peer)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if old and (peer := self._admitted.get(old.name)):
+            if new is None:
+                # Only a deletion that was seen to happen empties a device: a restore can lose a Node too.
+                seen = not self._fleet.informer.relisting
+                self._close(peer, Reason.NODE_DELETED if seen else Reason.NODE_MISSING, "the Node is gone")
+            elif new.fingerprint != peer.fingerprint:
+                self._close(peer, Reason.WRONG_KEY, "the Node has another key")
+        if old and new is None:
+            self._gate.forget(node_id(old.name))
+
+    def _on_frame(self, topic: str, data: bytes) -> None:
+        try:
+            sender = self._topics.sender(topic)
+            if sender is None:
+                raise BadFrame("wrong-topic" if topic else "retained")
+            frame = parse(data)
+            if peer := self._peers.get((sender, frame.session)):
+                self._on_peer_frame(peer, frame)
+            elif frame.type is FrameType.RESET:  # a will
+                if peer := self._admitted.get(self._fleet.names_by_id.get(sender, "")):
+                    peer.session.doubt(self._loop.time())
+                    self._wake(peer)
+            elif proven := self._gate.receive(sender, frame):
+                self._on_proof(sender, proven)
+        except BadFrame as error:
+            DROPPED_FRAMES.labels(error.cause).inc()
+
+    def _on_proof(self, sender: str, proven: Proven) -> None:
+        peer = self._peers[sender, proven.session.id] = Peer(sender, proven, self._wake)
+        self._wake(peer)
+
+    def _on_peer_frame(self, peer: Peer, frame: Frame) -> None:
+        if not frame.sealed:
+            raise BadFrame("repeated")
+        try:
+            for message in peer.session.receive(frame, self._loop.time()):
+                if peer.admitted:
+                    self._on_message(peer, message)
+        except ProtocolError as error:
+            self._on_breach(peer, error)
+        self._wake(peer)
+
+    def _on_message(self, peer: Peer, message: Message) -> None:
+        device = self._fleet.devices[peer.name]
+        if isinstance(message, Ack | Branches):
+            if peer.sync is None:
+                raise ProtocolError("sync began without a summary")
+            peer.sync.receive(message)
+        elif isinstance(message, Summary):
+            if peer.sync:
+                raise ProtocolError("a second summary came")
+            device.sync = peer.sync = CloudSync(
+                NodeView(self._wanted, peer.name), self._wanted.packer, message
+            )
+        elif isinstance(message, Health):
+            device.health = message
+            self._tell_of(peer)
+        elif isinstance(message, Close):
+            self._end(peer, printable(message.message))
+
+    def _on_breach(self, peer: Peer, error: ProtocolError) -> None:
+        self._fault.report(f"closing the session of {peer.id}: {printable(str(error))}")
+        self._close(peer, Reason.BAD_PROTOCOL, str(error))
+
+    def _wake(self, peer: Peer) -> None:
+        if not peer.due:
+            peer.due = True
+            self._due.append(peer)
+            self._busy.set()
+
+    async def _serve_due(self) -> None:
+        while True:
+            await self._busy.wait()
+            for _ in range(min(len(self._due), _PEERS_PER_TURN)):
+                peer = self._due.popleft()
+                peer.due = False
+                if self._peers.get((peer.id, peer.session.id)) is peer:
+                    self._serve(peer)
+            if self._due:
+                await asyncio.sleep(0)
+            else:
+                self._busy.clear()
+            await self.link.drain()
+
+    def _serve(self, peer: Peer) -> None:
+        now, session = self._loop.time(), peer.session
+        if not peer.admitted and not peer.closing:
+            self._judge(peer, now)
+        if now >= (ends_at := self._ends_at(peer, now)) or (peer.closing and session.settled):
+            self._end(peer, "it has gone silent")
+            return
+        try:
+            if peer.admitted and peer.sync:
+                for message in peer.sync.step():
+                    session.send(message)
+                if (learned := peer.sync.take_learned()) is not None:
+                    for listener in self._fleet.on_held:
+                        listener(peer.name, learned)
+            for frame in session.poll(now):
+                self._publish(peer.id, frame)
+        except ProtocolError as error:
+            self._on_breach(peer, error)
+        if session.stream.overdue:
+            self.link.check(_BROKER_PATIENCE_SECONDS)
+        peer.alarm.set(min(ends_at, session.stream.deadline))
+
+    def _ends_at(self, peer: Peer, now: float) -> float:
+        # A will proves nothing while we, or the node, may still be on the way back to the broker.
+        back_at = (self._connected_at if self.link.connected else now) + _BROKER_PATIENCE_SECONDS
+        disproved_at = max(peer.session.disproved_at(_WILL_PATIENCE_SECONDS), back_at)
+        return min(peer.ends_at, peer.session.silent_at, disproved_at)
+
+    def _judge(self, peer: Peer, now: float) -> None:
+        node = self._fleet.edges.get(peer.name) if self._fleet.names_by_id.get(peer.id) == peer.name else None
+        if peer.hello.protocol < 1:
+            self._close(peer, Reason.BAD_PROTOCOL, "no such protocol version")
+        elif node and node.fingerprint == peer.fingerprint:
+            self._admit(peer)
+        elif now < peer.proven_at + _CACHE_LAG_SECONDS:
+            peer.alarm.set(now + 0.1)
+        elif node:
+            self._close(peer, Reason.WRONG_KEY, "the Node has another key")
+        else:
+            self._close(peer, Reason.NODE_MISSING, "there is no such edge Node")
+
+    def _admit(self, peer: Peer) -> None:
+        if former := self._admitted.get(peer.name):
+            former.admitted = False
+            self._end(former, "")
+        peer.admitted = True
+        self._admitted[peer.name] = peer
+        device = self._fleet.devices.setdefault(peer.name, Device())
+        device.connected, device.agent = True, peer.hello.agent
+        peer.session.send(Welcome(min(peer.hello.protocol, PROTOCOL_VERSION)))
+        log.info("%s is connected", peer.name)
+        self._tell_of(peer)
+
+    def _close(self, peer: Peer, reason: Reason, message: str) -> None:
+        """Tell the node why, and keep the session just long enough for that to arrive."""
+        if peer.closing:
+            self._end(peer, message)
+            return
+        self._expel(peer, message)
+        peer.ends_at = self._loop.time() + _LINGER_SECONDS
+        peer.session.send_last(Close(reason, message))
+        self._wake(peer)
+
+    def _end(self, peer: Peer, why: str) -> None:
+        self._expel(peer, why)
+        self._peers.pop((peer.id, peer.session.id), None)
+        peer.alarm.cancel()
+
+    def _expel(self, peer: Peer, why: str) -> None:
+        if peer.admitted:
+            peer.admitted = False
+            del self._admitted[peer.name]
+            log.info("%s is disconnected: %s", peer.name, printable(why))
+            if device := self._fleet.devices.get(peer.name):
+                device.connected = False
+                self._tell_of(peer)
+
+    def _tell_of(self, peer: Peer) -> None:
+        for listener in self._fleet.on_device:
+            listener(peer.name)

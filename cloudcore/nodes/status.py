@@ -1,0 +1,140 @@
+"""Tells Kubernetes how each edge node is: conditions when they change, and a Lease while it is connected.
+
+Heartbeats go to the Lease because the Node is synced to its device, where each write would cost bytes.
+"""
+
+import asyncio
+import random
+import time
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import msgspec
+
+from cloudcore.kube.api import Api, ApiError, PatchKind
+from cloudcore.kube.conditions import timestamp
+from cloudcore.kube.queue import WorkQueue
+from cloudcore.kube.resources import LEASES, NODES
+from cloudcore.nodes.fleet import Device, Fleet, Node
+from kubetether.logs import printable
+from proto.session import SILENCE_SECONDS
+
+_LEASE_NAMESPACE = "kube-node-lease"
+_LEASE_SECONDS = 40
+_RENEW_SECONDS = 20  # the node controller waits at least 40
+
+
+class _Condition(NamedTuple):
+    type: str
+    status: str
+    reason: str
+    message: str
+
+
+def _fault(kind: str, cause: str, well: str) -> _Condition:
+    if cause:
+        return _Condition(kind, "True", kind, printable(cause, 1000))
+    return _Condition(kind, "False", well, "")
+
+
+def _conditions(device: Device | None) -> list[_Condition]:
+    if device is None or not device.connected:
+        return [_Condition("Ready", "Unknown", "EdgeDisconnected", "edgecore has no session with cloudcore")]
+    conditions = [_Condition("Ready", "True", "EdgeConnected", "edgecore is connected")]
+    if device.health:
+        conditions.append(_fault("StoreFailing", device.health.store_error, "StoreWritable"))
+    if device.sync:
+        first = next((f"{key} is not delivered: {why}" for key, why in device.sync.refused.items()), "")
+        conditions.append(_fault("ObjectsRefused", first, "AllAccepted"))
+    return conditions
+
+
+def _needs_write(new: _Condition, old: dict[str, Any] | None) -> bool:
+    if old is None:
+        return new.type == "Ready" or new.status == "True"  # a fault that never was needs no condition
+    # The node controller words an unreachable node in its own way, which is no reason to fight it.
+    return old.get("status") != new.status or (new.status == "True" and old.get("message") != new.message)
+
+
+class NodeStatus:
+    def __init__(self, api: Api, fleet: Fleet) -> None:
+        self._api = api
+        self._fleet = fleet
+        self._patient_until = 0.0
+        self._refusing: set[str] = set()
+        self._statuses = WorkQueue("node status", self._write_status, workers=4, per_second=200)
+        self._leases = WorkQueue("node leases", self._renew_lease, workers=4, per_second=400)
+        fleet.on_node.append(self._on_node)
+        fleet.on_device.append(self._on_device)
+        fleet.on_held.append(self._on_held)
+
+    async def run(self) -> None:
+        # After a restart, the nodes get as long to come back as a silent one gets.
+        self._patient_until = time.monotonic() + SILENCE_SECONDS
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._statuses.run(), name="node status")
+            tasks.create_task(self._leases.run(), name="node leases")
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if new and new.fingerprint:
+            self._statuses.add(new.name)
+        elif old:
+            self._refusing.discard(old.name)
+
+    def _on_device(self, name: str) -> None:
+        self._statuses.add(name)
+        self._leases.add(name, random.uniform(1, 5))
+
+    def _on_held(self, name: str, _: object) -> None:
+        sync = self._fleet.sync_of(name)
+        if sync and (sync.refused or name in self._refusing):
+            (self._refusing.add if sync.refused else self._refusing.discard)(name)
+            self._statuses.add(name, 1)
+
+    async def _write_status(self, name: str) -> None:
+        node, device = self._fleet.edges.get(name), self._fleet.devices.get(name)
+        if node is None:
+            return
+        status = msgspec.json.decode(node.item.body).get("status", {})
+        present = {condition["type"]: condition for condition in status.get("conditions") or ()}
+        if device is None and "Ready" in present and (wait := self._patient_until - time.monotonic()) > 0:
+            self._statuses.add(name, wait)
+            return
+        patch: dict[str, Any] = {}
+        now = timestamp()
+        for new in _conditions(device):
+            if _needs_write(new, old := present.get(new.type)):
+                since = old.get("lastTransitionTime") if old and old.get("status") == new.status else now
+                times = {"lastHeartbeatTime": now, "lastTransitionTime": since}
+                patch.setdefault("conditions", []).append(new._asdict() | times)
+        version = f"kubetether-{printable(device.agent, 40)}" if device else None
+        if version and status.get("nodeInfo", {}).get("kubeletVersion") != version:
+            patch["nodeInfo"] = {"kubeletVersion": version}
+        if patch:
+            body = {"metadata": {"resourceVersion": node.item.stamp.version}, "status": patch}
+            await self._write(NODES.path("", name, "status"), body, "strategic")
+
+    async def _renew_lease(self, name: str) -> None:
+        node = self._fleet.edges.get(name)
+        if node is None or not self._fleet.is_connected(name):
+            return
+        owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid}
+        lease = {
+            "apiVersion": LEASES.api_version,
+            "kind": LEASES.kind,
+            "metadata": {"name": name, "namespace": _LEASE_NAMESPACE, "ownerReferences": [owner]},
+            "spec": {
+                "holderIdentity": name,
+                "leaseDurationSeconds": _LEASE_SECONDS,
+                "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            },
+        }
+        await self._write(LEASES.path(_LEASE_NAMESPACE, name), lease, "apply")
+        self._leases.add(name, _RENEW_SECONDS)
+
+    async def _write(self, path: str, body: dict[str, Any], kind: PatchKind) -> None:
+        try:
+            await self._api.patch(path, body, kind)
+        except ApiError as error:
+            if error.status != 404:  # the Node has gone meanwhile
+                raise

@@ -1,0 +1,16 @@
+"""What `cloudcore run` was told."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from bus.address import BrokerAddress
+from bus.topics import Topics
+
+
+class Settings(NamedTuple):
+    kubeconfig: Path | None
+    namespace: str
+    listen: tuple[str, int]
+    brokers: list[BrokerAddress]
+    advertised: list[BrokerAddress]
+    topics: Topics

@@ -1,0 +1,165 @@
+"""The agent: it makes the store equal to what the cloud wants.
+
+One task does all that touches the store, in order. So a summary is never taken while a commit of the last
+session is under way, and an ack is sent only by the line that follows its commit.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+from bus.uplink import Uplink
+from edgecore.store import StoreCorrupt, StoreError
+from kubetether.backoff import Backoff
+from kubetether.logs import Fault, printable
+from proto.changes import Changes, Holdings
+from proto.dialer import Ended, Event, Opened
+from proto.edge_sync import EdgeSync
+from proto.errors import ProtocolError
+from proto.messages import Batch, Health, Inspect, Reason
+from proto.session import Session
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 2.0
+_MAX_WAITING = 64  # the cloud has one batch and one question out at a time
+_REJOIN = "run `edgecore join` again with a new token"
+_ENDINGS = {
+    Reason.NODE_DELETED: f"this node was deleted from the cluster, and its objects are removed; {_REJOIN}",
+    Reason.NODE_MISSING: f"cloudcore has no Node for this device, which keeps its data; {_REJOIN}",
+    Reason.WRONG_KEY: f"this Node now belongs to another key, and this device keeps its data; {_REJOIN}",
+}
+
+
+class Storage(Holdings, Protocol):
+    on_corrupt: Callable[[], None]
+
+    @property
+    def id(self) -> str: ...
+    async def commit(self, changes: Changes) -> None: ...
+    async def recover(self) -> None: ...
+    def check(self) -> None: ...
+
+
+class _Recover:
+    """The store may be corrupt or gone."""
+
+
+class _Purge:
+    pass
+
+
+_Work = Opened | Inspect | Batch | _Recover | _Purge
+
+
+class Agent:
+    def __init__(self, uplink: Uplink, store: Storage) -> None:
+        self._uplink = uplink
+        self._store = store
+        self._sync = EdgeSync(store)
+        self._session: Session | None = None  # the one that the work in hand belongs to
+        self._work: asyncio.Queue[_Work] = asyncio.Queue()
+        self._health = Health()
+        self._corrupt = False
+        self._link_fault = Fault(log)
+        self._store_fault = Fault(log)
+        uplink.on_event = self._on_event
+        store.on_corrupt = self._on_corrupt
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._uplink.run(), name="uplink")
+            tasks.create_task(self._serve(), name="sync")
+            tasks.create_task(self._guard(), name="store-guard")
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, Ended):
+            self._on_end(event)
+        elif isinstance(event, Opened):
+            self._link_fault.clear("cloudcore answers again")
+            log.info("session open")
+            self._uplink.send(event.session, self._health)
+            self._work.put_nowait(event)
+        elif isinstance(event, Inspect | Batch):
+            if self._work.qsize() < _MAX_WAITING:
+                self._work.put_nowait(event)
+            else:
+                self._uplink.close(Reason.BAD_PROTOCOL, "too many requests are waiting")
+
+    def _on_end(self, end: Ended) -> None:
+        if end.reason == Reason.NODE_DELETED:
+            self._work.put_nowait(_Purge())
+        if end.reason in (Reason.STOPPING, Reason.RESYNC):
+            log.info("session closed: %s", printable(end.message))
+        else:
+            known = next((text for reason, text in _ENDINGS.items() if reason == end.reason), None)
+            self._link_fault.report(known or f"no session with cloudcore: {printable(end.message)}")
+
+    def _on_corrupt(self) -> None:
+        if not self._corrupt:
+            self._corrupt = True
+            self._work.put_nowait(_Recover())
+
+    async def _guard(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            try:
+                self._store.check()
+            except StoreCorrupt:
+                self._on_corrupt()
+
+    async def _serve(self) -> None:
+        """A store that fails is tried again from here, since sending the batch again would cost bytes."""
+        while True:
+            work = await self._work.get()
+            backoff = Backoff(0.2, 3.0)
+            while True:
+                try:
+                    await self._do(work)
+                except StoreCorrupt:
+                    self._on_corrupt()
+                except StoreError as error:
+                    self._set_store_error(str(error))
+                    await asyncio.sleep(backoff.next())
+                    continue
+                except ProtocolError as error:
+                    self._uplink.close(Reason.BAD_PROTOCOL, str(error))
+                break
+
+    async def _do(self, work: _Work) -> None:
+        if isinstance(work, Opened):
+            self._session, self._sync = work.session, EdgeSync(self._store)
+        session = self._session
+        if isinstance(work, _Recover):
+            await self._store.recover()
+            self._corrupt = False
+            self._set_store_error("")
+            self._uplink.close(Reason.RESYNC, "the store was replaced")
+        elif isinstance(work, _Purge):
+            await self._commit(self._sync.purge())
+        elif session is None or session is not self._uplink.session or self._corrupt:
+            return
+        elif isinstance(work, Opened):
+            self._uplink.send(session, self._sync.summary(self._store.id))
+        elif isinstance(work, Inspect):
+            self._uplink.send(session, self._sync.inspect(work))
+        else:
+            commit = self._sync.prepare(work)
+            await self._commit(commit.changes)
+            self._uplink.send(session, commit.ack)
+
+    async def _commit(self, changes: Changes) -> None:
+        await self._store.commit(changes)
+        self._set_store_error("")
+
+    def _set_store_error(self, error: str) -> None:
+        if error == self._health.store_error:
+            return
+        if error:
+            self._store_fault.report(f"{error}; nothing is acked until the store can be written")
+        else:
+            self._store_fault.clear("the store can be written again")
+        self._health = Health(store_error=error)
+        if session := self._uplink.session:
+            self._uplink.send(session, self._health)
