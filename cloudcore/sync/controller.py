@@ -6,9 +6,11 @@ An ack's way back is bookkeeper.py, verdicts.py and writer.py for its record, an
 
 import asyncio
 from contextlib import suppress
+from typing import Any
 
 from cloudcore.kube.api import Api
 from cloudcore.kube.events import Events
+from cloudcore.kube.informer import Informer
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.sync.bookkeeper import Bookkeeper
 from cloudcore.sync.ledger import Ledger
@@ -39,7 +41,7 @@ class SyncController:
             # Before these are in, every record would seem to name a missing Node or an unknown kind.
             await self._fleet.informer.loaded.wait()
             await self._sources.kinds.crds_answered.wait()
-            informers = (*self._ledger.informers, *self._policies.informers)
+            informers: list[Informer[Any]] = [*self._ledger.informers, *self._policies.informers]
             for informer in informers:
                 tasks.create_task(informer.run(), name=f"{informer.resource.kind} informer")
             for informer in informers:

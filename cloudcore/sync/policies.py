@@ -11,7 +11,7 @@ from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, SYNC_POLICIES
 from cloudcore.nodes.fleet import Fleet, Node
 from cloudcore.sync.kinds import Problem, Spelling
-from cloudcore.sync.policy import Manifest, Policy, Spec, parse_manifest
+from cloudcore.sync.policy import Manifest, Policy, Rule, Spec, parse_manifest
 from cloudcore.sync.progress import Progress
 from cloudcore.sync.source import Labels, Source, is_withheld, withheld_problem
 from cloudcore.sync.sources import Sources
@@ -56,7 +56,7 @@ class Policies:
             key
             for source in sources
             for key, labels in source.objects(policy.namespace)
-            if any(rule.matches(key.name, labels) for rule in policy.rules[source.kind])
+            if any(rule.matches(key, labels) for rule in policy.rules[source.kind])
         }
         policy.withheld = {key for key in matches if is_withheld(key, self._system_namespace)}
         keys = matches - policy.withheld
@@ -81,7 +81,7 @@ class Policies:
         sources = set()
         for rule in spec.rules:
             source, problem = self._sources.lookup(rule.spelling)
-            if source and (refusal := self._refusal(policy, source)):
+            if source and (refusal := self._refusal(policy, rule, source)):
                 source, problem = None, refusal
             if problem and problem not in policy.problems:
                 policy.problems.append(problem)
@@ -91,10 +91,12 @@ class Policies:
                 self._by_reach.setdefault((source.kind, policy.namespace), set()).add(policy)
         return sources
 
-    def _refusal(self, policy: Policy, source: Source) -> Problem | None:
+    def _refusal(self, policy: Policy, rule: Rule, source: Source) -> Problem | None:
         if policy.namespace and not source.resource.namespaced:
             message = f"{source.resource.kind} is cluster-scoped: select it with a ClusterSyncPolicy"
             return Problem("WrongScope", message)
+        if rule.namespaces and not source.resource.namespaced:
+            return Problem("WrongScope", f"{source.resource.kind} is cluster-scoped: leave out `namespaces`")
         if is_withheld(Key(source.kind, policy.namespace, ""), self._system_namespace):
             return withheld_problem(self._system_namespace)
         return None
@@ -144,7 +146,7 @@ class Policies:
         for namespace in {key.namespace, ""}:
             for policy in self._by_reach.get((key.kind, namespace), ()):
                 rules = policy.rules[key.kind]
-                matches = labels is not None and any(rule.matches(key.name, labels) for rule in rules)
+                matches = labels is not None and any(rule.matches(key, labels) for rule in rules)
                 if is_withheld(key, self._system_namespace):
                     (policy.withheld.add if matches else policy.withheld.discard)(key)
                     self._progress.policy_changed(policy)

@@ -19,9 +19,14 @@ class Rule(NamedTuple):
     spelling: Spelling
     selector: Selector
     names: frozenset[str] | None
+    namespaces: frozenset[str] | None
 
-    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
-        return (self.names is None or name in self.names) and self.selector.matches(labels)
+    def matches(self, key: Key, labels: Mapping[str, str]) -> bool:
+        return (
+            (self.names is None or key.name in self.names)
+            and (self.namespaces is None or key.namespace in self.namespaces)
+            and self.selector.matches(labels)
+        )
 
 
 class Spec(NamedTuple):
@@ -73,6 +78,7 @@ def _parse_spec(spec: Json) -> Spec:
             Spelling(entry["apiVersion"], entry["kind"]),
             _selector(entry.get("selector") or {}, f"spec.resources[{position}].selector"),
             frozenset(entry["names"]) if "names" in entry else None,
+            frozenset(entry["namespaces"]) if "namespaces" in entry else None,
         )
         for position, entry in enumerate(spec["resources"])
     )
