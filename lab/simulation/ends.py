@@ -1,0 +1,118 @@
+"""The two processes, as thin as `cloudcore.hub` and `edgecore.agent` allow. A restart is a new instance."""
+
+import random
+from collections import deque
+
+from cloudcore.sync.wanted import NodeView, Wanted
+from lab.simulation.parts import CountingCipher, Disk
+from proto.cloud_sync import CloudSync
+from proto.dialer import Dialer, Event, Opened
+from proto.edge_sync import Commit, EdgeSync
+from proto.errors import BadFrame
+from proto.frames import Frame, FrameType, parse
+from proto.items import Key
+from proto.listener import Listener, Proven
+from proto.messages import PROTOCOL_VERSION, Ack, Batch, Branches, Inspect, Summary, Welcome
+from proto.session import Session
+from proto.stream import NEVER
+
+NODE = "node"
+
+
+class Cloud:
+    def __init__(self, wanted: Wanted) -> None:
+        self.session: Session | None = None
+        self.sync: CloudSync | None = None
+        self.sessions_opened = 0
+        self._wanted = wanted
+        self._listener = Listener(lambda: CountingCipher(cloud=True))
+        self._replies: list[bytes] = []
+        wanted.on_key[:] = [self._touch]
+
+    @property
+    def deadline(self) -> float:
+        return min(self.session.stream.deadline, self.session.silent_at) if self.session else NEVER
+
+    def _touch(self, node: str, key: Key) -> None:
+        if self.sync:
+            self.sync.touch(key)
+
+    def receive(self, data: bytes, now: float) -> None:
+        frame = parse(data)
+        if self.session and frame.session == self.session.id:
+            for message in self.session.receive(frame, now) if frame.sealed else ():
+                if isinstance(message, Summary):
+                    self.sync = CloudSync(NodeView(self._wanted, NODE), self._wanted.packer, message)
+                elif isinstance(message, Ack | Branches):
+                    assert self.sync
+                    self.sync.receive(message)
+        elif frame.type is FrameType.HELLO:
+            self._listener.expire(now)
+            self._replies.append(self._listener.hello(NODE, frame, now))
+        elif frame.type is FrameType.FINISH or frame.sealed:
+            try:
+                outcome = None if frame.sealed else self._listener.finish(NODE, frame, now)
+            except BadFrame:
+                outcome = None
+            if isinstance(outcome, Proven):
+                self.session, self.sync = outcome.session, None
+                self.session.send(Welcome(PROTOCOL_VERSION))
+                self.sessions_opened += 1
+            else:
+                self._replies.append(Frame(FrameType.RESET, frame.session).encode())
+
+    def poll(self, now: float) -> list[bytes]:
+        frames, self._replies = self._replies, []
+        if self.session and now >= self.session.silent_at:
+            self.session = self.sync = None
+        if self.session:
+            for message in self.sync.step() if self.sync else ():
+                self.session.send(message)
+            frames += self.session.poll(now)
+        return frames
+
+
+class Edge:
+    """A commit takes time, and a restart in that time loses it."""
+
+    def __init__(self, disk: Disk, chance: random.Random) -> None:
+        self.disk = disk
+        self.dialer = Dialer(NODE, "simulation", lambda: CountingCipher(cloud=False), chance)
+        self._chance = chance
+        self._work: deque[Event] = deque()
+        self._session: Session | None = None
+        self._sync = EdgeSync(disk)
+        self._commit: Commit | None = None
+        self._commit_at = NEVER
+
+    @property
+    def deadline(self) -> float:
+        return min(self.dialer.deadline, self._commit_at)
+
+    def poll(self, now: float) -> list[bytes]:
+        if self._commit and now >= self._commit_at:
+            self.finish(self._commit)
+            self._commit, self._commit_at = None, NEVER
+        self._work += self.dialer.take_events()
+        while self._work and self._commit is None:
+            work = self._work.popleft()
+            if isinstance(work, Opened):
+                self._session, self._sync = work.session, EdgeSync(self.disk)
+                work.session.send(self._sync.summary("disk"))
+            elif isinstance(work, Inspect) and self._session:
+                self._session.send(self._sync.inspect(work))
+            elif isinstance(work, Batch):
+                self._commit = self.begin(work)
+                self._commit_at = now + self._chance.expovariate(10)
+        return self.dialer.poll(now)
+
+    def begin(self, batch: Batch) -> Commit:
+        return self._sync.prepare(batch)
+
+    def finish(self, commit: Commit) -> None:
+        self.disk.apply(commit.changes)
+        self.send_ack(commit.ack)
+
+    def send_ack(self, ack: Ack) -> None:
+        assert self._session
+        self._session.send(ack)

@@ -1,0 +1,122 @@
+"""The stand-ins: a disk, a cipher and a broker."""
+
+import heapq
+import itertools
+import random
+import struct
+from collections.abc import Iterable
+
+from proto.changes import Changes
+from proto.errors import ProtocolError
+from proto.items import Item, Key, KindInfo, Stamp
+
+_RECORD = struct.Struct("!II")
+
+
+class Violation(AssertionError):
+    """The protocol broke one of its promises."""
+
+
+class Disk:
+    def __init__(self) -> None:
+        self.items: dict[Key, Item] = {}
+        self.described: dict[str, KindInfo] = {}
+        self.synced = False
+
+    def copy(self) -> "Disk":
+        other = type(self)()
+        other.items, other.described, other.synced = dict(self.items), dict(self.described), self.synced
+        return other
+
+    def kinds(self) -> Iterable[KindInfo]:
+        return self.described.values()
+
+    def stamps(self, kind: str) -> Iterable[tuple[Key, Stamp]]:
+        return [(key, item.stamp) for key, item in self.items.items() if key.kind == kind]
+
+    def body(self, key: Key) -> bytes | None:
+        return self.items[key].body if key in self.items else None
+
+    def apply(self, changes: Changes) -> None:
+        self.described.update((info.kind, info) for info in changes.kinds)
+        self.items.update((item.key, item) for item in changes.puts)
+        for key, uid in changes.removals:
+            if key in self.items and self.items[key].stamp.uid == uid:
+                del self.items[key]
+        self.synced |= changes.unloaded is not None
+
+
+class CountingCipher:
+    """Hides nothing, but is as unforgiving as TLS of a record that is lost, repeated or out of order."""
+
+    def __init__(self, *, cloud: bool) -> None:
+        self._flights = [(b"1", b"2"), (b"3", b"")] if cloud else [(b"", b"1"), (b"2", b"3")]
+        self._unread = b""
+        self._sent = self._received = 0
+
+    def handshake(self, flight: bytes) -> bytes:
+        expected, answer = self._flights.pop(0)
+        if flight[:1] != expected:
+            raise ProtocolError("bad flight")
+        self._unread = flight[1:]
+        return answer
+
+    def alert(self) -> bytes:
+        return b""
+
+    def peer_certificate(self) -> bytes:
+        return b""
+
+    def encrypt(self, plain: bytes) -> bytes:
+        self._sent += 1
+        return _RECORD.pack(self._sent, len(plain)) + plain
+
+    def decrypt(self, records: bytes) -> bytes:
+        record, self._unread = self._unread + records, b""
+        self._received += 1
+        if _RECORD.unpack_from(record) != (self._received, len(record) - _RECORD.size):
+            raise Violation("the stream gave the cipher a record out of order")
+        return record[_RECORD.size :]
+
+
+class Pipe:
+    """One direction through the broker."""
+
+    def __init__(self, chance: random.Random) -> None:
+        self.loss = self.repeat = self.reorder = self.alter = 0.0
+        self.delay_seconds = 0.01
+        self.bytes_per_second = 1e9
+        self.bytes_sent = 0
+        self.cut = False
+        self._chance = chance
+        self._free_at = 0.0
+        self._order = itertools.count()
+        self._frames: list[tuple[float, int, bytes]] = []
+
+    @property
+    def next_at(self) -> float:
+        return self._frames[0][0] if self._frames else float("inf")
+
+    def mend(self) -> None:
+        self.loss = self.repeat = self.reorder = self.alter = 0.0
+        self.cut = False
+
+    def send(self, frame: bytes, now: float) -> None:
+        chance = self._chance
+        self.bytes_sent += len(frame)
+        self._free_at = max(self._free_at, now) + len(frame) / self.bytes_per_second
+        at = self._free_at + self.delay_seconds
+        if self.cut or chance.random() < self.loss:
+            return
+        if chance.random() < self.alter and frame[1] >= 6:
+            place = chance.randrange(len(frame))
+            self._put(at, frame[:place] + bytes([frame[place] ^ chance.randint(1, 255)]) + frame[place + 1 :])
+        if chance.random() < self.repeat:
+            self._put(at + chance.expovariate(0.2), frame)
+        self._put(at + (chance.expovariate(1.0) if chance.random() < self.reorder else 0), frame)
+
+    def take(self) -> bytes:
+        return heapq.heappop(self._frames)[2]
+
+    def _put(self, at: float, frame: bytes) -> None:
+        heapq.heappush(self._frames, (at, next(self._order), frame))

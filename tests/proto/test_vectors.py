@@ -1,0 +1,73 @@
+"""Deployed devices depend on every value here. None may ever change."""
+
+import pytest
+
+from bus.topics import Topics
+from proto.codec import decode, encode
+from proto.digests import DIGITS, Tree, description_crc, digest
+from proto.frames import Seal, Segment
+from proto.items import KindInfo, make_item
+from proto.messages import Ack, Batch, Close, Delete, Hello, Inspect, KindSummary, Put, Summary, Welcome
+from proto.names import node_id, shard_of
+
+
+@pytest.mark.parametrize(
+    ("name", "expected_id", "shard"),
+    [
+        ("till-17", "till-17", 7),
+        ("a-b", "a-b", 20),
+        ("a.b", "a-b--fzztnxeoxkd66rzn6vumgv", 3),
+        ("a--b", "a--b--scbhulswgyni7v3sbdmlgk", 20),
+        ("store-417.north.example.com", "store-41--dlfhkkeqskmldp76l3sgo4", 15),
+        ("x" * 32, "x" * 32, 6),
+        ("x" * 33, "xxxxxxxx--cg5fli5hyhxa7dvyqz64ic", 0),
+    ],
+)
+def test_ids_shards_and_topics(name, expected_id, shard):
+    assert (node_id(name), shard_of(expected_id)) == (expected_id, shard)
+    assert Topics().up(expected_id) == f"kubetether/up/{shard}/{expected_id}"
+    assert Topics().down(expected_id) == f"kubetether/down/{expected_id}"
+
+
+def test_no_name_takes_the_id_of_another():
+    assert node_id(node_id("a.b")) != node_id("a.b")
+
+
+def test_a_sealed_frame():
+    frame = Seal(b"session!", b"k" * 32, b"up").close(Segment(1, 2, 3, 4, True, 5, b"piece"))
+    assert (
+        frame.hex()
+        == "010773657373696f6e21000000010000000200000003000000040000000570696563659f45c6a696da9e47"
+    )
+
+
+def test_the_canonical_form_its_digest_and_its_place():
+    metadata = {"name": "a", "namespace": "n", "uid": "u", "resourceVersion": "7"}
+    item = make_item("v1/ConfigMap", {"metadata": metadata, "data": {"k": "é<"}})
+    assert item.body.decode() == (
+        '{"apiVersion":"v1","data":{"k":"é<"},"kind":"ConfigMap",'
+        '"metadata":{"name":"a","namespace":"n","resourceVersion":"7","uid":"u"}}'
+    )
+    entries = [(item.key, item.stamp)]
+    assert digest(entries).hex() == "27919e79ae349ad4f73dc1e882d51346"
+    assert [digit for digit in DIGITS if Tree(entries).under("a683c5c" + digit)] == ["5"]
+    assert description_crc(KindInfo("v1/ConfigMap", "configmaps", True, ("cm",))) == 1884270935
+
+
+@pytest.mark.parametrize(
+    ("message", "data"),
+    [
+        (Hello(1, b"k", "n", "a"), b"\x95\x01\x01\xc4\x01k\xa1n\xa1a"),
+        (Welcome(1), b"\x92\x02\x01"),
+        (Close("r", "m"), b"\x93\x03\xa1r\xa1m"),
+        (Summary("s", (KindSummary("k", b"d", 7),)), b"\x93\x0a\xa1s\x91\x93\xa1k\xc4\x01d\x07"),
+        (Inspect("k", ("f",)), b"\x93\x0b\xa1k\x91\xa1f"),
+        (
+            Batch(1, (Put("k", "s", "n", b"h", b"d", b"b"),), (Delete("k", "s", "n", "u"),), (), frozenset()),
+            b"\x96\x0d\x01\x91\x96\xa1k\xa1s\xa1n\xc4\x01h\xc4\x01d\xc4\x01b\x91\x94\xa1k\xa1s\xa1n\xa1u\x90\x90",
+        ),
+        (Ack(1, (2,)), b"\x93\x0e\x01\x91\x02"),
+    ],
+)
+def test_messages(message, data):
+    assert (encode(message), decode(data)) == (data, message)
