@@ -1,0 +1,106 @@
+"""Chooses scenarios, gives each a fresh cluster, and prints the table."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import NamedTuple
+
+from lab import manifests
+from lab.bench import fanout, latency, memory, outage, traffic
+from lab.bench.figures import Figure, table
+from lab.bench.meters import describe_machine
+from lab.bench.plot import Plot
+from lab.cluster import Cluster
+from lab.site import Installation, Site
+from lab.waiting import LabError
+
+
+class Scenario(NamedTuple):
+    about: str
+    run: Callable[[Plot], Iterable[Figure]]
+    mostly_waits: bool = False  # and so shares a site, and its time, with the others that do
+
+
+SCENARIOS = {
+    "edit": Scenario("bytes for a small edit of a large object", traffic.edit, mostly_waits=True),
+    "idle": Scenario("bytes a day on an idle link", traffic.idle, mostly_waits=True),
+    "outage": Scenario("time to catch up after an outage", outage.outage, mostly_waits=True),
+    "reconnect": Scenario("bytes to reconnect with nothing changed", traffic.reconnect),
+    "latency": Scenario("time from an API write to the edge's disk", latency.latency),
+    "fanout": Scenario("time for 20 changes to reach 100 nodes (workload W)", fanout.fanout),
+    "memory": Scenario("edgecore's resident memory", memory.memory),
+}
+
+Outcomes = dict[str, list[Figure] | Exception]
+
+
+def main(argv: Sequence[str]) -> int:
+    """Returns 0 only if every scenario ran and reached its targets."""
+    names = _parse(argv)
+    waiting = [name for name in names if SCENARIOS[name].mostly_waits]
+    groups = [group for group in (waiting, *([name] for name in names if name not in waiting)) if group]
+    machine = describe_machine()
+    outcomes: Outcomes = {}
+    for group in groups:
+        print(f"Running {', '.join(group)}", file=sys.stderr)
+        started = time.monotonic()
+        outcomes |= _run_group(group)
+        print(f"  took {time.monotonic() - started:.0f} s", file=sys.stderr)
+    print(f"\n{machine}\n")
+    return report(outcomes)
+
+
+def report(outcomes: Outcomes) -> int:
+    figures = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, list)}
+    print(table(figures))
+    faults = [f"{name} failed: {error}" for name, error in outcomes.items() if name not in figures]
+    faults += [f"Missed: {one.measure}" for some in figures.values() for one in some if not one.reached]
+    for fault in faults:
+        print(f"\n{fault}", file=sys.stderr)
+    return 1 if faults else 0
+
+
+def _parse(argv: Sequence[str]) -> list[str]:
+    parser = argparse.ArgumentParser(
+        prog="python -m lab bench",
+        description="Measures bytes, speed and memory, and exits with 1 if a target is missed.",
+        epilog="scenarios:\n" + "\n".join(f"  {name:11}{one.about}" for name, one in SCENARIOS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="the scenarios to run; all by default")
+    asked = parser.parse_args(argv).names
+    if unknown := [name for name in asked if name not in SCENARIOS]:
+        parser.error(f"there is no scenario {unknown[0]!r}; choose from {', '.join(SCENARIOS)}")
+    return [name for name in SCENARIOS if name in asked or not asked]
+
+
+def _run_group(names: Sequence[str]) -> Outcomes:
+    folder = Path(tempfile.mkdtemp(prefix="kubetether-bench-"))
+    leftovers = folder
+    try:
+        # Unlike an executor's, these threads are daemons, so Ctrl-C does not wait for a scenario to end.
+        with (
+            Cluster(folder) as cluster,
+            Site(Installation(cluster), folder) as site,
+            ThreadPool(len(names)) as threads,
+        ):
+            outcomes = dict(zip(names, threads.map(lambda name: _run(name, site), names), strict=True))
+        if any(isinstance(outcome, Exception) for outcome in outcomes.values()):
+            leftovers = folder / "etcd"
+            print(f"  failed; the logs are in {folder}", file=sys.stderr)
+        return outcomes
+    finally:
+        shutil.rmtree(leftovers, ignore_errors=True)
+
+
+def _run(name: str, site: Site) -> list[Figure] | Exception:
+    try:
+        site.api.create(manifests.namespace(name))
+        return list(SCENARIOS[name].run(Plot(site, name)))
+    except (LabError, OSError) as error:
+        return error

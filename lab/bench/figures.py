@@ -1,0 +1,56 @@
+"""A measured figure beside its target, and the Markdown table of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+BYTES = "{:,.0f} B"
+MEGABYTES_A_DAY = "{:.2f} MB a day"
+MEBIBYTES = "{:.1f} MiB"
+SECONDS = "{:.2f} s"
+TIMES = "{:.2f}x"
+
+_HEADINGS = ("Scenario", "Measure", "Result", "At most", "Reached", "In the same run")
+
+
+class Figure(NamedTuple):
+    """`unit` formats `value` and `limit`. `context` is the baseline, and whatever else explains the value."""
+
+    measure: str
+    value: float
+    limit: float
+    unit: str
+    context: str
+    cpu_seconds: Mapping[str, Mapping[str, float]] = {}  # by what was done, then by process
+
+    @property
+    def reached(self) -> bool:
+        return self.value <= self.limit
+
+
+def table(figures: Mapping[str, Sequence[Figure]]) -> str:
+    rows = [
+        (
+            f"`{name}`",
+            figure.measure,
+            figure.unit.format(figure.value),
+            figure.unit.format(figure.limit),
+            "yes" if figure.reached else "**no**",
+            figure.context,
+        )
+        for name, some in figures.items()
+        for figure in some
+    ]
+    costs = [
+        (f"`{name}`", work, ", ".join(f"{process} {seconds:.2f}" for process, seconds in spent.items()))
+        for name, some in figures.items()
+        for figure in some
+        for work, spent in figure.cpu_seconds.items()
+    ]
+    text = _markdown(_HEADINGS, rows)
+    return f"{text}\n\n{_markdown(('Scenario', 'Work', 'CPU seconds'), costs)}" if costs else text
+
+
+def _markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (headings, *rows)]
+    lines.insert(1, "|---" * len(headings) + "|")
+    return "\n".join(lines)

@@ -1,0 +1,49 @@
+"""From the start of an API write to its row in a real edgecore's store, against a write that goes nowhere."""
+
+import statistics
+import time
+from collections.abc import Iterator
+
+from lab.bench.figures import TIMES, Figure
+from lab.bench.meters import CpuMeter, open_disk
+from lab.bench.plot import Plot, random_text
+from proto.limits import KIB
+
+_WARM_UP_WRITES = 20
+_POLL_SECONDS = 0.0002
+# Lets one write's ack pass before the next write starts.
+_PAUSE_SECONDS = 0.02
+
+
+def latency(plot: Plot, writes: int = 200) -> Iterator[Figure]:
+    (edge,) = plot.add_edges(relay=False)
+    plot.add_policy()
+    (synced,) = plot.create(range(1), 4 * KIB)
+    (unsynced,) = plot.create(range(1), 4 * KIB, "alone")
+    plot.wait_held(edge, 1)
+    cpu = CpuMeter(plot.servers | {"edgecore": edge})
+    alone, answered, on_disk = [], [], []
+    with open_disk(edge) as disk, cpu.running():
+        # In turns, so that both kinds of write meet the same noise.
+        for _ in range(_WARM_UP_WRITES + writes):
+            data = {"text": random_text(4 * KIB)}
+            time.sleep(_PAUSE_SECONDS)
+            started = time.monotonic()
+            plot.write(unsynced, data)
+            alone.append(time.monotonic() - started)
+            time.sleep(_PAUSE_SECONDS)
+            started = time.monotonic()
+            written = plot.write(synced, data)
+            answered.append(time.monotonic() - started)
+            on_disk.append(disk.wait_for(written, _POLL_SECONDS) - started)
+    alone_ms, answered_ms, on_disk_ms = (
+        1000 * statistics.median(samples[_WARM_UP_WRITES:]) for samples in (alone, answered, on_disk)
+    )
+    yield Figure(
+        "API write to the edge's disk, p50, against the write alone",
+        on_disk_ms / alone_ms,
+        2,
+        TIMES,
+        f"{on_disk_ms:.1f} ms to disk, answered after {answered_ms:.1f} ms; the write alone: {alone_ms:.1f} ms",
+        {f"{len(alone)} writes of each kind": cpu.seconds()},
+    )

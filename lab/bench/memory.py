@@ -1,0 +1,23 @@
+"""A real edgecore's resident memory, once it has received its objects and served them."""
+
+from collections.abc import Iterator
+
+from lab.bench.figures import MEBIBYTES, Figure
+from lab.bench.meters import resident_mebibytes
+from lab.bench.plot import Plot
+from lab.waiting import LabError
+from proto.limits import KIB
+
+
+def memory(plot: Plot, count: int = 1000) -> Iterator[Figure]:
+    (edge,) = plot.add_edges(relay=False)
+    empty = resident_mebibytes(edge)
+    plot.create(range(count), 4 * KIB)
+    # The policy comes last, so that the objects arrive in one burst, as on a new device.
+    plot.add_policy()
+    plot.wait_held(edge, count)
+    if (served := len(edge.api.list("ConfigMap", plot.namespace))) != count:
+        raise LabError(f"{edge.name} serves {served} ConfigMaps of {count}")
+    resident = resident_mebibytes(edge)
+    context = f"peak {resident_mebibytes(edge, peak=True):.1f} MiB; empty: {empty:.1f} MiB"
+    yield Figure(f"edgecore, resident, holding {count:,} objects of 4 KiB", resident, 65, MEBIBYTES, context)

@@ -1,0 +1,107 @@
+"""What the benchmark reads: a link's bytes, a store's rows, and a process's CPU time and memory."""
+
+import os
+import platform
+import re
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from edgecore.store.database import FILE_NAME
+from lab.client import Json
+from lab.process import Process
+from lab.relay import Relay
+from lab.site import Edge
+from lab.waiting import DEFAULT_TIMEOUT_SECONDS, LabError, until
+
+# Several times the half second after which a lazy ack leaves, and far less than a heartbeat.
+QUIET_SECONDS = 2.0
+
+
+def bytes_once_quiet(link: Relay) -> int:
+    """The link's total, once nothing has crossed it for a while."""
+    total, since = link.bytes_total, time.monotonic()
+
+    def is_quiet() -> bool:
+        nonlocal total, since
+        if link.bytes_total != total:
+            total, since = link.bytes_total, time.monotonic()
+        return time.monotonic() - since >= QUIET_SECONDS
+
+    until(is_quiet, "the link to go quiet")
+    return total
+
+
+class Disk:
+    """An edge's store.db, read from outside. SQLite shows a row only once its commit is synced."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def count(self) -> int:
+        return int(
+            self._db.execute("SELECT count(*) FROM objects WHERE kind = 'v1/ConfigMap'").fetchall()[0][0]
+        )
+
+    def wait_for(self, config_map: Json, poll_seconds: float = 0.01) -> float:
+        """Returns the `time.monotonic()` at which this version was first seen."""
+        about = config_map["metadata"]
+        query = "SELECT cloud_version FROM objects WHERE kind = 'v1/ConfigMap' AND namespace = ? AND name = ?"
+        deadline = time.monotonic() + DEFAULT_TIMEOUT_SECONDS
+        # `until` backs off, which would blur the moment.
+        while time.monotonic() < deadline:
+            if self._db.execute(query, (about["namespace"], about["name"])).fetchall() == [
+                (about["resourceVersion"],)
+            ]:
+                return time.monotonic()
+            time.sleep(poll_seconds)
+        raise LabError(f"version {about['resourceVersion']} of {about['name']} never reached the edge's disk")
+
+
+@contextmanager
+def open_disk(edge: Edge) -> Iterator[Disk]:
+    with closing(sqlite3.connect(f"{(edge.data_dir / FILE_NAME).as_uri()}?mode=ro", uri=True)) as db:
+        yield Disk(db)
+
+
+class CpuMeter:
+    """Adds up the user and system time that processes spend inside `running()`."""
+
+    def __init__(self, processes: Mapping[str, Process]) -> None:
+        self._processes = processes
+        self._ticks: Counter[str] = Counter()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._ticks.subtract(self._read())
+        yield
+        self._ticks.update(self._read())
+
+    def seconds(self, per: int = 1) -> dict[str, float]:
+        return {name: ticks / os.sysconf("SC_CLK_TCK") / per for name, ticks in self._ticks.items()}
+
+    def _read(self) -> dict[str, int]:
+        return {name: _cpu_ticks(process) for name, process in self._processes.items()}
+
+
+def _cpu_ticks(process: Process) -> int:
+    after_name = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return int(after_name[11]) + int(after_name[12])
+
+
+def resident_mebibytes(process: Process, *, peak: bool = False) -> float:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) / 1024
+
+
+def describe_machine() -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    memory_gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return (
+        f"Measured on {len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()} with "
+        f"{memory_gibibytes:.0f} GiB and Python {platform.python_version()}; "
+        f"the load average before the run was {os.getloadavg()[0]:.1f}."
+    )

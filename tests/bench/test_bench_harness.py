@@ -1,0 +1,36 @@
+"""The harness works, at a tiny scale. No figure is judged here: that is for `make bench`."""
+
+import pytest
+
+from lab.bench import fanout, main
+from lab.bench.command import report
+from lab.bench.figures import BYTES, Figure
+from lab.bench.plot import Plot
+from lab.waiting import LabError
+
+
+def test_a_scenario_runs_on_real_servers_and_prints_its_figure(site, capsys):
+    plot = Plot(site, site.namespace)
+    (spread,) = fanout.fanout(plot, node_count=2, objects=2, rounds=1)
+
+    assert len(site.api.list("ObjectSync")) == 4
+    report({"fanout": [spread]})
+    printed = capsys.readouterr().out
+    assert "| `fanout` | Workload W: 2 changes to 2 nodes" in printed
+    assert "cloudcore" in printed
+
+
+def test_a_miss_or_a_failure_gives_a_failing_exit(capsys):
+    met, missed = (Figure("Size", value, 600, BYTES, "") for value in (600, 601))
+
+    assert report({"edit": [met]}) == 0
+    assert report({"edit": [met, missed]}) == 1
+    assert "| 601 B | 600 B | **no** |" in capsys.readouterr().out
+    assert report({"edit": [met], "idle": LabError("no link")}) == 1
+    assert "idle failed: no link" in capsys.readouterr().err
+
+
+def test_an_unknown_scenario_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["edits"])
+    assert "there is no scenario 'edits'; choose from edit, " in capsys.readouterr().err
