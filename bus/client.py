@@ -120,8 +120,9 @@ class Client(aiomqtt.Client):
                 f"the broker refused the login: {getattr(error, 'rc', error)}", refused=True
             ) from None
         granted = await self.subscribe([(topic, 0) for topic in filters])
-        for topic, code in zip(filters, granted, strict=False):
-            if (code if isinstance(code, int) else code.value) >= _SUBSCRIPTION_REFUSED:
+        codes = [code if isinstance(code, int) else code.value for code in granted]
+        for topic, code in zip(filters, codes, strict=False):
+            if code >= _SUBSCRIPTION_REFUSED:
                 raise LinkError(f"the broker's ACL denies subscribing to {topic}", refused=True)
 
     def abandon(self) -> None:

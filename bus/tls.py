@@ -40,7 +40,7 @@ def _as_file(content: bytes) -> Iterator[str]:
 
 def present(context: ssl.SSLContext, certificate: bytes, key: bytes) -> None:
     with _as_file(certificate + b"\n" + key) as path:
-        context.load_cert_chain(path)
+        context.load_cert_chain(path, password="")  # or OpenSSL would ask at the terminal
 
 
 def ignore_dates(context: ssl.SSLContext) -> None:

@@ -165,7 +165,7 @@ def _shared_flags(commands: list[Any]) -> list[Any]:
                 continue
             if isinstance(value, list) and not flag.multiple:
                 raise UserError(f"{path}: {name!r} holds a list", "give it one value")
-            context.default_map[flag.name] = [value] if flag.multiple and isinstance(value, str) else value
+            context.default_map[str(flag.name)] = [value] if flag.multiple and isinstance(value, str) else value
 
     def start_logging(level: LogLevel) -> None:
         setup_logging(level)

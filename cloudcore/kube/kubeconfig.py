@@ -6,6 +6,7 @@ once: a later `kubectl config use-context` must not move a running cloudcore to 
 """
 
 import asyncio
+import atexit
 import logging
 import os
 import ssl
@@ -17,9 +18,10 @@ from typing import Any, NamedTuple
 import yaml
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.config.incluster_config import SERVICE_CERT_FILENAME, SERVICE_TOKEN_FILENAME
-from kubernetes_asyncio.config.kube_config import ConfigNode, KubeConfigLoader
+from kubernetes_asyncio.config.kube_config import ConfigNode, KubeConfigLoader, _cleanup_temp_files
 from yarl import URL
 
+from bus.tls import present
 from kubetether.errors import UserError
 
 _REREAD_SECONDS = 60
@@ -85,11 +87,15 @@ class Cluster:
             async with asyncio.timeout(_PLUGIN_TIMEOUT_SECONDS):
                 await loader.load_and_set(loaded)
             files = (loaded.ssl_ca_cert, loaded.cert_file, loaded.key_file)
-            contents = tuple(Path(file).read_bytes() for file in files if file)
-            tls = _tls_context(*files, loaded.verify_ssl, contents)
+            authority, certificate, key = (Path(file).read_bytes() if file else b"" for file in files)
+            tls = _tls_context(authority, certificate, key, loaded.verify_ssl)
         except Exception as error:  # The loader lets through whatever a malformed field makes it raise.
             cause = str(error) or type(error).__name__
             raise UserError(f"cannot load the credentials of {self.source}: {cause}", _MEND) from error
+        finally:
+            # The loader copies inline keys to files, and would leave them there if we were killed.
+            _cleanup_temp_files()
+            atexit.unregister(_cleanup_temp_files)
         good_for_seconds: float = _REREAD_SECONDS
         if expiry := getattr(loader, "exec_plugin_expiry", None):
             left_seconds = expiry.timestamp() - time.time()
@@ -165,16 +171,14 @@ def _is_web_address(text: str) -> bool:
 
 
 @lru_cache(maxsize=8)
-def _tls_context(
-    authority: str | None, certificate: str | None, key: str | None, verify: bool, contents: tuple[bytes, ...]
-) -> ssl.SSLContext:
-    """Cached by `contents`, as connections are pooled by context and should outlive a new token."""
-    context = ssl.create_default_context(cafile=authority)
+def _tls_context(authority: bytes, certificate: bytes, key: bytes, verify: bool) -> ssl.SSLContext:
+    """Cached, as connections are pooled by context and should outlive a new token."""
+    context = ssl.create_default_context(cadata=authority.decode("ascii", "ignore") or None)
     # Python 3.13 turns this on, and it refuses the CAs of many working clusters.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if not verify:
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
     if certificate:
-        context.load_cert_chain(certificate, key, password="")
+        present(context, certificate, key)
     return context

@@ -16,7 +16,7 @@ from cloudcore.nodes.fleet import Fleet, Node
 from cloudcore.sync.kinds import LOADING, UNKNOWN_KIND, UNREADABLE, Kinds, Problem, Spelling
 from cloudcore.sync.source import Labels, OnLabels, Source, WatchedSource
 from cloudcore.sync.wanted import Wanted
-from proto.items import Key, KindInfo
+from proto.items import Key
 
 # A policy that is deleted and applied again should not cost a new list.
 _LINGER_SECONDS = 30
@@ -40,7 +40,6 @@ class Sources:
         self.on_lookup: list[Callable[[Spelling], None]] = []
         self.on_labels: list[OnLabels] = []
         self._api = api
-        self._fleet = fleet
         self._wanted = wanted
         self._system_namespace = system_namespace
         self._uses: Counter[Spelling] = Counter()
@@ -93,16 +92,10 @@ class Sources:
         if kind.resource == NODES:
             return Lookup(self._nodes, None)
         source = self._watch(kind.resource)
-        self._describe(kind.info())
+        self._wanted.describe(kind.info())
         if source.problem and source.problem.reason == UNREADABLE:
             self.kinds.doubt(spelling.api_version)
         return Lookup(source, source.problem)
-
-    def _describe(self, info: KindInfo) -> None:
-        if self._wanted.kinds.get(info.kind) != info:
-            self._wanted.kinds[info.kind] = info
-            for listener in self._wanted.on_kinds:
-                listener(self._fleet.edges)
 
     def _watch(self, resource: Resource) -> WatchedSource:
         kind = resource.item_kind

@@ -8,7 +8,7 @@ import msgspec
 
 from edgecore.store.errors import StoreCorrupt
 from kubetether.errors import UserError
-from proto.items import KindInfo, split_kind
+from proto.items import KindInfo, is_frozen
 
 # Entry N takes a file from schema N to N + 1. PRAGMA user_version counts those that have run.
 MIGRATIONS = [
@@ -38,7 +38,7 @@ class State(msgspec.Struct, frozen=True):
     unloaded: frozenset[str] | None = None
 
     def is_loaded(self, kind: str) -> bool:
-        return self.unloaded is not None and not covers(self.unloaded, kind)
+        return self.unloaded is not None and not is_frozen(kind, self.unloaded)
 
 
 class Row(NamedTuple):
@@ -46,11 +46,6 @@ class Row(NamedTuple):
 
     version: int
     body: bytes
-
-
-def covers(unloaded: frozenset[str], kind: str) -> bool:
-    """Whether the set names this kind, by itself or through its apiVersion."""
-    return kind in unloaded or split_kind(kind)[0] in unloaded
 
 
 def schema_version(db: sqlite3.Connection) -> int:

@@ -13,9 +13,9 @@ from edgecore.store import database
 from edgecore.store.errors import StoreCorrupt, store_errors
 from edgecore.store.history import MAX_BYTES, Change
 from edgecore.store.queries import read_object
-from edgecore.store.schema import Row, State, covers, read_kinds, read_state, write_state
+from edgecore.store.schema import Row, State, read_kinds, read_state, write_state
 from proto.changes import Changes
-from proto.items import KindInfo
+from proto.items import KindInfo, is_frozen
 
 _PUT = """
     INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (kind, namespace, name) DO UPDATE
@@ -111,4 +111,4 @@ def _still_unloaded(before: frozenset[str] | None, now: frozenset[str] | None) -
     """A kind that was once loaded stays served: what the store holds of it is old, but whole."""
     if before is None or now is None:
         return now if before is None else before
-    return frozenset(name for name in before | now if covers(before, name) and covers(now, name))
+    return frozenset(name for name in before | now if is_frozen(name, before) and is_frozen(name, now))

@@ -120,6 +120,14 @@ async def test_a_broken_kubeconfig_is_named(tmp_path, text, cause):
     assert "hunter2" not in str(error.value)
 
 
+async def test_no_copy_of_the_key_is_left_on_disk(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert "client-key-data" in cluster.kubeconfig.read_text()
+    async with connect(cluster.kubeconfig) as api:
+        await api.check()
+        assert list(tmp_path.iterdir()) == []
+
+
 async def test_there_is_no_default_cluster():
     with pytest.raises(UserError, match="found no cluster"):
         async with connect(None):
