@@ -9,13 +9,14 @@ INSTALLED := $(VENV)/.installed
 # Tests spend much of their time waiting for other processes, so there are more workers than two cores.
 WORKERS ?= 3
 
-.PHONY: help demo test lint bench
+.PHONY: help demo test lint bench simulate
 
 help:
 	@echo "make demo    start a cluster, cloudcore and three edges, and take a tour"
 	@echo "make test    run the linters and every test; ARGS=tests/proto runs some"
 	@echo "make lint    run the linters alone"
 	@echo "make bench   measure bytes, speed and memory; ARGS=--help lists the options"
+	@echo "make simulate  run the protocol through 10,000 seeds of faults; ARGS='--first N --seeds 1' replays one"
 
 demo: $(INSTALLED)
 	@exec $(BIN)/python -m lab demo
@@ -32,6 +33,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	@exec $(BIN)/python -m lab bench $(ARGS)
+
+simulate: $(INSTALLED)
+	@exec $(BIN)/python -m lab simulate $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Found no Python 3.11 or later; install one, or pass PYTHON=/path/to/python" >&2; exit 1; }

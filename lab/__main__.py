@@ -1,4 +1,4 @@
-"""`python -m lab demo | bench | fetch`."""
+"""`python -m lab demo | bench | simulate | fetch`."""
 
 import argparse
 import importlib
@@ -20,12 +20,19 @@ def main(argv: list[str]) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="start a cluster, cloudcore and three edges, and take a tour")
     commands.add_parser("bench", help="measure bytes, speed and memory", add_help=False)
+    simulate = commands.add_parser("simulate", help="run the protocol through seeded faults")
+    simulate.add_argument("--first", type=int, default=0, help="the first seed")
+    simulate.add_argument("--seeds", type=int, default=10_000, help="how many")
     fetch = commands.add_parser("fetch", help="fetch a group of pinned programs into the cache")
     groups = sorted({wanted.group for wanted in PROGRAMS.values()})
     fetch.add_argument("group", nargs="?", default="servers", choices=groups)
     # What follows `bench` is the benchmark's to parse.
     options = parser.parse_args(argv[:1] if argv[:1] == ["bench"] else argv)
 
+    if options.command == "simulate":
+        from lab.simulation.campaign import run_seeds
+
+        return run_seeds(range(options.first, options.first + options.seeds))
     if options.command == "fetch":
         fetch_group(options.group)
         return 0

@@ -22,6 +22,18 @@ def simulate(seed: int, edge_type: type[Edge] = Edge) -> World:
     return world
 
 
+def run_seeds(seeds: range) -> int:
+    failed = 0
+    for seed in seeds:
+        try:
+            simulate(seed)
+        except Violation as violation:
+            failed += 1
+            print(violation, flush=True)
+    print(f"{len(seeds) - failed} passed, {failed} failed")
+    return int(failed > 0)
+
+
 def _torment(world: World) -> None:
     chance = world.chance
     for pipe in (world.up, world.down):
