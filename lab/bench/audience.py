@@ -83,8 +83,11 @@ async def _run_nodes(orders: Orders, tally: _Tally) -> None:
 
 
 async def _run_watches(orders: Orders, tally: _Tally) -> None:
+    # Without a version the watch cache must first prove that it is current, which an older etcd cannot tell it.
+    query = {"labelSelector": orders.selector, "resourceVersion": "0"}
+
     async def watch(api: Api, name: str, accepted: asyncio.Event) -> None:
-        async with api.watch(orders.path, {"labelSelector": orders.selector}, _WATCH_SECONDS) as events:
+        async with api.watch(orders.path, query, _WATCH_SECONDS) as events:
             accepted.set()
             async for event in events:
                 tally.note(name, event["object"])

@@ -1,8 +1,12 @@
-"""How long real edgecores take to catch up once an outage ends. Back-off is jittered, so there are several."""
+"""How long real edgecores take to catch up once an outage ends.
+
+Back-off is jittered, and whether an edge notices a stall depends on when its next heartbeat is due. So there
+are several edges, whose outages start at different points of the heartbeat period.
+"""
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from lab.bench.figures import SECONDS, Figure
@@ -13,39 +17,52 @@ from lab.relay import Relay
 from lab.site import Edge
 from proto.limits import KIB
 
+_OUTAGE_SECONDS = 20.0
 
-def outage(plot: Plot, edge_count: int = 5, outage_seconds: float = 20) -> Iterator[Figure]:
+
+def outage(plot: Plot, edge_count: int = 5) -> Iterator[Figure]:
     edges = plot.add_edges(edge_count)
     plot.add_policy()
     (name,) = plot.create(range(1), 4 * KIB)
     for edge in edges:
         plot.wait_held(edge, 1)
+
+    def change() -> Json:
+        return plot.write(name, {"text": random_text(4 * KIB)})
+
     for how, begin in (("refused", Relay.refuse), ("silently stalled", Relay.stall)):
+        started, written = time.monotonic(), change()
+        healthy_seconds = max(_arrival(edge, written) for edge in edges) - started
         bytes_once_quiet(edges[-1].link)
-        started = time.monotonic()
-        healthy_seconds = max(_arrivals(edges, plot.write(name, {"text": random_text(4 * KIB)}))) - started
-        bytes_once_quiet(edges[-1].link)
-        for edge in edges:
-            begin(edge.link)
-        missed = plot.write(name, {"text": random_text(4 * KIB)})
-        time.sleep(outage_seconds)
-        ended = time.monotonic()
-        for edge in edges:
-            edge.link.mend()
-        delays = [arrival - ended for arrival in _arrivals(edges, missed)]
+        delays = _delays(edges, begin, change)
         context = (
             f"worst of {edge_count} edges, median {statistics.median(delays):.2f} s; "
             f"with no outage: {healthy_seconds:.2f} s"
         )
         yield Figure(
-            f"Back in step after a {outage_seconds:g} s outage, {how}", max(delays), 5, SECONDS, context
+            f"Back in step after a {_OUTAGE_SECONDS:g} s outage, {how}", max(delays), 5, SECONDS, context
         )
 
 
-def _arrivals(edges: list[Edge], config_map: Json) -> list[float]:
-    def arrival(edge: Edge) -> float:
-        with open_disk(edge) as disk:
-            return disk.wait_for(config_map)
+def _delays(edges: list[Edge], begin: Callable[[Relay], None], change: Callable[[], Json]) -> list[float]:
+    ends: list[float] = []
+    for edge in edges:
+        if ends:
+            time.sleep(_OUTAGE_SECONDS / len(edges))
+        begin(edge.link)
+        ends.append(time.monotonic() + _OUTAGE_SECONDS)
+    missed = change()
+
+    def delay(edge: Edge, end: float) -> float:
+        time.sleep(max(0, end - time.monotonic()))
+        ended = time.monotonic()
+        edge.link.mend()
+        return _arrival(edge, missed) - ended
 
     with ThreadPoolExecutor(len(edges)) as threads:
-        return list(threads.map(arrival, edges))
+        return list(threads.map(delay, edges, ends))
+
+
+def _arrival(edge: Edge, config_map: Json) -> float:
+    with open_disk(edge) as disk:
+        return disk.wait_for(config_map)
