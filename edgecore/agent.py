@@ -62,6 +62,7 @@ class Agent:
         self._work: asyncio.Queue[_Work] = asyncio.Queue()
         self._health = Health()
         self._corrupt = False
+        self._emptied = False  # since the last session opened
         self._link_fault = Fault(log)
         self._store_fault = Fault(log)
         uplink.on_event = self._on_event
@@ -78,6 +79,7 @@ class Agent:
             self._on_end(event)
         elif isinstance(event, Opened):
             self._link_fault.clear("cloudcore answers again")
+            self._emptied = False
             log.info("session open")
             self._uplink.send(event.session, self._health)
             self._work.put_nowait(event)
@@ -89,7 +91,10 @@ class Agent:
 
     def _on_end(self, end: Ended) -> None:
         if end.reason == Reason.NODE_DELETED:
+            self._emptied = True
             self._work.put_nowait(_Purge())
+        elif self._emptied and end.reason in _ENDINGS:
+            return  # the refusals that follow are no news, and would claim that the data is kept
         if end.reason in (Reason.STOPPING, Reason.RESYNC):
             log.info("session closed: %s", printable(end.message))
         else:
@@ -117,9 +122,11 @@ class Agent:
             while True:
                 try:
                     await self._do(work)
-                except StoreCorrupt:
-                    self._on_corrupt()
                 except StoreError as error:
+                    # A failing disk can damage the new file too, and nothing else would try again.
+                    if isinstance(error, StoreCorrupt) and not isinstance(work, _Recover):
+                        self._on_corrupt()
+                        break
                     self._set_store_error(str(error))
                     await asyncio.sleep(backoff.next())
                     continue
