@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from edgecore.localapi.catalog import Catalog, group_of
 from edgecore.localapi.filters import Filter
@@ -58,6 +59,8 @@ class Routes:
             raise Refusal(401, "Unauthorized: use the kubeconfig in edgecore's data folder")
         if request.method != "GET":
             raise Refusal(405, "the local API is read-only; make the change in the cloud")
+        if request.path == "/metrics":
+            return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
         catalog = Catalog(self._store.kinds())
         match [part for part in request.url.parts[1:] if part]:
             case ["version"]:
