@@ -7,6 +7,7 @@ it, and `Fleet` passes what they ack back to the controllers.
 import asyncio
 import logging
 import socket
+import time
 
 from aiohttp import web
 
@@ -23,11 +24,13 @@ from cloudcore.trust.certificates import Authority
 from cloudcore.web.join import join_routes
 from cloudcore.web.server import health_routes, serve_https
 from kubetether.backoff import Backoff
+from kubetether.errors import UserError
 from kubetether.logs import Fault
 
 log = logging.getLogger(__name__)
 
 _BROKER_USER = "cloudcore.0"
+_RBAC_SECONDS = 10  # a starting API server forbids everything until it has loaded its roles
 
 
 async def run_cloud(settings: Settings) -> None:
@@ -70,14 +73,20 @@ async def run_cloud(settings: Settings) -> None:
 async def _await_authority(api: Api, namespace: str) -> Authority:
     """The API server may start after us."""
     backoff, fault = Backoff(0.2, 2.0), Fault(log)
+    patient_until = time.monotonic() + _RBAC_SECONDS
     while True:
         try:
             await api.check()
             authority = await load_authority(api, namespace)
-        except ApiError as error:
-            if not error.transient:
+        except (ApiError, UserError) as error:
+            cause = error.__cause__ if isinstance(error, UserError) else error
+            if not isinstance(cause, ApiError):
                 raise
-            fault.report(f"waiting for the API server: {error.message}")
+            if cause is error and cause.transient:
+                fault.report(f"waiting for the API server: {cause.message}")
+                patient_until = time.monotonic() + _RBAC_SECONDS
+            elif cause.status != 403 or time.monotonic() > patient_until:
+                raise
             await asyncio.sleep(backoff.next())
         else:
             fault.clear("the API server answers")

@@ -24,13 +24,14 @@ class Changes(NamedTuple):
     puts: tuple[Item, ...] = ()
     removals: tuple[Removal, ...] = ()
     unloaded: frozenset[str] | None = None
+    retired: tuple[str, ...] = ()  # kinds to forget, if no object of them is left
 
 
 class Holdings(Protocol):
     """The read side of an edge's store."""
 
     def kinds(self) -> Iterable[KindInfo]:
-        """Every kind that has ever been described to this store, with or without objects."""
+        """Every kind that has been described to this store, with or without objects."""
 
     def stamps(self, kind: str) -> Iterable[tuple[Key, Stamp]]:
         """Everything held of one kind, in any order."""

@@ -38,6 +38,7 @@ class CloudSync:
         self.store_id = summary.store_id
         self.held: dict[Key, Stamp] = {}
         self.refused: dict[Key, str] = {}  # pending keys that cannot be sent, and why
+        self.store_failing = False  # then deletes go first and alone, since they can free the disk
         self._wants = wants
         self._packer = packer
         self._unknown = {entry.kind: entry.digest for entry in summary.kinds if entry.digest}
@@ -77,6 +78,18 @@ class CloudSync:
         for keys in self._dirty.values():
             yield from keys
 
+    def is_stuck(self) -> bool:
+        """Whether a delete waits behind puts that the edge cannot store. Only a new session gets it past."""
+        batch = self._batch
+        return bool(self.store_failing and batch and batch.puts and (batch.deletes or self._unwanted()))
+
+    def _unwanted(self) -> list[Key]:
+        return [key for key in self._sendable() if self._wants.get(key) is None]
+
+    def _sendable(self) -> Iterator[Key]:
+        frozen = self._wants.frozen()
+        return (key for kind, keys in self._dirty.items() if not is_frozen(kind, frozen) for key in keys)
+
     def take_learned(self) -> list[Key] | None:
         """The keys whose state on the edge's disk has been learned since the last call. None if no news."""
         learned, self._learned = self._learned, None
@@ -113,7 +126,9 @@ class CloudSync:
         """What to send now."""
         frozen = self._wants.frozen()
         question = self._next_question(frozen) if self._unknown else None
-        batch = self._next_batch(frozen) if self._batch is None else None
+        # A survey may yet find deletes, which on a failing store must go before any put.
+        hold = self._batch is not None or (self.store_failing and self._survey is not None)
+        batch = None if hold else self._next_batch(frozen)
         return [message for message in (question, batch) if message]
 
     def _next_question(self, frozen: frozenset[str]) -> Inspect | None:
@@ -170,22 +185,23 @@ class CloudSync:
                 if is_frozen(kind, self._seen_frozen):
                     self._backlog.update(keys)
             self._seen_frozen = frozen
-        puts, deletes = self._fill(frozen)
+        puts, deletes = self._fill()
         kinds = self._descriptions({put.kind for put in puts})
         unloaded = frozen if frozen != self._told_unloaded and self._in_step_after_batch(frozen) else None
+        retired = self._retire(frozen) if unloaded is not None else ()
         if not (puts or deletes or kinds) and unloaded is None:
             return None
         self._number += 1
-        self._batch = Batch(self._number, tuple(puts), tuple(deletes), kinds, unloaded)
+        self._batch = Batch(self._number, tuple(puts), tuple(deletes), kinds, unloaded, retired)
         return self._batch
 
-    def _fill(self, frozen: frozenset[str]) -> tuple[list[Put], list[Delete]]:
+    def _fill(self) -> tuple[list[Put], list[Delete]]:
         puts: list[Put] = []
         deletes: list[Delete] = []
         taken: list[Key] = []
         size_bytes = 0
         room = MAX_OBJECTS - len(self.held)
-        for key in (key for kind, keys in self._dirty.items() if not is_frozen(kind, frozen) for key in keys):
+        for key in (self.store_failing and self._unwanted()) or self._sendable():
             if size_bytes >= _BATCH_BYTES or len(self._in_flight) >= _BATCH_KEYS:
                 break
             taken.append(key)
@@ -194,6 +210,8 @@ class CloudSync:
                 if held:
                     deletes.append(Delete(*key, held.uid))
                     self._in_flight[key] = None
+            elif not item.body:
+                self._refuse(key, "it is nested too deeply to be encoded")
             elif len(item.body) > MAX_OBJECT_BYTES:
                 self._refuse(key, f"it is larger than the limit of {MAX_OBJECT_BYTES // MIB} MiB")
             elif held is None and room <= 0:
@@ -227,6 +245,16 @@ class CloudSync:
                 self._described[kind] = crc
                 news.append(info)
         return tuple(news)
+
+    def _retire(self, frozen: frozenset[str]) -> tuple[str, ...]:
+        """Kinds that nothing names any more, which would otherwise be in every summary for ever."""
+        unused = self._described.keys() - set(self._wants.kinds()) - self._unknown.keys()
+        if unused:
+            unused -= {key.kind for key in self.held}
+        retired = tuple(sorted(kind for kind in unused if not is_frozen(kind, frozen)))
+        for kind in retired:
+            del self._described[kind]
+        return retired
 
     def _in_step_after_batch(self, frozen: frozenset[str]) -> bool:
         return all(is_frozen(kind, frozen) for kind in self._unknown) and all(

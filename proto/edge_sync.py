@@ -64,5 +64,6 @@ class EdgeSync:
         # A store that lacks something that this batch should have brought is not yet in step.
         unloaded = None if rejected else batch.unloaded
         return Commit(
-            Changes(batch.kinds, tuple(items), removals, unloaded), Ack(batch.number, tuple(rejected))
+            Changes(batch.kinds, tuple(items), removals, unloaded, batch.retired),
+            Ack(batch.number, tuple(rejected)),
         )

@@ -28,7 +28,7 @@ class Stamp(NamedTuple):
 
 
 class Item(NamedTuple):
-    """One version of one object. `body` is canonical JSON, which the edge stores verbatim."""
+    """One version of one object. `body` is canonical JSON, which the edge stores verbatim, or empty."""
 
     key: Key
     stamp: Stamp
@@ -86,10 +86,14 @@ def make_item(kind: str, obj: dict[str, Any]) -> Item:
         metadata["annotations"] = kept
     # The members of a list come without apiVersion and kind, and those of a watch with them.
     api_version, kind_name = split_kind(kind)
-    body = _canonical_encoder.encode(
-        obj | {"apiVersion": api_version, "kind": kind_name, "metadata": metadata}
-    )
-    stamp = Stamp(metadata["uid"], hashlib.sha256(body).digest(), metadata.get("resourceVersion", ""))
+    version = metadata.get("resourceVersion", "")
+    try:
+        body = _canonical_encoder.encode(
+            obj | {"apiVersion": api_version, "kind": kind_name, "metadata": metadata}
+        )
+    except RecursionError:
+        body = b""  # It still exists: left out, it would be deleted from the nodes.
+    stamp = Stamp(metadata["uid"], hashlib.sha256(body).digest(), version)
     return Item(Key(kind, metadata.get("namespace", ""), metadata["name"]), stamp, body)
 
 

@@ -130,13 +130,14 @@ class Delete(Part, frozen=True):
 
 
 class Batch(SyncMessage, frozen=True, tag=13):
-    """One transaction for the store. `unloaded` is as in `proto.changes.Changes`."""
+    """One transaction for the store. `unloaded` and `retired` are as in `proto.changes.Changes`."""
 
     number: int
     puts: tuple[Put, ...] = ()
     deletes: tuple[Delete, ...] = ()
     kinds: tuple[KindInfo, ...] = ()
     unloaded: frozenset[str] | None = None
+    retired: tuple[str, ...] = ()
 
 
 class Ack(SyncMessage, frozen=True, tag=14):

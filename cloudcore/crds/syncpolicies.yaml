@@ -52,6 +52,10 @@ spec:
                     matchLabels:
                       type: object
                       description: Labels that must all be there, with these values.
+                      maxProperties: 100
+                      x-kubernetes-validations:
+                        - rule: self.all(k, k.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                          message: every key must be a valid label key
                       additionalProperties:
                         type: string
                         pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$'
@@ -69,8 +73,8 @@ spec:
                           key:
                             type: string
                             description: The label to test.
-                            minLength: 1
                             maxLength: 317
+                            pattern: '^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'
                           operator:
                             type: string
                             description: How to test it.
@@ -81,6 +85,7 @@ spec:
                             items:
                               type: string
                               maxLength: 63
+                              pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$'
                 resources:
                   type: array
                   description: An object is sent if any entry selects it.
@@ -114,6 +119,10 @@ spec:
                           matchLabels:
                             type: object
                             description: Labels that must all be there, with these values.
+                            maxProperties: 100
+                            x-kubernetes-validations:
+                              - rule: self.all(k, k.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                                message: every key must be a valid label key
                             additionalProperties:
                               type: string
                               pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$'
@@ -131,8 +140,8 @@ spec:
                                 key:
                                   type: string
                                   description: The label to test.
-                                  minLength: 1
                                   maxLength: 317
+                                  pattern: '^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'
                                 operator:
                                   type: string
                                   description: How to test it.
@@ -143,6 +152,7 @@ spec:
                                   items:
                                     type: string
                                     maxLength: 63
+                                    pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$'
                 receipts:
                   type: boolean
                   description: >-

@@ -199,6 +199,13 @@ class Hub:
             return
         try:
             if peer.admitted and peer.sync:
+                health = self._fleet.devices[peer.name].health
+                peer.sync.store_failing = bool(health and health.store_error)
+                if peer.sync.is_stuck():
+                    self._close(
+                        peer, Reason.RESYNC, "deletes are waiting behind a batch that cannot be stored"
+                    )
+                    return
                 for message in peer.sync.step():
                     session.send(message)
                 if (learned := peer.sync.take_learned()) is not None:

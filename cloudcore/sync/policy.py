@@ -53,6 +53,9 @@ class Policy:
     problems: list[Problem] = field(default_factory=list)  # of the others, and of frozen kinds
     withheld: set[Key] = field(default_factory=set)  # Secrets that match, and never sync
 
+    def __str__(self) -> str:
+        return self.claim.owner
+
     @property
     def namespace(self) -> str:
         """Empty for a ClusterSyncPolicy."""

@@ -70,14 +70,16 @@ class Writer:
             for change in self._apply(changes):
                 size_bytes += change.size_bytes
                 made.append(change if size_bytes <= MAX_BYTES else change._replace(old=None, new=None))
+            retired = {kind for kind in changes.retired if kind in self.kinds and not self._holds(kind)}
+            db.executemany("DELETE FROM kinds WHERE kind = ?", [(kind,) for kind in retired])
             version = made[-1].version if made else self.state.version
-            state = State(self.state.id, version, _still_unloaded(self.state.unloaded, changes.unloaded))
+            state = State(self.state.id, version, self._unloaded_after(changes.unloaded))
             if state != self.state:
                 write_state(db, state)
             announce(made)
         self.state = state
-        if kinds:
-            self.kinds = self.kinds | kinds
+        if kinds or retired:
+            self.kinds = {kind: info for kind, info in (self.kinds | kinds).items() if kind not in retired}
         if made:
             self._skip = 0
         return Committed(state, self.kinds, made)
@@ -103,12 +105,21 @@ class Writer:
                 self._db.execute(_REMOVE, key)
                 yield Change(version, key, old, None)
 
+    def _holds(self, name: str) -> bool:
+        """Whether there is an object of this kind, or of any kind of this apiVersion."""
+        query = "SELECT 1 FROM objects WHERE kind = ?1 OR (kind > ?1 || '/' AND kind < ?1 || '0') LIMIT 1"
+        return self._db.execute(query, (name,)).fetchone() is not None
+
+    def _unloaded_after(self, now: frozenset[str] | None) -> frozenset[str] | None:
+        """A kind whose objects were once loaded stays served: they are old, but whole."""
+        before = self.state.unloaded
+        if before is None or now is None:
+            return now if before is None else before
+        return frozenset(
+            name
+            for name in before | now
+            if is_frozen(name, now) and (is_frozen(name, before) or not self._holds(name))
+        )
+
     def _read_inodes(self) -> tuple[int, int]:
         return self._path.stat().st_ino, database.beside(self._path, "-wal").stat().st_ino
-
-
-def _still_unloaded(before: frozenset[str] | None, now: frozenset[str] | None) -> frozenset[str] | None:
-    """A kind that was once loaded stays served: what the store holds of it is old, but whole."""
-    if before is None or now is None:
-        return now if before is None else before
-    return frozenset(name for name in before | now if is_frozen(name, before) and is_frozen(name, now))

@@ -43,6 +43,9 @@ class Disk:
         for key, uid in changes.removals:
             if key in self.items and self.items[key].stamp.uid == uid:
                 del self.items[key]
+        for kind in changes.retired:
+            if not self.stamps(kind):
+                del self.described[kind]
         self.synced |= changes.unloaded is not None
 
 

@@ -12,7 +12,8 @@ from edge_objects import CONFIG_MAP, SYNCED, WIDGETS, config_map, put, remove
 from edgecore.store import Expired, StoreCorrupt, StoreError, history, open_store, schema
 from edgecore.store.queries import START, Scope
 from kubetether.errors import UserError
-from proto.changes import Changes
+from proto.changes import Changes, Removal
+from proto.items import KindInfo
 
 A, B = config_map("a", "the-first-value"), config_map("b")
 
@@ -46,20 +47,33 @@ def test_everything_survives_a_restart_and_is_private(folder, caplog):
 async def test_a_commit_that_changes_nothing_writes_nothing(folder):
     with open_store(folder) as store:
         late = remove(config_map("a", uid="an-earlier-one"), config_map("absent")).removals
-        await store.commit(Changes((WIDGETS,), (A,), late, frozenset({"apps/v1"})))
+        await store.commit(Changes((WIDGETS,), (A,), late, frozenset({"v1"})))
         assert (folder / "store.db-wal").stat().st_size == 0
         await store.commit(remove(A))
         assert names(store) == ["b"]
 
 
-async def test_unloaded_kinds_only_shrink(tmp_path):
+async def test_a_kind_is_unloaded_only_if_no_objects_of_it_were_loaded(tmp_path):
     with open_store(tmp_path) as store:
         await store.commit(put(A))
         assert not store.state.is_loaded(CONFIG_MAP)
         await store.commit(Changes(unloaded=frozenset({"apps/v1", "v1/Secret", "v1/Pod"})))
         await store.commit(Changes(unloaded=frozenset({"apps/v1/Deployment", "v1", "batch/v1"})))
         await store.commit(put(B))
-        assert store.state.unloaded == {"apps/v1/Deployment", "v1/Secret", "v1/Pod"}
+        assert store.state.unloaded == {"apps/v1/Deployment", "v1/Secret", "v1/Pod", "batch/v1"}
+        await store.commit(Changes(unloaded=frozenset({CONFIG_MAP, "v1/Service"})))
+        assert store.state.unloaded == {"v1/Service"}
+
+
+async def test_a_kind_is_forgotten_only_once_it_is_empty(folder):
+    with open_store(folder) as store:
+        await store.commit(Changes((KindInfo(CONFIG_MAP, "configmaps", True),)))
+        await store.commit(Changes(retired=(CONFIG_MAP,)))
+        held = tuple(Removal(key, stamp.uid) for key, stamp in store.stamps(CONFIG_MAP))
+        assert held and CONFIG_MAP in {info.kind for info in store.kinds()}
+        await store.commit(Changes(removals=held, retired=(CONFIG_MAP,)))
+    with open_store(folder) as store:
+        assert CONFIG_MAP not in {info.kind for info in store.kinds()}
 
 
 async def test_a_cancelled_commit_still_reaches_readers(folder):

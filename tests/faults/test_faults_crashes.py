@@ -111,6 +111,9 @@ def test_each_process_is_killed_in_mid_burst_and_all_start_in_reverse(private_si
         process.kill()
     site.api.delete("ConfigMap", "burst-0")
     site.api.create(config_map("newcomer", {}))
+    # Unlike the administrator, a user with a role is forbidden everything while the API server starts.
+    site.cluster.grant("cloudcore", [{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}])
+    site.cloud.command = [*site.cloud.command, f"--kubeconfig={site.cluster.kubeconfig_for('cloudcore')}"]
     apiserver.kill()
     edge.start()
     site.cloud.start(wait=False)

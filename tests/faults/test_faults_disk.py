@@ -81,6 +81,21 @@ def test_a_full_disk_is_reported_acks_nothing_and_heals(site):
     assert_no_crash(site)
 
 
+def test_a_delete_gets_past_an_object_that_does_not_fit(site):
+    edge = stocked_edge(site)
+    resource.prlimit(edge.pid, resource.RLIMIT_FSIZE, (600_000, resource.RLIM_INFINITY))
+    site.api.create(config_map("large", {"text": secrets.token_hex(450_000)}))
+    edge.wait_for_log("nothing is acked")
+    site.api.delete("ConfigMap", "stock-0")
+    until(lambda: "stock-0" not in served(edge), "the delete to arrive")
+    site.api.delete("ConfigMap", "large")
+    wait_in_step(site, edge)
+    until(
+        lambda: condition(site.api.get("Node", "till"), "StoreFailing").get("status") != "True",
+        "a sound store",
+    )
+
+
 def test_a_second_edgecore_on_one_folder_is_refused(site):
     edge = stocked_edge(site)
     kubeconfig = edge.kubeconfig.read_text()

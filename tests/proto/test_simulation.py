@@ -6,7 +6,7 @@ from lab.simulation.parts import Disk, Violation
 from lab.simulation.world import KINDS, World
 from proto import cloud_sync
 from proto.frames import NO_SESSION, Frame, FrameType
-from proto.items import Key
+from proto.items import Key, make_item
 
 
 def key(name, kind=KINDS[0]):
@@ -162,3 +162,26 @@ def test_a_delta_whose_base_has_rotted_is_sent_again_whole():
     world.write(key(0))
     world.converge(5)
     assert world.cloud.sessions_opened == 1
+
+
+def test_an_object_too_deep_to_encode_is_refused_and_never_deleted():
+    world = world_in_step(1)
+    old, deep = world.objects[key(0)], []
+    for _ in range(20_000):
+        deep = [deep]
+    world.restore(
+        make_item(KINDS[0], {"metadata": {"namespace": "shop", "name": "0", "uid": "u"}, "data": deep})
+    )
+    world.restart_cloud()
+    world.run(10)
+    assert "nested" in world.cloud.sync.refused[key(0)]
+    assert world.edge.disk.items == {key(0): old}
+
+
+def test_a_kind_that_nothing_names_is_forgotten_in_the_next_session():
+    world = world_in_step(1)
+    world.delete(key(0))
+    world.converge(5)
+    world.restart_cloud()
+    world.run(10)
+    assert world.edge.disk.described == {}

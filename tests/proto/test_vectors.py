@@ -63,8 +63,15 @@ def test_the_canonical_form_its_digest_and_its_place():
         (Summary("s", (KindSummary("k", b"d", 7),)), b"\x93\x0a\xa1s\x91\x93\xa1k\xc4\x01d\x07"),
         (Inspect("k", ("f",)), b"\x93\x0b\xa1k\x91\xa1f"),
         (
-            Batch(1, (Put("k", "s", "n", b"h", b"d", b"b"),), (Delete("k", "s", "n", "u"),), (), frozenset()),
-            b"\x96\x0d\x01\x91\x96\xa1k\xa1s\xa1n\xc4\x01h\xc4\x01d\xc4\x01b\x91\x94\xa1k\xa1s\xa1n\xa1u\x90\x90",
+            Batch(
+                1,
+                (Put("k", "s", "n", b"h", b"d", b"b"),),
+                (Delete("k", "s", "n", "u"),),
+                (),
+                frozenset(),
+                ("r",),
+            ),
+            b"\x97\x0d\x01\x91\x96\xa1k\xa1s\xa1n\xc4\x01h\xc4\x01d\xc4\x01b\x91\x94\xa1k\xa1s\xa1n\xa1u\x90\x90\x91\xa1r",
         ),
         (Ack(1, (2,)), b"\x93\x0e\x01\x91\x02"),
     ],

@@ -1,3 +1,4 @@
+import pytest
 from sync_checks import (
     RECEIPT,
     assert_no_warning,
@@ -50,10 +51,15 @@ def test_relabelling_nodes_and_objects_adds_and_removes_what_it_should(site):
     wait_holds(north, set())
     wait_records(site, {record_name("south", prices), record_name("south", tls)})
 
-    # A selector that the schema lets through, but that is no label, takes nothing away.
-    mistyped = {"nodeSelector": {"matchLabels": {"re gion": "north"}}}
-    site.api.patch("SyncPolicy", "tills", {"spec": mistyped})
-    assert "re gion" in wait_status(site, "tills", reason="InvalidSpec", observedGeneration=2)["message"]
+    # A mistyped selector is never stored: after a restart it would select nothing.
+    for mistyped in (
+        {"matchLabels": {"re gion": "north"}},
+        {"matchExpressions": [{"key": "re gion", "operator": "Exists"}]},
+        {"matchExpressions": [{"key": "region", "operator": "In", "values": ["north "]}]},
+    ):
+        for spec in ({"nodeSelector": mistyped}, {"resources": [rule("ConfigMap", selector=mistyped)]}):
+            with pytest.raises(OSError, match="422"):
+                site.api.patch("SyncPolicy", "tills", {"spec": spec})
     assert south.api.names("ConfigMap") == {"prices"}
 
     site.api.delete("SyncPolicy", "tills")
