@@ -5,6 +5,7 @@ adds --config and --log-level, and turns whatever a person can mend into one lin
 """
 
 import asyncio
+import gc
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Iterator
@@ -77,6 +78,9 @@ def run_app(app: typer.Typer, explain: Explain = lambda error: None) -> None:
 
 def serve(main: Coroutine[Any, Any, object]) -> None:
     """Run a daemon until it ends, or until SIGTERM or SIGINT asks it to."""
+    # A burst allocates many short-lived objects, and collections would walk all that was imported.
+    gc.freeze()
+    gc.set_threshold(20_000)
     try:
         with asyncio.Runner(loop_factory=_new_loop) as runner:
             runner.run(_until_signalled(main))
@@ -165,7 +169,9 @@ def _shared_flags(commands: list[Any]) -> list[Any]:
                 continue
             if isinstance(value, list) and not flag.multiple:
                 raise UserError(f"{path}: {name!r} holds a list", "give it one value")
-            context.default_map[str(flag.name)] = [value] if flag.multiple and isinstance(value, str) else value
+            context.default_map[str(flag.name)] = (
+                [value] if flag.multiple and isinstance(value, str) else value
+            )
 
     def start_logging(level: LogLevel) -> None:
         setup_logging(level)

@@ -4,7 +4,6 @@ TLS ends a session at the first altered record, and anyone on the broker can alt
 is open its frames are sealed with a MAC, and forgeries are dropped before TLS sees them.
 """
 
-import hashlib
 import hmac
 import struct
 from enum import IntEnum
@@ -82,11 +81,11 @@ def parse(data: bytes) -> Frame:
 
 
 class Seal:
-    """Keyed BLAKE2b over a whole frame. Each direction has its own, so no frame can be reflected."""
+    """HMAC-SHA256 over a whole frame. Each direction has its own, so no frame can be reflected."""
 
     def __init__(self, session: bytes, key: bytes, direction: bytes) -> None:
         self._session = session
-        self._keyed = hashlib.blake2b(key=key, person=direction, digest_size=_MAC_BYTES)
+        self._keyed = hmac.new(key, direction, "sha256")
 
     def close(self, segment: Segment) -> bytes:
         kind = FrameType.SEALED_URGENT if segment.urgent else FrameType.SEALED
@@ -113,4 +112,4 @@ class Seal:
     def _mac(self, data: bytes) -> bytes:
         mac = self._keyed.copy()
         mac.update(data)
-        return mac.digest()
+        return mac.digest()[:_MAC_BYTES]

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from functools import lru_cache
 
 SHARDS = 32
 
@@ -32,5 +33,6 @@ def node_id(name: str) -> str:
     return f"{name[:8].replace('.', '-')}--{digest[:22]}"
 
 
+@lru_cache(maxsize=1 << 14)  # asked for every frame
 def shard_of(node_id: str) -> int:
     return hashlib.sha256(node_id.encode()).digest()[0] % SHARDS

@@ -15,6 +15,8 @@ _BASE_PREFIX_BYTES = 8  # enough to name the base, since the full hash checks th
 _MAX_WINDOW_BYTES = 4 * MAX_OBJECT_BYTES
 _ENTRY_OVERHEAD_BYTES = 400
 
+_decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES)
+
 V = TypeVar("V")
 
 
@@ -36,16 +38,16 @@ def _compress(body: bytes, base: bytes | None) -> bytes:
 
 def unpack(put: Put, held: bytes | None) -> Item:
     """Raises ValueError unless the result is exactly what the cloud hashed."""
-    dictionary = None
+    decompressor = _decompressor
     if put.base:
         if held is None or not hashlib.sha256(held).digest().startswith(put.base):
             raise ValueError("the delta's base is not held")
-        dictionary = _dictionary(held)
+        decompressor = zstandard.ZstdDecompressor(_dictionary(held), _MAX_WINDOW_BYTES)
     try:
         # The decompressor allocates the declared size, and refuses a frame that exceeds it.
         if not 0 <= zstandard.frame_content_size(put.data) <= MAX_OBJECT_BYTES:
             raise ValueError(f"the body declares no size, or more than {MAX_OBJECT_BYTES // MIB} MiB")
-        body = zstandard.ZstdDecompressor(dictionary, _MAX_WINDOW_BYTES).decompress(put.data)
+        body = decompressor.decompress(put.data)
     except zstandard.ZstdError as error:
         raise ValueError(str(error)) from error
     item = read_item(Key(put.kind, put.namespace, put.name), body)
@@ -88,10 +90,21 @@ class Packer:
             self._bases.add(item.stamp.hash, item.body, len(item.body))
 
     def pack(self, item: Item, held_hash: bytes) -> Put:
-        base = self._bases.get(held_hash)
-        prefix = b"" if base is None else held_hash[:_BASE_PREFIX_BYTES]
-        put = self._puts.get(item.stamp.hash + prefix)
+        put = self._puts.get(item.stamp.hash + held_hash)
         if put is None:
-            put = Put(*item.key, item.stamp.hash, _compress(item.body, base), prefix)
-            self._puts.add(item.stamp.hash + prefix, put, len(put.data))
+            put = self._smallest(item, held_hash)
+            self._puts.add(item.stamp.hash + held_hash, put, len(put.data))
         return put
+
+    def _smallest(self, item: Item, held_hash: bytes) -> Put:
+        if not held_hash:
+            return Put(*item.key, item.stamp.hash, _compress(item.body, None))
+        base = self._bases.get(held_hash)
+        if base is None:
+            return self.pack(item, b"")
+        delta = Put(*item.key, item.stamp.hash, _compress(item.body, base), held_hash[:_BASE_PREFIX_BYTES])
+        if len(delta.data) < len(item.body) // 2:
+            return delta
+        # A delta that saves next to nothing is not worth reading and hashing its base on every node.
+        whole = self.pack(item, b"")
+        return delta if len(delta.data) < 0.9 * len(whole.data) else whole

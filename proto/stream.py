@@ -19,7 +19,8 @@ _MAX_PIECES = 32  # in flight: the width of `Segment.held`
 _MIN_WINDOW_BYTES = 16 * KIB
 _FIRST_WINDOW_BYTES = 64 * KIB
 _MAX_WINDOW_BYTES = 1024 * KIB
-_QUEUE_TARGET_SECONDS = 1.0
+_PROMPT_SECONDS = 1.5
+_LATE_SECONDS = 4.0
 _LAZY_ACK_SECONDS = 0.5  # long enough for the answer to a message to carry its ack
 _FIRST_PROBE_SECONDS = 1.0
 _MAX_PROBE_SECONDS = 3.0
@@ -50,7 +51,6 @@ class Stream:
         self._in_flight_bytes = 0
         self._window_bytes = _FIRST_WINDOW_BYTES
         self._shrunk_at_number = 0
-        self._best_round_trip_seconds = NEVER
         self._probe_number = 0  # of the last probe, until it is answered
         self._probe_at = NEVER
         self._probes = 0
@@ -110,11 +110,10 @@ class Stream:
                 break
             self._in_flight[self._next_index] = _Sent(piece)
             self._in_flight_bytes += len(piece)
-            crowded = (
-                len(self._in_flight) > _MAX_PIECES // 2 or self._in_flight_bytes > self._window_bytes // 2
-            )
-            out.append(self._carry(self._next_index, more or crowded, now))
             self._next_index += 1
+            # One prompt ack for each burst that strains the window is enough to pace and to measure by.
+            urgent = not self._has_room() if more else self._in_flight_bytes > self._window_bytes // 4
+            out.append(self._carry(self._next_index - 1, urgent, now))
         if now >= self._probe_at:
             out.append(self._segment(True, now))
             self._probe_number = self._number
@@ -177,13 +176,11 @@ class Stream:
         self._answered = segment.seen
 
     def _measure(self, sent: _Sent, seconds: float) -> None:
-        self._best_round_trip_seconds = min(self._best_round_trip_seconds, seconds)
         self.round_trip_seconds += (min(seconds, 10.0) - self.round_trip_seconds) / 4
-        queued_seconds = seconds - self._best_round_trip_seconds
-        if queued_seconds > 2 * _QUEUE_TARGET_SECONDS:
+        if seconds > _LATE_SECONDS:
             self._shrink(sent)
-        elif queued_seconds < _QUEUE_TARGET_SECONDS and seconds < 2 * _QUEUE_TARGET_SECONDS:
-            self._window_bytes = min(self._window_bytes + len(sent.piece), _MAX_WINDOW_BYTES)
+        elif seconds < _PROMPT_SECONDS:
+            self._window_bytes = min(self._window_bytes * 2, _MAX_WINDOW_BYTES)
 
     def _shrink(self, sent: _Sent) -> None:
         if sent.number > self._shrunk_at_number:  # once for each round trip

@@ -164,6 +164,7 @@ def test_a_survey_finds_exactly_what_the_edge_holds(shared, only_cloud, only_edg
 @quick
 @given(st.text(), st.text(), st.text())
 def test_a_delta_gives_the_new_body_from_its_own_base_only(kept, before, after):
+    kept += random.Random(1).randbytes(500).hex()
     old, new, packer = item(kept + before), item(kept + after + "!"), Packer()
     packer.retire(old)
     put = packer.pack(new, old.stamp.hash)
