@@ -1,0 +1,38 @@
+"""What pre-pull needs of whatever keeps images."""
+
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from proto.prepull import RegistryLogin
+from proto.references import Reference
+
+
+class ImageError(Exception):
+    """Its text is the cause, in one line for a job's status. It never holds a credential."""
+
+
+class HeldImage(NamedTuple):
+    name: str  # normalised
+    digest: str
+    size_bytes: int
+
+
+class Backend(Protocol):
+    """Every method raises ImageError when it fails, and stops its work when it is cancelled."""
+
+    async def name(self) -> str:
+        """For people, such as `containerd 1.6.20` or `the embedded store`."""
+
+    async def folder(self) -> Path:
+        """An existing path on the file system where the images go."""
+
+    async def has(self, reference: Reference) -> bool: ...
+
+    async def pull(self, reference: Reference, login: RegistryLogin | None) -> None: ...
+
+    async def pin(self, reference: Reference) -> None:
+        """Keep the image from the kubelet's garbage collection, where that can be done. Never raises."""
+
+    async def images(self) -> list[HeldImage]: ...
+
+    async def remove(self, reference: Reference) -> None: ...

@@ -1,0 +1,38 @@
+"""Work travels as items of private kinds, so that outages, restarts and repeats are solved once.
+
+An item's name is its identity: the same name is the same piece of work, and new work has a new name. A node
+works while it holds the item, and keeps its latest report about it for just as long.
+"""
+
+from typing import Generic, TypeVar
+
+import msgspec
+
+from proto.items import Item, KindInfo, make_item, split_kind
+
+WORK_API_VERSION = "work.kubetether.io/v1"
+
+T = TypeVar("T")
+
+
+class _Work(msgspec.Struct, Generic[T]):
+    spec: T
+
+
+def is_work(kind: str) -> bool:
+    """Work can hold credentials, so a device shows it to nobody."""
+    return kind.startswith(f"{WORK_API_VERSION}/")
+
+
+def work_info(kind: str) -> KindInfo:
+    return KindInfo(kind, split_kind(kind)[1].lower(), namespaced=False)
+
+
+def make_work(kind: str, name: str, spec: msgspec.Struct) -> Item:
+    return make_item(kind, {"metadata": {"name": name, "uid": name}, "spec": msgspec.to_builtins(spec)})
+
+
+def read_work(body: bytes, spec_type: type[T]) -> T:
+    """Raises ValueError."""
+    work: _Work[T] = msgspec.json.decode(body, type=_Work[spec_type])  # type: ignore[valid-type]
+    return work.spec
