@@ -42,6 +42,8 @@ PROGRAMS = {
     "kube-apiserver": Program("servers", "kubernetes-server", "1.34.3"),
     "kubectl": Program("servers", "kubernetes-client", "1.34.3", ("version", "--client")),
     "mosquitto": Program("servers", "mosquitto", "2.0.20", ("-h",)),
+    "crane": Program("images", "crane", "0.21.6", ("version",)),
+    "skopeo": Program("images", "skopeo", "1.22.0"),
 }
 
 
