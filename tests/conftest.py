@@ -18,6 +18,15 @@ from lab.site import Installation, Site
 
 LOG_LINES_SHOWN = 60
 SERVER_LOG_LINES_SHOWN = 8
+SWEPT_KINDS = (
+    "ImagePrePullJob",
+    "SyncPolicy",
+    "ClusterSyncPolicy",
+    "ObjectSync",
+    "ClusterObjectSync",
+    "Node",
+    "Event",
+)
 
 
 @contextmanager
@@ -72,7 +81,7 @@ def make_site(installation, namespace, tmp_path):
     """`with make_site(kubeconfig=..., cloudcore_flags=...) as site`, where a test must prepare first."""
 
     def sweep():
-        for kind in ("SyncPolicy", "ClusterSyncPolicy", "ObjectSync", "ClusterObjectSync", "Node", "Event"):
+        for kind in SWEPT_KINDS:
             installation.cluster.api.delete_all(kind)
 
     sweep()

@@ -1,0 +1,259 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: imageprepulljobs.operations.kubeedge.io
+  labels:
+    app.kubernetes.io/part-of: kubetether
+spec:
+  group: operations.kubeedge.io
+  scope: Cluster
+  names:
+    kind: ImagePrePullJob
+    listKind: ImagePrePullJobList
+    plural: imageprepulljobs
+    singular: imageprepulljob
+    categories: [kubetether]
+  # The versions share one schema, so the API server converts between them without a webhook or a loss.
+  # Defaults are the controller's, so a job means the same under KubeEdge's CRD.
+  versions:
+    - name: v1alpha2
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns: &columns
+        - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Done, type: string, jsonPath: .status.done}
+        - {name: Failed, type: integer, jsonPath: .status.failed}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Reason, type: string, jsonPath: .status.reason, priority: 1}
+      schema: &schema
+        openAPIV3Schema:
+          type: object
+          description: Pulls images on edge nodes before they are needed, and tells what became of each.
+          required: [spec]
+          properties:
+            apiVersion:
+              type: string
+            kind:
+              type: string
+            metadata:
+              type: object
+            spec:
+              type: object
+              description: What to pull where. An edit has no effect once the job has started.
+              required: [imagePrePullTemplate]
+              properties:
+                imagePrePullTemplate:
+                  type: object
+                  description: The images, the nodes and the pace.
+                  required: [images]
+                  x-kubernetes-validations:
+                    - rule: (has(self.nodeNames) && size(self.nodeNames) > 0) != has(self.labelSelector)
+                      message: give exactly one of nodeNames and labelSelector
+                  properties:
+                    images:
+                      type: array
+                      description: Pulled in this order. One that fails does not stop the rest.
+                      minItems: 1
+                      maxItems: 100
+                      items:
+                        type: string
+                        minLength: 1
+                        maxLength: 512
+                    nodeNames:
+                      type: array
+                      description: The nodes, by name. Give this or labelSelector.
+                      items:
+                        type: string
+                        minLength: 1
+                        maxLength: 253
+                    labelSelector:
+                      type: object
+                      description: The edge nodes, by label. An empty selector means all. Give this or nodeNames.
+                      x-kubernetes-map-type: atomic
+                      properties:
+                        matchLabels:
+                          type: object
+                          description: Labels that must all be there, with these values.
+                          maxProperties: 100
+                          x-kubernetes-validations:
+                            - rule: self.all(k, k.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                              message: every key must be a valid label key
+                          additionalProperties:
+                            type: string
+                            pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$'
+                        matchExpressions:
+                          type: array
+                          description: Tests that must all hold.
+                          maxItems: 100
+                          items:
+                            type: object
+                            required: [key, operator]
+                            x-kubernetes-validations:
+                              - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                                message: In and NotIn need values, and Exists and DoesNotExist take none
+                            properties:
+                              key:
+                                type: string
+                                description: The label to test.
+                                maxLength: 317
+                                pattern: '^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'
+                              operator:
+                                type: string
+                                description: How to test it.
+                                enum: [In, NotIn, Exists, DoesNotExist]
+                              values:
+                                type: array
+                                description: The values for In and NotIn.
+                                items:
+                                  type: string
+                                  maxLength: 63
+                                  pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$'
+                    checkItems:
+                      type: array
+                      description: >-
+                        What must have room on a node before it pulls. Left out, it means disk. An empty list
+                        checks nothing.
+                      items:
+                        type: string
+                        enum: [cpu, mem, disk]
+                    concurrency:
+                      type: integer
+                      format: int32
+                      description: How many nodes work at once. Left out or 0, it means 1.
+                      minimum: 0
+                    failureTolerate:
+                      type: string
+                      description: >-
+                        The share of the nodes that may fail without failing the job, as a decimal in a string.
+                        Left out or empty, it means "0.1".
+                      maxLength: 64
+                      pattern: '^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?)?$'
+                    timeoutSeconds:
+                      type: integer
+                      format: int32
+                      description: >-
+                        How long each node has from when it is given the work, and how long an offline node is
+                        waited for. Left out or 0, it means 300.
+                      minimum: 0
+                    retryTimes:
+                      type: integer
+                      format: int32
+                      description: How many more times a node tries an image that failed.
+                      minimum: 0
+                    imageSecrets:
+                      type: string
+                      description: Pull Secrets as namespace/name, with commas between them.
+            status:
+              type: object
+              description: >-
+                How far the job has got, told twice. Readers of v1alpha2 look at phase and nodeStatus, and readers
+                of v1alpha1 at state and status.
+              properties:
+                phase:
+                  type: string
+                  description: Init, InProgress, Completed or Failure.
+                reason:
+                  type: string
+                  description: Why the job failed or waits, and what was left out of a status that grew too large.
+                done:
+                  type: string
+                  description: How many of the nodes have ended, well or badly, such as 3/10.
+                failed:
+                  type: integer
+                  description: How many nodes have failed.
+                nodeStatus:
+                  type: array
+                  description: Each node, in the shape of v1alpha2.
+                  items:
+                    type: object
+                    properties:
+                      nodeName: &nodeName
+                        type: string
+                        description: The node.
+                      phase:
+                        type: string
+                        description: Pending, InProgress, Successful, Failure or Unknown.
+                      reason: &nodeReason
+                        type: string
+                        description: Why the node failed or waits.
+                      actionFlow:
+                        type: array
+                        description: The stages that the node has ended.
+                        items:
+                          type: object
+                          properties:
+                            action:
+                              type: string
+                              description: Check or Pull.
+                            status:
+                              type: string
+                              description: True if the stage went well, else False.
+                            reason:
+                              type: string
+                              description: Why it failed.
+                            time:
+                              type: string
+                              description: When it ended, in RFC 3339.
+                      imageStatus:
+                        type: array
+                        description: The images that the node has tried.
+                        items:
+                          type: object
+                          properties:
+                            image: &image
+                              type: string
+                              description: The image, as the spec spells it.
+                            status:
+                              type: string
+                              description: True if the node has the image, else False.
+                            reason: &imageReason
+                              type: string
+                              description: Which back end has the image, or why it failed.
+                state: &state
+                  type: string
+                  description: Init, Checking, Pulling, Successful or Failed.
+                event: &event
+                  type: string
+                  description: What led to the state. Init, Check, Pull or TimeOut.
+                action: &action
+                  type: string
+                  description: How that event went. Success or Failure.
+                time: &time
+                  type: string
+                  description: When the state was reached, in RFC 3339.
+                status:
+                  type: array
+                  description: Each node, in the shape of v1alpha1.
+                  items:
+                    type: object
+                    properties:
+                      nodeStatus:
+                        type: object
+                        description: Where the node stands.
+                        properties:
+                          nodeName: *nodeName
+                          state: *state
+                          event: *event
+                          action: *action
+                          reason: *nodeReason
+                          time: *time
+                      imageStatus:
+                        type: array
+                        description: The images that the node has tried.
+                        items:
+                          type: object
+                          properties:
+                            image: *image
+                            state:
+                              type: string
+                              description: Successful or Failed.
+                            reason: *imageReason
+    - name: v1alpha1
+      served: true
+      storage: false
+      subresources:
+        status: {}
+      additionalPrinterColumns: *columns
+      schema: *schema
