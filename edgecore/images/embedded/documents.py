@@ -1,0 +1,113 @@
+"""Manifests and indexes, in Docker's and OCI's forms, and the choice of a platform.
+
+A digest becomes a file name and part of a URL, so its type lets nothing else be decoded.
+"""
+
+import hashlib
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import msgspec
+
+from edgecore.images.backend import ImageError
+
+OCI_INDEX = "application/vnd.oci.image.index.v1+json"
+OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+MEDIA_TYPES = (
+    OCI_INDEX,
+    OCI_MANIFEST,
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+MAX_DOCUMENT_BYTES = 4 << 20
+DIGEST_PATTERN = r"\A(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})\Z"
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "i686": "386", "loongarch64": "loong64"}
+_IMPLIED_VARIANTS = {"amd64": "v1", "arm64": "v8", "arm": "v7"}
+
+
+class _Json(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    pass
+
+
+class Platform(_Json, frozen=True):
+    os: str = ""
+    architecture: str = ""
+    variant: str = ""
+
+    def __str__(self) -> str:
+        variant = self.variant or _IMPLIED_VARIANTS.get(self.architecture)
+        return "/".join(filter(None, (self.os, self.architecture, variant)))
+
+
+class Descriptor(_Json, frozen=True):
+    digest: Annotated[str, msgspec.Meta(pattern=DIGEST_PATTERN)]
+    size: Annotated[int, msgspec.Meta(ge=0, le=1 << 50)]
+    media_type: str = ""
+    platform: Platform | None = None
+    annotations: dict[str, str] | None = None
+
+
+Descriptors = Annotated[tuple[Descriptor, ...], msgspec.Meta(max_length=10_000)]
+
+
+class Document(_Json, frozen=True):
+    """A manifest if it has a config, else an index."""
+
+    schema_version: int
+    media_type: str = ""
+    config: Descriptor | None = None
+    layers: Descriptors | None = None
+    manifests: Descriptors | None = None
+
+    @property
+    def blobs(self) -> list[Descriptor]:
+        return [self.config, *(self.layers or ())] if self.config else []
+
+
+def read_document(body: bytes) -> Document:
+    try:
+        document = msgspec.json.decode(body, type=Document)
+    except (ValueError, RecursionError) as error:
+        raise ImageError(f"the manifest cannot be read: {printable(str(error))}") from None
+    if document.schema_version != 2:
+        raise ImageError("the manifest is not of schema 2; push the image again with a current tool")
+    if (document.config is None) == (document.manifests is None):
+        raise ImageError("the manifest describes neither one image nor a list of images")
+    return document
+
+
+def digest_of(body: bytes, like: str = "sha256:") -> str:
+    algorithm = like.partition(":")[0]
+    return f"{algorithm}:{hashlib.new(algorithm, body).hexdigest()}"
+
+
+def runnable_platforms(machine: str, bits: int) -> list[str]:
+    """Best first. `bits` is the programs' word size, since small boards often run 32 on a kernel of 64."""
+    if bits == 32:
+        machine = {"aarch64": "armv8l", "x86_64": "i686"}.get(machine, machine)
+    if arm := re.match(r"armv(\d)", machine):
+        return [f"linux/arm/v{version}" for version in range(int(arm[1]), 4, -1)]
+    return [str(Platform("linux", _ARCHITECTURES.get(machine, machine)))]
+
+
+def native_platforms() -> list[str]:
+    return runnable_platforms(platform.machine(), sys.maxsize.bit_length() + 1)
+
+
+def choose_manifest(index: Document, platforms: Sequence[str]) -> Descriptor:
+    """An entry that names no platform runs anywhere."""
+    offered = {str(entry.platform or ""): entry for entry in reversed(index.manifests or ())}
+    for name in (*platforms, ""):
+        if name in offered:
+            return offered[name]
+    others = ", ".join(sorted(offered.keys() - {"unknown/unknown"})) or "none"
+    raise ImageError(f"the image is not built for {platforms[0]}; its platforms are {printable(others)}")
+
+
+def printable(text: str) -> str:
+    """What a server wrote, made fit for one line of a status or a log."""
+    return "".join(letter if letter.isprintable() else " " for letter in text[:200])

@@ -1,0 +1,178 @@
+"""Fetches one blob, a chunk at a time, continuing from whatever an earlier try left on disk.
+
+The unfinished file is its own record: its length is where to continue, and its lock makes a second pull of the
+same blob wait for the first. It becomes a blob only once its digest is right.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+import re
+import time
+from collections.abc import AsyncIterator
+from typing import BinaryIO
+
+from edgecore.images.backend import ImageError
+from edgecore.images.embedded.documents import Descriptor
+from edgecore.images.embedded.layout import Layout, try_lock
+from edgecore.images.embedded.repository import Repository
+from edgecore.images.embedded.threads import on_thread
+from edgecore.images.embedded.transport import LinkError, read_some
+from kubetether.files import sync_folder
+
+# Before each further try that follows one which gained nothing.
+RETRY_PAUSES_SECONDS = (0.2, 1.0, 3.0)
+
+_CHUNK_BYTES = 1 << 18
+# Bounds both what a power cut loses and how long one fsync takes.
+_SYNC_BYTES = 8 << 20
+_LOCK_POLL_SECONDS = 0.1
+_BURST_SECONDS = 0.1
+
+
+class Pace:
+    """A rate that all its users share. Reading slowly is enough: TCP then slows the sender."""
+
+    def __init__(self, bytes_per_second: int | None) -> None:
+        self._bytes_per_second = bytes_per_second
+        self._paid_until = 0.0
+        self.chunk_bytes = min(_CHUNK_BYTES, bytes_per_second // 10 + 1) if bytes_per_second else _CHUNK_BYTES
+
+    async def spend(self, size_bytes: int) -> None:
+        if self._bytes_per_second:
+            now = time.monotonic()
+            self._paid_until = (
+                max(self._paid_until, now - _BURST_SECONDS) + size_bytes / self._bytes_per_second
+            )
+            await asyncio.sleep(self._paid_until - now)
+
+
+class _Unfinished:
+    """A locked file, and the hash of its first `size_bytes`. Its methods block."""
+
+    def __init__(self, file: BinaryIO, digest: str) -> None:
+        self.file = file
+        self.size_bytes = 0
+        self._hash = hashlib.new(digest.partition(":")[0])
+
+    @property
+    def digest(self) -> str:
+        return f"{self._hash.name}:{self._hash.hexdigest()}"
+
+    def catch_up(self) -> bool:
+        """Hashes a little more of what is already there, if there is more."""
+        chunk = os.pread(self.file.fileno(), _CHUNK_BYTES, self.size_bytes)
+        self._count(chunk)
+        return bool(chunk)
+
+    def append(self, chunk: bytes) -> None:
+        self.file.write(chunk)
+        self.file.flush()
+        self._count(chunk)
+        if self.size_bytes % _SYNC_BYTES < len(chunk):
+            os.fsync(self.file.fileno())
+
+    def empty(self) -> None:
+        self.file.truncate(0)
+        self.size_bytes = 0
+        self._hash = hashlib.new(self._hash.name)
+
+    def _count(self, chunk: bytes) -> None:
+        self._hash.update(chunk)
+        self.size_bytes += len(chunk)
+
+
+async def download(repository: Repository, blob: Descriptor, layout: Layout, pace: Pace) -> None:
+    async with _turn(blob, layout) as file:
+        if file is None:
+            return
+        unfinished = _Unfinished(file, blob.digest)
+        while await on_thread(unfinished.catch_up):
+            pass
+        # After a power cut, what was left may be wrong through no fault of the registry.
+        for _ in range(2 if unfinished.size_bytes else 1):
+            await _fill(repository, blob, unfinished, pace)
+            if (unfinished.digest, unfinished.size_bytes) == (blob.digest, blob.size):
+                await on_thread(_publish, file, blob, layout)
+                return
+            await on_thread(unfinished.empty)
+        raise ImageError(f"what the registry sent for {blob.digest} does not match that digest and its size")
+
+
+@contextlib.asynccontextmanager
+async def _turn(blob: Descriptor, layout: Layout) -> AsyncIterator[BinaryIO | None]:
+    """The unfinished file once no other pull has it, or None if the blob is here by then."""
+    path = layout.incoming_path(blob.digest)
+    while not await on_thread(layout.holds, blob):
+        with contextlib.ExitStack() as opened:
+            file = await on_thread(lambda: opened.enter_context(path.open("a+b")))
+            if await on_thread(_take, file, blob, layout):
+                yield file
+                return
+        await asyncio.sleep(_LOCK_POLL_SECONDS)
+    yield None
+
+
+def _take(file: BinaryIO, blob: Descriptor, layout: Layout) -> bool:
+    path = layout.incoming_path(blob.digest)
+    # The last holder may have published this very file since it was opened.
+    try:
+        if not try_lock(file) or not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            return False
+    except FileNotFoundError:
+        return False
+    if layout.holds(blob):
+        path.unlink()
+        return False
+    return True
+
+
+def _publish(file: BinaryIO, blob: Descriptor, layout: Layout) -> None:
+    os.fsync(file.fileno())
+    path = layout.incoming_path(blob.digest).replace(layout.blob_path(blob.digest))
+    sync_folder(path.parent)
+
+
+async def _fill(repository: Repository, blob: Descriptor, unfinished: _Unfinished, pace: Pace) -> None:
+    pauses = iter(RETRY_PAUSES_SECONDS)
+    while unfinished.size_bytes < blob.size:
+        before_bytes = unfinished.size_bytes
+        try:
+            await _fetch_rest(repository, blob, unfinished, pace)
+        except LinkError:
+            if unfinished.size_bytes > before_bytes:
+                pauses = iter(RETRY_PAUSES_SECONDS)
+            if (pause_seconds := next(pauses, None)) is None:
+                raise
+            await asyncio.sleep(pause_seconds)
+
+
+async def _fetch_rest(
+    repository: Repository, blob: Descriptor, unfinished: _Unfinished, pace: Pace, *, ranged: bool = True
+) -> None:
+    # With its end given, because some registries refuse an open range.
+    span = f"bytes={unfinished.size_bytes}-{blob.size - 1}"
+    headers = {"Range": span} if ranged and unfinished.size_bytes else {}
+    async with repository.get(f"blobs/{blob.digest}", headers) as response:
+        if response.status in (200, 206):
+            # A server that ignores the range starts earlier, and what is here already is passed over.
+            start = re.match(r"bytes (\d{1,18})-", response.headers.get("Content-Range", ""))
+            position = int(start[1]) if start and response.status == 206 else 0
+            if position > unfinished.size_bytes:
+                raise ImageError(f"the registry sent another part of {blob.digest} than was asked for")
+            while chunk := await read_some(response, pace.chunk_bytes):
+                if position + len(chunk) > blob.size:
+                    raise ImageError(
+                        f"the registry sent more of {blob.digest} than its size, {blob.size:,} bytes"
+                    )
+                if new := chunk[unfinished.size_bytes - position :]:
+                    await on_thread(unfinished.append, new)
+                position += len(chunk)
+                await pace.spend(len(chunk))
+            if position < blob.size:
+                raise LinkError(f"the registry sent less of {blob.digest} than its size, {blob.size:,} bytes")
+            return
+        if response.status != 416 or not headers:
+            raise repository.refusal(response.status, f"the blob {blob.digest}")
+    await _fetch_rest(repository, blob, unfinished, pace, ranged=False)

@@ -1,0 +1,227 @@
+"""The images on disk, as an OCI image layout. Every call here blocks.
+
+    index.json          one entry per name, for this device's platform; replaced in one step
+    blobs/ALGORITHM/    whole and verified content only
+    incoming/           blobs on their way, which a later pull continues
+    claims/             one copy of the manifest for each unfinished pull
+
+Blobs are on disk before the index names them, so a power cut leaves only spare files. A claim keeps what an
+unfinished pull has fetched from being collected: for as long as a pull has it locked, and for two days after
+the last try. The index and the claims change under one file lock, which is held for moments and lets
+`edgecore images` work beside the daemon.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from edgecore.images.backend import HeldImage, ImageError
+from edgecore.images.embedded.documents import (
+    OCI_INDEX,
+    OCI_MANIFEST,
+    Descriptor,
+    Document,
+    digest_of,
+    read_document,
+)
+from kubetether.files import sync_folder, write_private
+
+CLAIM_SECONDS = 2 * 24 * 3600
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+_LOCK_TIMEOUT_SECONDS = 60
+_ALGORITHMS = ("sha256", "sha512")
+_NAME = "org.opencontainers.image.ref.name"
+_CONTAINERD_NAME = "io.containerd.image.name"
+# What the name stood for in its registry: for an image of many platforms, the index that is not kept.
+_SOURCE_DIGEST = "io.kubetether.source.digest"
+
+
+def try_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+class Layout:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def blob_path(self, digest: str) -> Path:
+        return self.folder.joinpath("blobs", *digest.split(":"))
+
+    def incoming_path(self, digest: str) -> Path:
+        return self.folder / "incoming" / digest.replace(":", "-")
+
+    def holds(self, blob: Descriptor) -> bool:
+        return _size_bytes(self.blob_path(blob.digest)) == blob.size
+
+    def has(self, name: str) -> bool:
+        return any(_name(entry) == name and self._is_whole(entry) for entry in self._entries())
+
+    def images(self) -> list[HeldImage]:
+        return sorted(
+            HeldImage(
+                _name(entry),
+                (entry.annotations or {}).get(_SOURCE_DIGEST, entry.digest),
+                sum({blob.digest: blob.size for blob in self._parts(entry)}.values()),
+            )
+            for entry in self._entries()
+            if _name(entry)
+        )
+
+    def create(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if (self.folder / "index.json").exists() and (self.folder / "claims").exists():
+            return
+        with self._locked():
+            for name in ("incoming", "claims", *(f"blobs/{algorithm}" for algorithm in _ALGORITHMS)):
+                (self.folder / name).mkdir(parents=True, exist_ok=True)
+            sync_folder(self.folder / "blobs")
+            sync_folder(self.folder.parent)
+            write_private(self.folder / "oci-layout", b'{"imageLayoutVersion":"1.0.0"}')
+            self._write_entries(self._entries())
+
+    def claim(self, manifest: bytes, until: contextlib.ExitStack) -> None:
+        """Keeps the manifest's blobs while `until` is open. Raises ImageError if they cannot fit."""
+        self.create()
+        path = self._claim_path(digest_of(manifest))
+        with self._locked():
+            if not path.exists():
+                write_private(path, manifest)
+            path.touch()
+            fcntl.flock(until.enter_context(path.open("rb")), fcntl.LOCK_SH)
+            blobs = {blob.digest: blob for blob in read_document(manifest).blobs}.values()
+            # Short of room, what abandoned pulls have left gives way.
+            for keep_idle in (True, False):
+                self._collect(self._entries(), keep_idle=keep_idle)
+                needed_bytes = sum(self._missing_bytes(blob) for blob in blobs)
+                free_bytes = shutil.disk_usage(self.folder).free
+                if needed_bytes <= free_bytes:
+                    return
+        raise ImageError(
+            f"the disk is too full: the image needs {needed_bytes / 1e6:,.1f} MB more, "
+            f"and {self.folder} has {free_bytes / 1e6:,.1f} MB free"
+        )
+
+    def add(self, name: str, manifest: bytes, source_digest: str) -> None:
+        """Names an image whose claimed blobs have all arrived."""
+        entry = Descriptor(
+            digest_of(manifest),
+            len(manifest),
+            read_document(manifest).media_type or OCI_MANIFEST,
+            annotations={_NAME: name, _CONTAINERD_NAME: name, _SOURCE_DIGEST: source_digest},
+        )
+        with self._locked():
+            write_private(self.blob_path(entry.digest), manifest)
+            self._write_entries([*(other for other in self._entries() if _name(other) != name), entry])
+
+    def remove(self, name: str) -> None:
+        self.create()
+        with self._locked():
+            entries = self._entries()
+            kept = [entry for entry in entries if _name(entry) != name]
+            if len(kept) == len(entries):
+                raise ImageError(f"{name} is not in the embedded store")
+            try:
+                self._write_entries(kept)
+            except OSError as error:
+                if error.errno not in DISK_FULL:
+                    raise
+                # Removing is how a full disk is cured. Should this be cut short, `has` sees the gaps.
+                self._collect(kept, keep_idle=False)
+                self._write_entries(kept)
+            self._collect(kept)
+
+    def collect(self, *, keep_idle: bool = True) -> None:
+        with self._locked():
+            self._collect(self._entries(), keep_idle=keep_idle)
+
+    def _collect(self, entries: Sequence[Descriptor], *, keep_idle: bool = True) -> None:
+        needed = {blob.digest for entry in entries for blob in self._parts(entry)}
+        finished = {self._claim_path(entry.digest) for entry in entries if self._is_whole(entry)}
+        for path in list((self.folder / "claims").iterdir()):
+            with path.open("rb") as claim:
+                # Either way, since the clock may have been set back.
+                fresh = abs(time.time() - os.fstat(claim.fileno()).st_mtime) < CLAIM_SECONDS
+                document = _document_at(path)
+                if document and (not try_lock(claim) or (keep_idle and fresh and path not in finished)):
+                    needed.add(digest_of(claim.read()))
+                    needed.update(blob.digest for blob in document.blobs)
+                else:
+                    path.unlink()
+        kept = {place(digest) for digest in needed for place in (self.blob_path, self.incoming_path)}
+        for path in {*self.folder.glob("blobs/*/*"), *self.folder.glob("incoming/*")} - kept:
+            path.unlink(missing_ok=True)
+
+    def _claim_path(self, digest: str) -> Path:
+        return self.folder / "claims" / digest.replace(":", "-")
+
+    def _missing_bytes(self, blob: Descriptor) -> int:
+        arrived_bytes = _size_bytes(self.incoming_path(blob.digest)) or 0
+        return 0 if self.holds(blob) else max(0, blob.size - arrived_bytes)
+
+    def _parts(self, entry: Descriptor) -> Iterator[Descriptor]:
+        yield entry
+        if document := _document_at(self.blob_path(entry.digest), entry.digest):
+            yield from document.blobs
+            # Another tool may have added an image of many platforms.
+            for child in document.manifests or ():
+                yield from self._parts(child)
+
+    def _is_whole(self, entry: Descriptor) -> bool:
+        document = _document_at(self.blob_path(entry.digest), entry.digest)
+        return document is not None and all(self.holds(blob) for blob in document.blobs)
+
+    def _entries(self) -> Sequence[Descriptor]:
+        path = self.folder / "index.json"
+        try:
+            return read_document(path.read_bytes()).manifests or ()
+        except FileNotFoundError:
+            return ()
+        except ImageError:
+            raise ImageError(f"{path} is damaged; delete it, and pull the images again") from None
+
+    def _write_entries(self, entries: Sequence[Descriptor]) -> None:
+        index = Document(2, OCI_INDEX, manifests=tuple(entries))
+        write_private(self.folder / "index.json", msgspec.json.encode(index))
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
+        with (self.folder / "lock").open("ab") as lock:
+            while not try_lock(lock):
+                if time.monotonic() > deadline:
+                    raise ImageError(f"another process has held {lock.name} for {_LOCK_TIMEOUT_SECONDS} s")
+                time.sleep(0.01)
+            yield
+
+
+def _name(entry: Descriptor) -> str:
+    return (entry.annotations or {}).get(_NAME, "")
+
+
+def _size_bytes(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return None
+
+
+def _document_at(path: Path, digest: str = "") -> Document | None:
+    """None if it is missing or damaged."""
+    try:
+        body = path.read_bytes()
+        return None if digest and digest_of(body, digest) != digest else read_document(body)
+    except (FileNotFoundError, ImageError):
+        return None

@@ -1,0 +1,83 @@
+"""A pull from start to end: find the manifest, claim its blobs, fetch them, and name the image.
+
+Blobs are fetched one after another. An edge link is the bottleneck, and memory stays the same for any image.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from edgecore.images.backend import HeldImage, ImageError
+from edgecore.images.embedded.documents import native_platforms
+from edgecore.images.embedded.download import Pace, download
+from edgecore.images.embedded.layout import DISK_FULL, Layout
+from edgecore.images.embedded.repository import Repository
+from edgecore.images.embedded.threads import on_thread
+from edgecore.images.embedded.transport import Transport
+from proto.prepull import RegistryLogin
+from proto.references import Reference, normal_registry
+
+
+class EmbeddedBackend:
+    """Holds nothing open between calls. `plain_http` has registries, as HOST or HOST:PORT."""
+
+    def __init__(
+        self, folder: Path, *, plain_http: frozenset[str] = frozenset(), bytes_per_second: int | None = None
+    ) -> None:
+        self._layout = Layout(folder)
+        self._plain_http = frozenset(normal_registry(registry) for registry in plain_http)
+        self._pace = Pace(bytes_per_second)
+
+    async def name(self) -> str:
+        return "the embedded store"
+
+    async def folder(self) -> Path:
+        with self._disk_causes():
+            await on_thread(self._layout.create)
+        return self._layout.folder
+
+    async def has(self, reference: Reference) -> bool:
+        with self._disk_causes():
+            return await on_thread(self._layout.has, str(reference))
+
+    async def pull(self, reference: Reference, login: RegistryLogin | None) -> None:
+        with self._disk_causes():
+            try:
+                await self._fetch(reference, login)
+            except OSError as error:
+                if error.errno in DISK_FULL:
+                    # The rest of the device needs the room more than a later try needs a head start.
+                    await on_thread(self._layout.collect, keep_idle=False)
+                raise
+            await on_thread(self._layout.collect)
+
+    async def pin(self, reference: Reference) -> None:
+        """No kubelet collects from this store."""
+
+    async def images(self) -> list[HeldImage]:
+        with self._disk_causes():
+            return await on_thread(self._layout.images)
+
+    async def remove(self, reference: Reference) -> None:
+        with self._disk_causes():
+            await on_thread(self._layout.remove, str(reference))
+
+    async def _fetch(self, reference: Reference, login: RegistryLogin | None) -> None:
+        async with Transport(self._plain_http) as transport:
+            repository = Repository(transport, reference, login)
+            image = await repository.resolve(native_platforms())
+            with contextlib.ExitStack() as pulling:
+                await on_thread(self._layout.claim, image.manifest, pulling)
+                for blob in image.blobs:
+                    await download(repository, blob, self._layout, self._pace)
+                await on_thread(self._layout.add, str(reference), image.manifest, image.source_digest)
+
+    @contextlib.contextmanager
+    def _disk_causes(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in DISK_FULL:
+                raise ImageError(f"the disk that holds {self._layout.folder} is full") from None
+            cause = error.strerror or error
+            raise ImageError(f"cannot use the image store {self._layout.folder}: {cause}") from None

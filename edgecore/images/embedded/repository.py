@@ -1,0 +1,163 @@
+"""One repository of a registry: logging in, and finding the manifest for this device.
+
+A credential is sent only in answer to a challenge from the registry itself. Any request may be challenged,
+which also renews a token that runs out during a long pull.
+"""
+
+import base64
+import contextlib
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import NamedTuple
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from edgecore.images.backend import ImageError
+from edgecore.images.embedded import documents
+from edgecore.images.embedded.documents import digest_of
+from edgecore.images.embedded.transport import LinkError, Transport, parse_url, read_all, same_origin
+from proto.prepull import RegistryLogin
+from proto.references import DOCKER_HUB, Reference
+
+_DOCKER_HUB_HOST = "registry-1.docker.io"
+_MAX_INDEX_DEPTH = 4
+_MAX_TOKEN_ANSWER_BYTES = 1 << 18
+_CHALLENGE_PARAMETER = re.compile(r'(\w+)=(?:"([^"]*)"|([^\s,]*))')
+
+
+class Resolved(NamedTuple):
+    manifest: bytes
+    blobs: list[documents.Descriptor]
+    source_digest: str
+
+
+class _TokenAnswer(msgspec.Struct):
+    token: str | None = None
+    access_token: str | None = None
+
+
+class Repository:
+    def __init__(self, transport: Transport, reference: Reference, login: RegistryLogin | None) -> None:
+        self._transport = transport
+        self._reference = reference
+        self._login = login or RegistryLogin()
+        self._authorization: dict[str, str] = {}
+        self._host = _DOCKER_HUB_HOST if reference.registry == DOCKER_HUB else reference.registry
+        self._root = parse_url(f"https://{self._host}/v2/", reference.registry)
+
+    async def resolve(self, platforms: Sequence[str]) -> Resolved:
+        await self._choose_scheme()
+        body = await self._manifest(self._reference.digest or self._reference.tag)
+        source_digest = self._reference.digest or digest_of(body)
+        for _ in range(_MAX_INDEX_DEPTH):
+            document = documents.read_document(body)
+            if document.config:
+                return Resolved(body, document.blobs, source_digest)
+            entry = documents.choose_manifest(document, platforms)
+            body = await self._manifest(entry.digest)
+            if len(body) != entry.size:
+                raise ImageError(f"the manifest {entry.digest} does not have the size that its index gives")
+        raise ImageError("the image's indexes are nested too deeply")
+
+    @contextlib.asynccontextmanager
+    async def get(self, path: str, headers: Mapping[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = self._root.with_path(f"/v2/{self._reference.repository}/{path}")
+        async with self._transport.request(url, {**headers, **self._authorization}) as response:
+            if response.status != 401 or not same_origin(response.url, url):
+                yield response
+                return
+            challenges = response.headers.getall("WWW-Authenticate", [])
+        self._authorization = {"Authorization": await self._answer(challenges)}
+        async with self._transport.request(url, {**headers, **self._authorization}) as response:
+            yield response
+
+    def refusal(self, status: int, what: str) -> ImageError:
+        """The answer's body is left out: it could echo a credential."""
+        registry = self._reference.registry
+        if status in (401, 403):
+            if self._login == RegistryLogin():
+                cause = "wants a login and no pull secret has one for it, or the image does not exist"
+            else:
+                cause = "refused the login, or has no such image for it"
+            return ImageError(f"unauthorized: {registry} {cause} (HTTP {status})")
+        if status == 404:
+            return ImageError(f"{what} was not found at {registry} (HTTP 404)")
+        if status == 429:
+            return ImageError(f"{registry} has had too many requests (HTTP 429)")
+        return (LinkError if status >= 500 else ImageError)(f"{registry} answered HTTP {status} for {what}")
+
+    async def _choose_scheme(self) -> None:
+        """Where plain HTTP is allowed, the server may speak either. No credential goes with the question."""
+        plain = URL(f"http://{self._host}/v2/", encoded=True)
+        if not self._transport.allows_plain_http(plain):
+            return
+        try:
+            async with self._transport.request(plain, {}) as response:
+                # A TLS port answers 400 or hangs up; a plain one may redirect to it.
+                if response.status != 400 and response.url.scheme == "http":
+                    self._root = plain
+        except LinkError as plain_error:
+            try:
+                async with self._transport.request(self._root, {}):
+                    pass
+            except LinkError:
+                raise plain_error from None
+
+    async def _manifest(self, version: str) -> bytes:
+        async with self.get(f"manifests/{version}", {"Accept": ", ".join(documents.MEDIA_TYPES)}) as response:
+            if response.status != 200:
+                raise self.refusal(response.status, "the image")
+            body = await read_all(response, documents.MAX_DOCUMENT_BYTES, "the manifest")
+            digest = version if ":" in version else response.headers.get("Docker-Content-Digest", "")
+        if re.match(documents.DIGEST_PATTERN, digest) and digest_of(body, digest) != digest:
+            documents.read_document(body)  # schema 1 is hashed in another way, and is the better cause
+            raise ImageError(f"the manifest does not match its digest {digest}")
+        return body
+
+    async def _answer(self, challenges: Sequence[str]) -> str:
+        if self._login.registry_token:
+            return _bearer(self._login.registry_token, "the pull secret's registry token")
+        for challenge in challenges:
+            if bearer := re.search(r"(?:^|,)\s*bearer\s(.*)", challenge, re.IGNORECASE):
+                found = reversed(_CHALLENGE_PARAMETER.findall(bearer[1]))
+                return await self._fetch_token({name.lower(): quoted or bare for name, quoted, bare in found})
+        if self._basic and any(challenge.lower().startswith("basic") for challenge in challenges):
+            return self._basic
+        raise self.refusal(401, "the image")
+
+    @property
+    def _basic(self) -> str:
+        pair = f"{self._login.username}:{self._login.password}"
+        return "" if pair == ":" else f"Basic {base64.b64encode(pair.encode()).decode()}"
+
+    async def _fetch_token(self, challenge: Mapping[str, str]) -> str:
+        service = f"the token service of {self._reference.registry}"
+        realm = parse_url(challenge.get("realm", ""), service)
+        query = {"scope": f"repository:{self._reference.repository}:pull"}
+        if "service" in challenge:
+            query["service"] = challenge["service"]
+        if self._login.identity_token:
+            grant = {"grant_type": "refresh_token", "refresh_token": self._login.identity_token}
+            request = self._transport.request(realm, {}, query | grant | {"client_id": "kubetether"})
+        else:
+            headers = {"Authorization": self._basic} if self._basic else {}
+            request = self._transport.request(realm.update_query(query), headers)
+        async with request as response:
+            if response.status != 200:
+                # OAuth refuses a grant with 400.
+                refused = response.status == 400 and self._login.identity_token
+                raise self.refusal(401 if refused else response.status, "a token")
+            body = await read_all(response, _MAX_TOKEN_ANSWER_BYTES, f"the answer of {service}")
+        try:
+            answer = msgspec.json.decode(body, type=_TokenAnswer)
+        except (ValueError, RecursionError):
+            answer = _TokenAnswer()
+        return _bearer(answer.token or answer.access_token or "", f"the answer of {service}")
+
+
+def _bearer(token: str, source: str) -> str:
+    if not re.fullmatch(r"[!-~]+", token.strip()):
+        raise ImageError(f"{source} is not a usable token")
+    return f"Bearer {token.strip()}"

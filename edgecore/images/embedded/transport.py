@@ -1,0 +1,163 @@
+"""The one place where a pull touches the network.
+
+It decides who may be spoken to in plain HTTP, follows redirects so that a credential goes only to the origin
+that it was meant for, and turns network faults into plain causes. An error names a host and never a URL,
+whose query may be a signature.
+"""
+
+import contextlib
+import datetime
+import ipaddress
+import os
+import ssl
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Self
+
+import aiohttp
+from yarl import URL
+
+from edgecore.images.backend import ImageError
+from edgecore.images.embedded.documents import printable
+from edgecore.images.embedded.threads import on_thread
+from kubetether import __version__
+
+STALL_SECONDS = 60.0
+
+_CONNECT_SECONDS = 30.0
+_MAX_REDIRECTS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
+_CERTIFICATE_DATE_FAULTS = (9, 10)  # OpenSSL's "not yet valid" and "has expired"
+
+
+class LinkError(ImageError):
+    """A fault that may pass, so that another try is worthwhile."""
+
+
+class Transport:
+    def __init__(self, plain_http: frozenset[str]) -> None:
+        self._plain_http = plain_http
+        self._tls: ssl.SSLContext | None = None
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            headers={"User-Agent": f"kubetether/{__version__}", "Accept-Encoding": "identity"},
+            timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=STALL_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    def allows_plain_http(self, url: URL) -> bool:
+        host = url.host or ""
+        if {_address(url), f"{url.host_subcomponent}:{url.port}"} & self._plain_http:
+            return True
+        try:
+            return ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            return host == "localhost"
+
+    @contextlib.asynccontextmanager
+    async def request(
+        self, url: URL, headers: Mapping[str, str], form: Mapping[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A GET, or with `form` a POST. The form and the Authorization header stay with `url`'s origin."""
+        first = url
+        for _ in range(_MAX_REDIRECTS + 1):
+            if not same_origin(url, first):
+                if form:
+                    raise ImageError(f"{_address(first)} redirects the login to another server")
+                headers = {name: value for name, value in headers.items() if name != "Authorization"}
+            async with await self._send(url, headers, form) as response:
+                if response.status not in _REDIRECTS:
+                    yield response
+                    return
+                url = url.join(parse_url(response.headers.get("Location", ""), f"{_address(url)}'s redirect"))
+        raise ImageError(f"{_address(first)} redirects more than {_MAX_REDIRECTS} times")
+
+    async def _send(
+        self, url: URL, headers: Mapping[str, str], form: Mapping[str, str] | None
+    ) -> aiohttp.ClientResponse:
+        if url.scheme not in ("http", "https") or not url.host:
+            raise ImageError("the registry points to an address that is not HTTP or HTTPS")
+        if url.scheme == "http" and not self.allows_plain_http(url):
+            raise ImageError(
+                f"the registry points to {_address(url)} over plain HTTP, "
+                "which is only for loopback and listed registries"
+            )
+        if url.scheme == "https" and self._tls is None:
+            # Read for each pull, so that a CA added to the system counts without a restart.
+            self._tls = await on_thread(ssl.create_default_context)
+        with _plain_causes(url):
+            return await self._session.request(
+                "POST" if form else "GET",
+                url,
+                headers=headers,
+                data=form,
+                allow_redirects=False,
+                ssl=self._tls or True,
+            )
+
+
+def parse_url(text: str, what: str) -> URL:
+    """Left as it is spelled, since a signature covers the spelling."""
+    with contextlib.suppress(ValueError):
+        url = URL(text, encoded=True)
+        if text and text.isascii() and text.isprintable() and url.port != 0 and "@" not in url.raw_authority:
+            return url
+    raise ImageError(f"{what} is not a usable address")
+
+
+def same_origin(one: URL, other: URL) -> bool:
+    return (one.scheme, one.host, one.port) == (other.scheme, other.host, other.port)
+
+
+async def read_some(response: aiohttp.ClientResponse, limit_bytes: int) -> bytes:
+    with _plain_causes(response.url):
+        return await response.content.read(limit_bytes)
+
+
+async def read_all(response: aiohttp.ClientResponse, limit_bytes: int, what: str) -> bytes:
+    body = bytearray()
+    while chunk := await read_some(response, 1 << 16):
+        body += chunk
+        if len(body) > limit_bytes:
+            raise ImageError(f"{what} is larger than {limit_bytes:,} bytes")
+    return bytes(body)
+
+
+def _address(url: URL) -> str:
+    return printable(url.host_port_subcomponent or "")
+
+
+@contextlib.contextmanager
+def _plain_causes(url: URL) -> Iterator[None]:
+    try:
+        yield
+    except aiohttp.ClientConnectorCertificateError as error:
+        fault = error.certificate_error
+        cause = f"the certificate of {_address(url)} is refused: {getattr(fault, 'verify_message', fault)}"
+        if getattr(fault, "verify_code", 0) in _CERTIFICATE_DATE_FAULTS:
+            now = datetime.datetime.now(datetime.UTC)
+            cause += f"; this device's clock says {now:%Y-%m-%d %H:%M} UTC, and may be wrong"
+        raise ImageError(cause) from None
+    except aiohttp.ClientSSLError as error:
+        raise LinkError(
+            f"cannot speak TLS with {_address(url)} ({getattr(error.os_error, 'reason', 'no cause given')}); "
+            "a registry that uses plain HTTP must be listed as such"
+        ) from None
+    except aiohttp.ClientConnectorError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.os_error)
+        raise LinkError(f"cannot reach {_address(url)}: {printable(cause).lower() or 'it hung up'}") from None
+    except aiohttp.ConnectionTimeoutError:
+        raise LinkError(f"cannot reach {_address(url)}: no answer in {_CONNECT_SECONDS:g} s") from None
+    except TimeoutError:
+        raise LinkError(f"{_address(url)} sent nothing for {STALL_SECONDS:g} s") from None
+    except aiohttp.ClientResponseError:
+        raise LinkError(f"the answer of {_address(url)} is not HTTP") from None
+    except ValueError:
+        raise ImageError(f"{_address(url)} is not a usable address") from None
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
+        raise LinkError(f"the connection to {_address(url)} was cut") from None
