@@ -14,6 +14,7 @@ import pytest
 from lab import manifests, process
 from lab.broker import Broker
 from lab.cluster import Cluster
+from lab.containerd import Containerd, why_unavailable
 from lab.site import Installation, Site
 
 LOG_LINES_SHOWN = 60
@@ -68,6 +69,15 @@ def namespace(cluster):
 def broker(tmp_path):
     with Broker(tmp_path / "broker") as broker:
         yield broker
+
+
+@pytest.fixture
+def containerd(tmp_path):
+    """An empty runtime that the test may stop."""
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with Containerd(tmp_path / "containerd") as containerd:
+        yield containerd
 
 
 @pytest.fixture(scope="session")

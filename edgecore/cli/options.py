@@ -13,3 +13,38 @@ DataDir = Annotated[
         "--data-dir", metavar="FOLDER", help="The folder that holds this node's identity and store."
     ),
 ]
+
+CriEndpoint = Annotated[
+    str | None,
+    typer.Option(
+        "--cri-endpoint",
+        metavar="SOCKET",
+        help="The container runtime, as unix:///PATH, or `none` for the embedded image store. "
+        "Default: the first usual socket that exists, or else the embedded store.",
+    ),
+]
+
+InsecureRegistry = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--insecure-registry",
+        metavar="HOST:PORT",
+        help="A registry that the embedded store reads over plain HTTP. Repeat for several.",
+    ),
+]
+
+PullRate = Annotated[
+    str | None,
+    typer.Option(
+        "--pull-rate",
+        metavar="RATE",
+        help="The most bytes a second that the embedded store pulls, such as 500K or 2MiB. Default: no limit.",
+    ),
+]
+
+MaxUsedPercent = Annotated[
+    float,
+    typer.Option(
+        "--max-used-percent", metavar="PERCENT", help="A job's cpu, mem and disk checks fail above this."
+    ),
+]

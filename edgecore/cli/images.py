@@ -1,0 +1,111 @@
+"""`edgecore images`: list and remove what the node's back end holds.
+
+`rm` is an argument and not a subcommand, so that both forms take their flags from the environment and --config.
+"""
+
+import asyncio
+import json
+import sys
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from edgecore.cli.options import DEFAULT_DATA_DIR, CriEndpoint, DataDir
+from kubetether.errors import UserError
+from kubetether.logs import printable
+from proto.references import Reference, parse_reference
+
+if TYPE_CHECKING:
+    from edgecore.images.backend import Backend
+
+_MAX_CELL_LENGTH = 400
+_SHORT_DIGEST_LENGTH = len("sha256:") + 12
+
+
+class Output(StrEnum):
+    table = "table"
+    json = "json"
+
+
+def images(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[rm NAME...]", help="Remove these images. Default: list all."),
+    ] = None,
+    output: Annotated[
+        Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")
+    ] = Output.table,
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+    cri_endpoint: CriEndpoint = None,
+) -> None:
+    """List or remove this node's images, whether or not edgecore is running.
+
+    Example:
+      edgecore images
+      edgecore images rm nginx:1.27
+    """
+    from edgecore.images.backend import ImageError
+    from edgecore.images.choice import choose_backend, image_options
+
+    unwanted = _to_remove(words or [])
+    backend = choose_backend(image_options(data_dir, cri_endpoint, None, None))
+    try:
+        asyncio.run(_remove(backend, unwanted) if unwanted else _list(backend, output))
+    except ImageError as error:
+        raise UserError(
+            str(error), "check --cri-endpoint and --data-dir, and run as edgecore's user"
+        ) from None
+
+
+def _to_remove(words: list[str]) -> list[Reference]:
+    if words in ([], ["ls"]):
+        return []
+    if words[0] != "rm" or len(words) == 1:
+        cause = "no image is named" if words == ["rm"] else f"{' '.join(words)[:80]!r} is not understood"
+        raise UserError(cause, "write `edgecore images` or `edgecore images rm NAME...`")
+    references = []
+    for name in words[1:]:
+        try:
+            references.append(parse_reference(name))
+        except ValueError as error:
+            raise UserError(
+                f"{name[:200]!r} is not an image's name: {error}", "`edgecore images` lists the names"
+            ) from None
+    return list(dict.fromkeys(references))
+
+
+async def _remove(backend: "Backend", references: list[Reference]) -> None:
+    if missing := [str(reference) for reference in references if not await backend.has(reference)]:
+        raise UserError(
+            f"{await backend.name()} does not hold {', '.join(missing)}, so nothing was removed",
+            "`edgecore images` lists what it holds",
+        )
+    for reference in references:
+        await backend.remove(reference)
+        print(f"Removed {reference}")
+
+
+async def _list(backend: "Backend", output: Output) -> None:
+    held, keeper = sorted(await backend.images()), await backend.name()
+    if output is Output.json:
+        entries = [{"name": i.name, "digest": i.digest, "sizeBytes": i.size_bytes} for i in held]
+        print(json.dumps({"backend": keeper, "images": entries}, indent=2))
+        return
+    print(f"Images in {keeper}:" if held else f"No images in {keeper}.", file=sys.stderr)
+    if not held:
+        return
+    rows = [("NAME", "DIGEST", "SIZE")]
+    for name, digest, size_bytes in held:
+        short_digest = printable(digest[:_SHORT_DIGEST_LENGTH], _MAX_CELL_LENGTH) or "<none>"
+        rows.append((printable(name, _MAX_CELL_LENGTH), short_digest, _size(size_bytes)))
+    name_width = max(len(row[0]) for row in rows)
+    for name, digest, size in rows:
+        print(f"{name:{name_width}}   {digest:{_SHORT_DIGEST_LENGTH}}   {size}")
+
+
+def _size(size_bytes: int) -> str:
+    for unit, unit_bytes in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size_bytes >= unit_bytes:
+            return f"{size_bytes / unit_bytes:.1f} {unit}"
+    return f"{size_bytes} B"

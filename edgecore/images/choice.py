@@ -1,0 +1,127 @@
+"""The image flags, checked, and the back end that they choose.
+
+The choice is made anew for each job, as a runtime may be installed or started after edgecore. Both back ends
+are imported only when chosen, so a node that pulls nothing pays for neither.
+"""
+
+import functools
+import os
+import re
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from edgecore.images.backend import Backend
+from kubetether.errors import UserError
+from proto.references import normal_registry, parse_reference
+
+NO_RUNTIME = "none"
+
+# k3s and its kin come first: a containerd beside theirs is usually Docker's, which their kubelet does not use.
+USUAL_SOCKETS = (
+    Path("/run/k3s/containerd/containerd.sock"),
+    Path("/run/k0s/containerd.sock"),
+    Path("/var/snap/microk8s/common/run/containerd.sock"),
+    Path("/run/crio/crio.sock"),
+    Path("/run/cri-dockerd.sock"),
+    Path("/run/containerd/containerd.sock"),
+)
+
+_MAX_SOCKET_PATH_BYTES = 107
+_RATE = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?(?:([kKmMgG])(i?))?B?(?:/s)?")
+
+
+class ImageOptions(NamedTuple):
+    data_dir: Path
+    cri_endpoint: str | None  # unix://PATH, NO_RUNTIME, or None to search
+    plain_http: frozenset[str]
+    pull_bytes_per_second: int | None
+    max_used_percent: float
+
+
+def image_options(
+    data_dir: Path,
+    cri_endpoint: str | None,
+    insecure_registry: Iterable[str] | None,
+    pull_rate: str | None,
+    max_used_percent: float = 80,
+) -> ImageOptions:
+    """From the flags as they were typed. Raises UserError."""
+    if not 0 <= max_used_percent <= 100:
+        raise UserError(f"--max-used-percent is {max_used_percent:g}", "give a number from 0 to 100")
+    return ImageOptions(
+        data_dir,
+        _endpoint(cri_endpoint) if cri_endpoint else None,
+        frozenset(_registry(text) for text in insecure_registry or ()),
+        _bytes_per_second(pull_rate) if pull_rate else None,
+        max_used_percent,
+    )
+
+
+def choose_backend(options: ImageOptions, sockets: Iterable[Path] = USUAL_SOCKETS) -> Backend:
+    endpoint = options.cri_endpoint or next((f"unix://{s}" for s in sockets if _is_socket(s)), NO_RUNTIME)
+    if endpoint == NO_RUNTIME:
+        return _embedded(options.data_dir / "images", options.plain_http, options.pull_bytes_per_second)
+    from edgecore.images.cri import CriBackend
+
+    return CriBackend(endpoint)
+
+
+@functools.cache
+def _embedded(folder: Path, plain_http: frozenset[str], bytes_per_second: int | None) -> Backend:
+    """One for all jobs, which share its folder and its rate."""
+    from edgecore.images.embedded import EmbeddedBackend
+
+    return EmbeddedBackend(folder, plain_http=plain_http, bytes_per_second=bytes_per_second)
+
+
+def _is_socket(path: Path) -> bool:
+    try:
+        return stat.S_ISSOCK(path.stat().st_mode)
+    except OSError:
+        return False
+
+
+def _endpoint(text: str) -> str:
+    if text.lower() == NO_RUNTIME:
+        return NO_RUNTIME
+    path = text.removeprefix("unix://")
+    if not path.startswith("/") or not path.isprintable():
+        raise UserError(
+            f"--cri-endpoint {text[:200]!r} is not a socket's address",
+            "write it like unix:///run/containerd/containerd.sock, or `none` for the embedded store",
+        )
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH_BYTES:
+        raise UserError(
+            f"--cri-endpoint is longer than the {_MAX_SOCKET_PATH_BYTES} bytes that a socket's path can have",
+            "give a shorter path or a link",
+        )
+    return f"unix://{path}"
+
+
+def _registry(text: str) -> str:
+    host = text.strip().lower().removeprefix("http://").removesuffix("/")
+    try:
+        if "/" not in host and parse_reference(f"{host}/a/b").registry == normal_registry(host):
+            return normal_registry(host)
+    except ValueError:
+        pass
+    # What stands before an @ may be a password.
+    shown = f"...@{text.rpartition('@')[2]}" if "@" in text else text
+    raise UserError(
+        f"--insecure-registry {shown[:200]!r} is not a registry",
+        "write HOST or HOST:PORT as an image's name begins, such as registry.lan:5000",
+    )
+
+
+def _bytes_per_second(text: str) -> int:
+    if match := _RATE.fullmatch(text.strip()):
+        number, prefix, binary = match.groups()
+        power = "kmg".index(prefix.lower()) + 1 if prefix else 0
+        if rate := int(float(number) * (1024 if binary else 1000) ** power):
+            return rate
+    raise UserError(
+        f"--pull-rate {text[:40]!r} is not a rate above zero",
+        "give bytes a second, such as 500K or 2MiB, or leave it out for no limit",
+    )

@@ -1,0 +1,159 @@
+"""Images in a container runtime, through CRI v1.
+
+The numbers are those of the fields in Kubernetes' `runtime.v1` and containerd's `services.images.v1`.
+
+CRI can report that an image is pinned, but has no call to pin one. containerd takes a label through its own
+API on the same socket. CRI-O pins only what `pinned_images` in its configuration names.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from edgecore.images.backend import HeldImage, ImageError
+from edgecore.images.cri_calls import call
+from edgecore.images.cri_causes import pull_cause
+from edgecore.images.cri_wire import Message, encode
+from kubetether.logs import printable
+from proto.prepull import RegistryLogin
+from proto.references import DOCKER_HUB, Reference
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_CRI_IMAGES = "/runtime.v1.ImageService"
+_CONTAINERD_IMAGES = "/containerd.services.images.v1.Images"
+_PIN_LABEL = "io.cri-containerd.pinned"
+_TIMEOUT_SECONDS = 30
+_REMOVE_TIMEOUT_SECONDS = 120
+
+
+class CriBackend:
+    """Holds no connection, so it needs no closing. `endpoint` is `unix://` and a socket's path."""
+
+    def __init__(self, endpoint: str) -> None:
+        self.endpoint = endpoint
+
+    async def name(self) -> str:
+        runtime, version = await self._version()
+        return printable(f"{runtime} {version.removeprefix('v')}", 60)
+
+    async def folder(self) -> Path:
+        def mount_point(answer: Message) -> str:
+            filesystems = answer.messages(1)
+            return filesystems[0].message(2).text(1) if filesystems else ""
+
+        path = Path("/", await self._ask("ImageFsInfo", b"", mount_point))
+        # The runtime's folder may be closed to this user, or lie outside edgecore's container.
+        # Its nearest visible parent is the likeliest to be on the same file system.
+        for candidate in (path, *path.parents):
+            with suppress(OSError, ValueError):
+                candidate.stat()
+                return candidate
+        raise ImageError(f"no part of the runtime's folder {printable(str(path), 200)} can be seen")
+
+    async def has(self, reference: Reference) -> bool:
+        return bool((await self._status(reference)).text(1))
+
+    async def pull(self, reference: Reference, login: RegistryLogin | None) -> None:
+        await call(
+            self.endpoint,
+            f"{_CRI_IMAGES}/PullImage",
+            encode({1: _spec(reference), 2: _auth(reference, login) if login else b""}),
+            _ignore,
+            timeout_seconds=None,  # The job's deadline cancels it.
+            explain=lambda said: pull_cause(said, reference, login),
+        )
+
+    async def pin(self, reference: Reference) -> None:
+        image = encode({1: str(reference), 2: encode({1: _PIN_LABEL, 2: "pinned"})})
+        only_that_label = encode({1: f"labels.{_PIN_LABEL}"})
+        try:
+            if await self._is_containerd():
+                await self._tell_containerd("Update", encode({1: image, 2: only_that_label}))
+        except ImageError as error:
+            log.warning("%s is not pinned, so the kubelet may remove it: %s", reference, error)
+
+    async def images(self) -> list[HeldImage]:
+        def held(answer: Message) -> list[HeldImage]:
+            return sorted(named for image in answer.messages(1) for named in _by_name(image))
+
+        return await self._ask("ListImages", b"", held)
+
+    async def remove(self, reference: Reference) -> None:
+        other_tags = set((await self._status(reference)).texts(2)) - {str(reference)}
+        # Through CRI, containerd would remove the image under its other tags as well.
+        if other_tags and await self._is_containerd():
+            await self._tell_containerd("Delete", encode({1: str(reference)}))
+        else:
+            await self._ask("RemoveImage", encode({1: _spec(reference)}), _ignore, _REMOVE_TIMEOUT_SECONDS)
+
+    async def _status(self, reference: Reference) -> Message:
+        return await self._ask("ImageStatus", encode({1: _spec(reference)}), lambda answer: answer.message(1))
+
+    async def _version(self) -> tuple[str, str]:
+        return await call(
+            self.endpoint,
+            "/runtime.v1.RuntimeService/Version",
+            b"",
+            lambda answer: (answer.text(2), answer.text(3)),
+            timeout_seconds=_TIMEOUT_SECONDS,
+        )
+
+    async def _is_containerd(self) -> bool:
+        return (await self._version())[0] == "containerd"
+
+    async def _ask(
+        self,
+        method: str,
+        request: bytes,
+        read: Callable[[Message], T],
+        timeout_seconds: float = _TIMEOUT_SECONDS,
+    ) -> T:
+        path = f"{_CRI_IMAGES}/{method}"
+        return await call(self.endpoint, path, request, read, timeout_seconds=timeout_seconds)
+
+    async def _tell_containerd(self, method: str, request: bytes) -> None:
+        await call(
+            self.endpoint,
+            f"{_CONTAINERD_IMAGES}/{method}",
+            request,
+            _ignore,
+            timeout_seconds=_TIMEOUT_SECONDS,
+            headers={"containerd-namespace": "k8s.io"},
+        )
+
+
+def _ignore(answer: Message) -> None:
+    pass
+
+
+def _spec(reference: Reference) -> bytes:
+    return encode({1: str(reference)})
+
+
+def _auth(reference: Reference, login: RegistryLogin) -> bytes:
+    # Without an address, containerd would offer the credential to the registry's mirrors too.
+    host = "registry-1.docker.io" if reference.registry == DOCKER_HUB else reference.registry
+    # containerd overlooks an identity token that comes with a user name.
+    username = "" if login.identity_token and not login.password else login.username
+    return encode(
+        {
+            1: username,
+            2: login.password,
+            4: f"https://{host}",
+            5: login.identity_token,
+            6: login.registry_token,
+        }
+    )
+
+
+def _by_name(image: Message) -> list[HeldImage]:
+    """An entry for each tag. An image without one goes by its digest, or else by the runtime's id."""
+    image_id, tags, digests, size_bytes = image.text(1), image.texts(2), image.texts(3), image.integer(4)
+    by_repository = {name: digest for name, _, digest in (text.partition("@") for text in digests)}
+    if tags:
+        return [HeldImage(tag, by_repository.get(tag.rpartition(":")[0], ""), size_bytes) for tag in tags]
+    return [HeldImage(name, name.partition("@")[2], size_bytes) for name in digests or [image_id]]

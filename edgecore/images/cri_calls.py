@@ -1,0 +1,79 @@
+"""One gRPC call to a runtime's socket, with its failure put in words.
+
+Each call has its own connection. That costs little on a local socket, leaves nothing to mend when the runtime
+restarts, and makes cancelling certain: a runtime abandons the calls of a connection that closes.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from grpclib.client import Channel
+from grpclib.const import Cardinality, Status
+from grpclib.encoding.base import CodecBase
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+from h2.exceptions import H2Error
+
+from edgecore.images.backend import ImageError
+from edgecore.images.cri_wire import Message
+from kubetether.logs import printable
+
+T = TypeVar("T")
+
+_MAX_CAUSE_LENGTH = 300
+
+
+class _Bytes(CodecBase):
+    __content_subtype__ = "proto"
+
+    def encode(self, message: bytes, message_type: Any) -> bytes:
+        return message
+
+    def decode(self, data: bytes, message_type: Any) -> bytes:
+        return data
+
+
+async def call(
+    endpoint: str,
+    method: str,
+    request: bytes,
+    read: Callable[[Message], T],
+    *,
+    timeout_seconds: float | None,
+    headers: Mapping[str, str] | None = None,
+    explain: Callable[[str], str] | None = None,
+) -> T:
+    """What `read` makes of the answer. `explain` words the runtime's refusal. Raises ImageError."""
+    channel = Channel(path=endpoint.removeprefix("unix://"), codec=_Bytes())
+    runtime = f"the container runtime at {endpoint}"
+    try:
+        async with channel.request(
+            method, Cardinality.UNARY_UNARY, bytes, bytes, timeout=timeout_seconds, metadata=headers
+        ) as stream:
+            await stream.send_message(request, end=True)
+            answer = await stream.recv_message()
+        if answer is None:
+            raise ValueError("it is empty")
+        return read(Message(answer))
+    except GRPCError as error:
+        said = error.message or error.status.name
+        if error.status is Status.UNIMPLEMENTED and "unknown service" in said:
+            cause = f"{runtime} does not serve CRI v1: enable its cri plugin, or upgrade it"
+        else:
+            cause = explain(said) if explain else f"{runtime} refused: {said}"
+    except TimeoutError:
+        cause = f"{runtime} does not answer"
+    except (FileNotFoundError, ConnectionRefusedError):
+        cause = f"{runtime} is not running"
+    except PermissionError:
+        cause = f"{runtime} does not admit this user: permission denied"
+    except (StreamTerminatedError, ProtocolError, H2Error, ConnectionError):
+        cause = f"{runtime} closed the connection before it answered"
+    except OSError as error:
+        cause = f"{runtime} cannot be reached: {os.strerror(error.errno) if error.errno else error}"
+    except ValueError as error:
+        cause = f"{runtime} gave an answer that cannot be read: {error}"
+    finally:
+        channel.close()
+    # Raised out here, it does not carry the runtime's own text, which may quote a credential.
+    raise ImageError(printable(" ".join(cause.split()), _MAX_CAUSE_LENGTH))

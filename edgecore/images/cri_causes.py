@@ -1,0 +1,57 @@
+"""Why a runtime's pull failed, in few words.
+
+Runtimes give nearly every failure the same gRPC status, and a chain of wrapped errors that names the image
+several times. The known ones are recognised by their text; any other is passed on without its wrapping.
+"""
+
+import base64
+import re
+
+from proto.prepull import RegistryLogin
+from proto.references import Reference
+
+_WRAPPING = re.compile(
+    r'rpc error: code = \w+ desc = |failed to (?:pull and unpack image|resolve reference) "[^"]*": '
+)
+# A registry redirects to URLs that are signed in their query.
+_URL_QUERY = re.compile(r'(https?://[^\s"?]*)\?[^\s"]*')
+_UNREACHABLE = re.compile(
+    r"connection refused|connection reset by peer|no such host|no route to host|network is unreachable"
+    r"|i/o timeout|TLS handshake timeout|server misbehaving"
+)
+_DENIED = re.compile(
+    r"401 Unauthorized|403 Forbidden|unauthorized:|access denied|authorization failed"
+    r"|authentication required|invalid username/password"
+)
+_CAUSES = (
+    (r"no space left on device", "no space is left on the runtime's disk"),
+    (r"no match for platform|no image found in", "the image has no build for this node's platform"),
+    (r"HTTP response to HTTPS client", "{registry} speaks plain HTTP, which the runtime does not allow it"),
+    (r"429 Too Many Requests|toomanyrequests", "{registry} limits the rate of pulls: too many requests"),
+    (r"^\S+: not found$|manifest unknown|name unknown", "the image is not found in {registry}"),
+)
+
+
+def pull_cause(said: str, reference: Reference, login: RegistryLogin | None) -> str:
+    said, registry = _WRAPPING.sub("", said), reference.registry
+    if found := _UNREACHABLE.search(said):
+        return f"cannot reach {registry}: {found[0]}"
+    if _DENIED.search(said):
+        if login:
+            return f"unauthorized: {registry} refused the credentials"
+        return f"unauthorized: {registry} wants credentials for this image, or does not have it"
+    for pattern, cause in _CAUSES:
+        if re.search(pattern, said):
+            return cause.format(registry=registry)
+    said = _URL_QUERY.sub(r"\1", _without_secrets(said, login) if login else said)
+    if "x509: " in said:
+        return f"the runtime does not trust the certificate of {registry}: {said.partition('x509: ')[2]}"
+    return f"the runtime could not pull it: {said}"
+
+
+def _without_secrets(text: str, login: RegistryLogin) -> str:
+    basic = base64.b64encode(f"{login.username}:{login.password}".encode(errors="replace")).decode()
+    secrets = filter(None, (basic, login.password, login.identity_token, login.registry_token))
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
