@@ -16,6 +16,8 @@ from cloudcore.kube.api import Api, ApiError, connect
 from cloudcore.kube.events import Events
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.nodes.status import NodeStatus
+from cloudcore.prepull.errand import PrePull
+from cloudcore.rollout.engine import Engine
 from cloudcore.settings import Settings
 from cloudcore.sync.controller import SyncController
 from cloudcore.sync.wanted import Wanted
@@ -44,7 +46,8 @@ async def run_cloud(settings: Settings) -> None:
         hub = Hub(fleet, wanted, credentials, _BROKER_USER, settings.brokers, settings.topics)
         sync = SyncController(api, fleet, wanted, events, settings.namespace)
         status = NodeStatus(api, fleet)
-        caches = [fleet.informer.loaded, sync.loaded]
+        prepull = Engine(PrePull(api, settings.namespace), api, fleet, wanted, events, settings.namespace)
+        caches = [fleet.informer.loaded, sync.loaded, prepull.loaded]
 
         def not_ready() -> str | None:
             return (
@@ -63,6 +66,7 @@ async def run_cloud(settings: Settings) -> None:
             tasks.create_task(events.run(), name="events")
             tasks.create_task(fleet.informer.run(), name="nodes")
             tasks.create_task(sync.run(), name="sync")
+            tasks.create_task(prepull.run(), name="prepull")
             # A session that opened on half-loaded caches would be told to delete what it holds.
             for cache in caches:
                 await cache.wait()

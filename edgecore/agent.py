@@ -6,19 +6,21 @@ session is under way, and an ack is sent only by the line that follows its commi
 
 import asyncio
 import logging
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Mapping
 
 from bus.uplink import Uplink
+from edgecore.storage import Storage
 from edgecore.store import StoreCorrupt, StoreError
+from edgecore.work import Foreman, Worker
 from kubetether.backoff import Backoff
 from kubetether.logs import Fault, printable
-from proto.changes import Changes, Holdings
+from proto.changes import Changes
 from proto.dialer import Ended, Event, Opened
 from proto.edge_sync import EdgeSync
 from proto.errors import ProtocolError
 from proto.messages import Batch, Health, Inspect, Reason
 from proto.session import Session
+from proto.work import is_work
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +32,6 @@ _ENDINGS = {
     Reason.NODE_MISSING: f"cloudcore has no Node for this device, which keeps its data; {_REJOIN}",
     Reason.WRONG_KEY: f"this Node now belongs to another key, and this device keeps its data; {_REJOIN}",
 }
-
-
-class Storage(Holdings, Protocol):
-    on_corrupt: Callable[[], None]
-
-    @property
-    def id(self) -> str: ...
-    async def commit(self, changes: Changes) -> None: ...
-    async def recover(self) -> None: ...
-    def check(self) -> None: ...
 
 
 class _Recover:
@@ -54,7 +46,8 @@ _Work = Opened | Inspect | Batch | _Recover | _Purge
 
 
 class Agent:
-    def __init__(self, uplink: Uplink, store: Storage) -> None:
+    def __init__(self, uplink: Uplink, store: Storage, workers: Mapping[str, Worker]) -> None:
+        self._foreman = Foreman(uplink, store, workers)
         self._uplink = uplink
         self._store = store
         self._sync = EdgeSync(store)
@@ -73,6 +66,7 @@ class Agent:
             tasks.create_task(self._uplink.run(), name="uplink")
             tasks.create_task(self._serve(), name="sync")
             tasks.create_task(self._guard(), name="store-guard")
+            tasks.create_task(self._foreman.run(), name="work")
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Ended):
@@ -82,6 +76,7 @@ class Agent:
             self._emptied = False
             log.info("session open")
             self._uplink.send(event.session, self._health)
+            self._foreman.resend()
             self._work.put_nowait(event)
         elif isinstance(event, Inspect | Batch):
             if self._work.qsize() < _MAX_WAITING:
@@ -141,6 +136,7 @@ class Agent:
         if isinstance(work, _Recover):
             await self._store.recover()
             self._corrupt = False
+            self._foreman.review()
             self._set_store_error("")
             self._uplink.close(Reason.RESYNC, "the store was replaced")
         elif isinstance(work, _Purge):
@@ -159,6 +155,9 @@ class Agent:
     async def _commit(self, changes: Changes) -> None:
         await self._store.commit(changes)
         self._set_store_error("")
+        keys = [item.key for item in changes.puts] + [removal.key for removal in changes.removals]
+        if any(map(is_work, {key.kind for key in keys})):
+            self._foreman.review()
 
     def _set_store_error(self, error: str) -> None:
         if error == self._health.store_error:

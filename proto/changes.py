@@ -25,6 +25,7 @@ class Changes(NamedTuple):
     removals: tuple[Removal, ...] = ()
     unloaded: frozenset[str] | None = None
     retired: tuple[str, ...] = ()  # kinds to forget, if no object of them is left
+    reports: tuple[tuple[Key, bytes], ...] = ()  # each is kept for as long as the item that it is about
 
 
 class Holdings(Protocol):

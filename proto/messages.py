@@ -67,6 +67,17 @@ class Health(Message, frozen=True, tag=4):
     store_error: str = ""
 
 
+class Report(Message, frozen=True, tag=5):
+    """The latest about a piece of work that the node holds. With a `refusal`, the node cannot do it."""
+
+    channel = Channel.REPORTS
+
+    kind: str
+    name: str
+    body: bytes = b""
+    refusal: str = ""
+
+
 class SyncMessage(Message, frozen=True):
     channel = Channel.SYNC
 
@@ -152,6 +163,7 @@ MESSAGE_TYPES: tuple[type[Message], ...] = (
     Welcome,
     Close,
     Health,
+    Report,
     Summary,
     Inspect,
     Branches,

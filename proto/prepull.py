@@ -9,6 +9,8 @@ from proto.work import WORK_API_VERSION
 PULL_KIND = f"{WORK_API_VERSION}/PrePull"
 KEEP_KIND = f"{WORK_API_VERSION}/KeepImages"
 
+MAX_REASON_LENGTH = 500
+
 
 class State(StrEnum):
     INIT = "Init"

@@ -27,7 +27,18 @@ from proto.errors import BadFrame, ProtocolError
 from proto.frames import NO_SESSION, Frame, FrameType, parse
 from proto.items import Key
 from proto.listener import Proven
-from proto.messages import PROTOCOL_VERSION, Ack, Branches, Close, Health, Message, Reason, Summary, Welcome
+from proto.messages import (
+    PROTOCOL_VERSION,
+    Ack,
+    Branches,
+    Close,
+    Health,
+    Message,
+    Reason,
+    Report,
+    Summary,
+    Welcome,
+)
 from proto.names import SHARDS, node_id
 
 log = logging.getLogger(__name__)
@@ -160,6 +171,9 @@ class Hub:
             device.sync = peer.sync = CloudSync(
                 NodeView(self._wanted, peer.name), self._wanted.packer, message
             )
+        elif isinstance(message, Report):
+            for listener in self._fleet.on_report:
+                listener(peer.name, message)
         elif isinstance(message, Health):
             device.health = message
             self._tell_of(peer)

@@ -48,3 +48,4 @@ OBJECT_SYNCS = Resource("reliablesyncs.kubeedge.io/v1alpha1", "ObjectSync", "obj
 CLUSTER_OBJECT_SYNCS = Resource(OBJECT_SYNCS.api_version, "ClusterObjectSync", "clusterobjectsyncs", False)
 SYNC_POLICIES = Resource("kubetether.io/v1alpha1", "SyncPolicy", "syncpolicies", True)
 CLUSTER_SYNC_POLICIES = Resource(SYNC_POLICIES.api_version, "ClusterSyncPolicy", "clustersyncpolicies", False)
+PRE_PULL_JOBS = Resource("operations.kubeedge.io/v1alpha2", "ImagePrePullJob", "imageprepulljobs", False)

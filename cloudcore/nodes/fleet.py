@@ -11,7 +11,7 @@ from cloudcore.nodes.marks import KEY_ANNOTATION
 from cloudcore.sync.wanted import Claim, Wanted
 from proto.cloud_sync import CloudSync
 from proto.items import Item, Key, KindInfo, make_item
-from proto.messages import Health
+from proto.messages import Health, Report
 from proto.names import node_id
 
 NODE_KIND = KindInfo("v1/Node", "nodes", namespaced=False, short_names=("no",))
@@ -56,6 +56,7 @@ class Fleet:
         self.on_held: list[Callable[[str, Iterable[Key]], None]] = []
         # This node connected or disconnected, or its health changed.
         self.on_device: list[Callable[[str], None]] = []
+        self.on_report: list[Callable[[str, Report], None]] = []
         self._wanted = wanted
         self._claims: dict[str, Claim] = {}
         wanted.describe(NODE_KIND)

@@ -37,6 +37,7 @@ class Wanted:
         self.packer = Packer()
         self.on_key: list[Callable[[str, Key], None]] = []  # what this node wants for this key may differ
         self.on_kinds: list[Callable[[Iterable[str]], None]] = []  # these nodes' kinds, or `frozen`, differ
+        self._unloaded: dict[str, Set[str]] = {}
         self._by_key: dict[Key, set[Claim]] = {}
         self._by_node: dict[str, dict[str, dict[Key, tuple[Claim, ...]]]] = {}
         self._naming_kinds: set[Claim] = set()
@@ -79,10 +80,11 @@ class Wanted:
         if self.items.pop(key, None) is not None:
             self._announce(key)
 
-    def freeze(self, unloaded: Set[str]) -> None:
-        """Name all that is not loaded, as kinds or whole apiVersions. Nothing of them is sent or deleted."""
-        if unloaded != self.frozen:
-            self.frozen = frozenset(unloaded)
+    def freeze(self, unloaded: Set[str], controller: str = "sync") -> None:
+        """Name all that a controller has not loaded, as kinds or apiVersions. None of it is sent or deleted."""
+        self._unloaded[controller] = unloaded
+        if (frozen := frozenset[str]().union(*self._unloaded.values())) != self.frozen:
+            self.frozen = frozen
             self._announce_kinds(self._by_node)
 
     def name_kinds(self, claim: Claim, kinds: Set[str]) -> None:

@@ -4,7 +4,14 @@ from typing import Annotated
 
 import typer
 
-from edgecore.cli.options import DEFAULT_DATA_DIR, DataDir
+from edgecore.cli.options import (
+    DEFAULT_DATA_DIR,
+    CriEndpoint,
+    DataDir,
+    InsecureRegistry,
+    MaxUsedPercent,
+    PullRate,
+)
 from kubetether.addresses import parse_listen
 from kubetether.cli import serve
 
@@ -20,6 +27,10 @@ def run(
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where the local API listens. Port 0 picks a free one.")
     ] = "127.0.0.1:10550",
+    cri_endpoint: CriEndpoint = None,
+    insecure_registry: InsecureRegistry = None,
+    pull_rate: PullRate = None,
+    max_used_percent: MaxUsedPercent = 80,
 ) -> None:
     """Keep this node's store in step, and serve it as a local Kubernetes API.
 
@@ -28,9 +39,11 @@ def run(
       kubectl --kubeconfig /var/lib/kubetether/kubeconfig get configmaps -A
     """
     from bus.address import parse_broker
+    from edgecore.images.choice import image_options
 
     brokers, address = [parse_broker(url) for url in broker or ()], parse_listen(listen)
+    images = image_options(data_dir, cri_endpoint, insecure_registry, pull_rate, max_used_percent)
 
     from edgecore.daemon import run_edge
 
-    serve(run_edge(data_dir, brokers, address))
+    serve(run_edge(data_dir, brokers, address, images))

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from proto.items import KindInfo, split_kind
+from proto.work import is_work
 
 _BUILT_IN = (
     KindInfo("v1/ConfigMap", "configmaps", True, ("cm",)),
@@ -47,7 +48,7 @@ def group_of(kind: str) -> str:
 
 class Catalog:
     def __init__(self, held: Iterable[KindInfo]) -> None:
-        self.kinds = {info.kind: info for info in (*_BUILT_IN, *held)}
+        self.kinds = {info.kind: info for info in (*_BUILT_IN, *held) if not is_work(info.kind)}
 
     def at(self, api_version: str, plural: str) -> KindInfo | None:
         return next((info for info in self._of(api_version) if info.plural == plural), None)

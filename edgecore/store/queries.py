@@ -42,6 +42,12 @@ def read_object(db: sqlite3.Connection, key: Key) -> tuple[str, bytes, Row] | No
     return (found[0][0], found[0][1], _checked(*found[0][1:])) if found else None
 
 
+def read_report(db: sqlite3.Connection, key: Key) -> bytes | None:
+    query = "SELECT CAST(report AS BLOB) FROM outbox WHERE kind = ? AND namespace = ? AND name = ?"
+    found = db.execute(query, key).fetchall()
+    return found[0][0] if found else None
+
+
 def read_stamps(db: sqlite3.Connection, kind: str, after: Place) -> list[tuple[Key, Stamp]]:
     rows = db.execute(
         "SELECT namespace, name, uid, hash, cloud_version FROM objects"

@@ -26,6 +26,16 @@ MIGRATIONS = [
         body BLOB NOT NULL,
         UNIQUE (kind, namespace, name)
     );
+    CREATE TABLE outbox (
+        kind TEXT NOT NULL,
+        namespace TEXT NOT NULL,
+        name TEXT NOT NULL,
+        report BLOB NOT NULL,
+        UNIQUE (kind, namespace, name)
+    );
+    CREATE TRIGGER withdrawn AFTER DELETE ON objects BEGIN
+        DELETE FROM outbox WHERE kind = old.kind AND namespace = old.namespace AND name = old.name;
+    END;
     """,
 ]
 

@@ -17,7 +17,16 @@ from pathlib import Path
 from edgecore.store import database
 from edgecore.store.errors import Expired, StoreCorrupt, StoreError, store_errors
 from edgecore.store.history import Change, History
-from edgecore.store.queries import START, Piece, Place, Scope, read_object, read_piece, read_stamps
+from edgecore.store.queries import (
+    START,
+    Piece,
+    Place,
+    Scope,
+    read_object,
+    read_piece,
+    read_report,
+    read_stamps,
+)
 from edgecore.store.schema import Row
 from edgecore.store.writer import Committed, Writer
 from kubetether.errors import UserError
@@ -66,6 +75,10 @@ class Store:
         with self._reading() as db:
             found = read_object(db, key)
         return found[2].body if found else None
+
+    def report(self, key: Key) -> bytes | None:
+        with self._reading() as db:
+            return read_report(db, key)
 
     def row(self, key: Key) -> Row | None:
         """One object as of `state.version`."""

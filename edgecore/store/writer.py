@@ -22,6 +22,9 @@ _PUT = """
     SET uid = excluded.uid, hash = excluded.hash, cloud_version = excluded.cloud_version,
         version = excluded.version, body = excluded.body
 """
+_REPORT = """
+    REPLACE INTO outbox SELECT kind, namespace, name, ?4 FROM objects WHERE kind = ?1 AND namespace = ?2 AND name = ?3
+"""
 _REMOVE = "DELETE FROM objects WHERE kind = ? AND namespace = ? AND name = ?"
 
 
@@ -70,6 +73,7 @@ class Writer:
             for change in self._apply(changes):
                 size_bytes += change.size_bytes
                 made.append(change if size_bytes <= MAX_BYTES else change._replace(old=None, new=None))
+            db.executemany(_REPORT, [(*key, report) for key, report in changes.reports])
             retired = {kind for kind in changes.retired if kind in self.kinds and not self._holds(kind)}
             db.executemany("DELETE FROM kinds WHERE kind = ?", [(kind,) for kind in retired])
             version = made[-1].version if made else self.state.version

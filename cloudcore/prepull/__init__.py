@@ -1,0 +1,1 @@
+"""ImagePrePullJob, as an errand of the rollout engine."""

@@ -1,0 +1,318 @@
+"""The rollout engine: one for each kind of work, and one reconcile for each job.
+
+A round of it keeps the deadlines, chooses who goes next, saves the state, and only then changes what the
+nodes hold. So a dispatch is on record before it is sent, and an outcome before its work is withdrawn.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Generic
+
+from prometheus_client import Counter
+
+from cloudcore.kube.api import Api, ApiError, Json
+from cloudcore.kube.events import Events, Reference
+from cloudcore.kube.informer import Informer
+from cloudcore.kube.queue import WorkQueue
+from cloudcore.nodes.fleet import Fleet, Node
+from cloudcore.rollout import schedule
+from cloudcore.rollout.archive import Archive
+from cloudcore.rollout.dispatch import Dispatch, holders_of, read_item_name
+from cloudcore.rollout.errand import Errand, Job, Work
+from cloudcore.rollout.schedule import Presence
+from cloudcore.rollout.state import P, Phase, Rollout, S
+from cloudcore.rollout.terms import Invalid, check_annotations, is_standing, read_window
+from cloudcore.sync.wanted import Wanted
+from kubetether.backoff import Backoff
+from kubetether.logs import Fault, printable
+from proto.messages import Report
+from proto.selectors import Selector
+
+log = logging.getLogger(__name__)
+
+JOBS = Counter("kubetether_jobs", "Rollouts that have ended.", ["kind", "outcome"])
+
+_START_SECONDS = 0.2  # lets a label that was set just before the job reach our cache
+_GATHER_SECONDS = 0.05
+_STATUS_GAP_SECONDS = 0.5
+_STATUS_GAP_SECONDS_PER_NODE = 0.001
+_RETURN_SECONDS = 10.0  # for the nodes to find a cloudcore that has just started
+_MAX_FAILURE_EVENTS = 10
+
+
+@dataclass(eq=False)
+class _Live(Generic[S, P]):
+    rollout: Rollout[S, P]
+    dispatch: Dispatch
+    work: Work
+    unsaved: bool = False
+    status: Json | None = None  # as last written
+    status_due_at: float = 0.0
+    told_failed: set[str] = field(default_factory=set)
+    told_end: bool = False
+
+
+class Engine(Generic[S, P]):
+    def __init__(
+        self, errand: Errand[S, P], api: Api, fleet: Fleet, wanted: Wanted, events: Events, namespace: str
+    ) -> None:
+        self.loaded = asyncio.Event()  # sessions may open: the work under way is wanted again, or frozen
+        self._errand = errand
+        self._api = api
+        self._fleet = fleet
+        self._wanted = wanted
+        self._events = events
+        self._archive = Archive(api, namespace, errand.resource, errand.state_type)
+        self._informer = Informer(
+            api, errand.resource, self._parse, self._job_changed, on_state=self._on_state
+        )
+        self._queue = WorkQueue(errand.resource.plural, self._reconcile, workers=4)
+        self._jobs: dict[str, Job] = {}  # by UID, as are the next three
+        self._live: dict[str, _Live[S, P]] = {}
+        self._archived: set[str] = set()
+        self._closed: dict[str, Job] = {}  # as they were when we ended them, which the cache may not show yet
+        self._unseen_until = math.inf
+        wanted.freeze(errand.kinds, errand.resource.kind)
+        fleet.on_report.append(self._on_report)
+        fleet.on_device.append(self._on_device)
+        fleet.on_node.append(self._on_node)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._informer.run(), name=f"{self._errand.resource.kind} informer")
+            await self._informer.loaded.wait()
+            await self._fleet.informer.loaded.wait()
+            await self._restore()
+            self._unseen_until = time.time() + _RETURN_SECONDS
+            self._wanted.freeze(frozenset(), self._errand.resource.kind)
+            self.loaded.set()
+            await self._queue.run()
+
+    def _on_state(self) -> None:
+        """A kind of job that is forbidden, or whose CRD is missing, must not hold up sync."""
+        if (problem := self._informer.problem) and problem.status in (403, 404):
+            self.loaded.set()
+
+    def _parse(self, obj: Json) -> Job:
+        metadata = obj["metadata"]
+        reference = Reference(self._errand.resource, "", metadata["name"], metadata["uid"])
+        over = self._errand.is_over(obj.get("status") or {})
+        return Job(reference, metadata.get("annotations") or {}, obj.get("spec") or {}, over)
+
+    def _job_changed(self, old: Job | None, new: Job | None) -> None:
+        if old and not (new and new.reference == old.reference):
+            del self._jobs[old.reference.uid]
+            self._queue.add(old.reference.uid)
+        if new and new != old:
+            self._jobs[new.reference.uid] = new
+            self._queue.add(new.reference.uid, _START_SECONDS)
+
+    def _on_device(self, node: str) -> None:
+        for uid, live in self._live.items():
+            if (slot := live.rollout.slots.get(node)) and not slot.ended:
+                self._queue.add(uid, _GATHER_SECONDS)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if not (old and new and (old.labels, old.fingerprint) == (new.labels, new.fingerprint)):
+            for uid in self._live:
+                self._queue.add(uid, _START_SECONDS)
+
+    def _on_report(self, node: str, report: Report) -> None:
+        uid, number = read_item_name(report.name)
+        live = self._live.get(uid) if report.kind in self._errand.kinds else None
+        slot = live.rollout.slots.get(node) if live else None
+        if live is None or slot is None or number != str(slot.round):
+            return
+        before = slot.phase
+        if not report.refusal:
+            self._errand.absorb(live.rollout.spec, slot, report, time.time())
+        elif slot.phase is Phase.RUNNING:
+            slot.end(time.time(), printable(report.refusal, 500))
+        live.unsaved |= slot.phase is not before
+        self._queue.add(uid, _GATHER_SECONDS)
+
+    async def _restore(self) -> None:
+        backoff, fault = Backoff(0.2, 2.0), Fault(log)
+        while True:
+            try:
+                for uid, rollout in (await self._archive.load()).items():
+                    self._archived.add(uid)
+                    self._queue.add(uid)
+                    if rollout and (job := self._jobs.get(uid)):
+                        live = await self._bring_to_life(job, rollout)
+                        live.dispatch.place(
+                            holders_of(rollout, standing=is_standing(job.annotations)), live.work
+                        )
+                        live.told_failed = {
+                            n for n, slot in rollout.slots.items() if slot.phase is Phase.FAILED
+                        }
+                        live.told_end = rollout.ended
+                return
+            except ApiError as error:
+                fault.report(f"cannot read the state of {self._errand.resource}: {error.message}")
+                if error.status == 403:
+                    self.loaded.set()
+                await asyncio.sleep(backoff.next())
+
+    async def _bring_to_life(self, job: Job, rollout: Rollout[S, P]) -> _Live[S, P]:
+        resource, _, name, uid = job.reference
+        work = await self._errand.work(rollout.spec)
+        live = self._live[uid] = _Live(rollout, Dispatch(self._wanted, f"{resource.kind} {name}", uid), work)
+        return live
+
+    async def _reconcile(self, uid: str) -> None:
+        job, live = self._jobs.get(uid), self._live.get(uid)
+        if job and not live and self._should_start(job):
+            live = await self._start(job)
+        if job and live and not await self._advance(job, live):
+            return
+        if live:
+            live.dispatch.withdraw()
+            del self._live[uid]
+        if job is None:
+            self._closed.pop(uid, None)
+        elif live:
+            self._closed[uid] = job
+        if uid in self._archived:
+            await self._archive.discard(uid)
+            self._archived.remove(uid)
+
+    def _should_start(self, job: Job) -> bool:
+        closed = self._closed.get(job.reference.uid)
+        if is_standing(job.annotations):  # which revives a job that has ended
+            return closed is None or closed._replace(over=job.over) != job
+        return closed is None and not job.over
+
+    async def _start(self, job: Job) -> _Live[S, P] | None:
+        try:
+            check_annotations(job.annotations)
+            terms, spec = self._errand.read(job)
+            now = time.time()
+            # Rounds name the work, and a node may still hold that of an earlier life of this job.
+            rollout = self._errand.state_type(terms, spec, now, first_round=int(now))
+            if not schedule.enlist(rollout, self._targets(rollout)) and not is_standing(job.annotations):
+                raise Invalid("labelSelector matches no edge node")
+        except Invalid as error:
+            await self._refuse(job, str(error))
+            return None
+        live = await self._bring_to_life(job, rollout)
+        live.unsaved = True
+        self._events.record(job.reference, "Started", f"started on {len(rollout.slots)} nodes", warning=False)
+        return live
+
+    async def _refuse(self, job: Job, cause: str) -> None:
+        await self._write_status(job, self._errand.refusal_status(cause))
+        self._closed[job.reference.uid] = job
+        self._events.record(job.reference, "Invalid", cause)
+        JOBS.labels(job.reference.resource.kind, "invalid").inc()
+
+    def _targets(self, rollout: Rollout[S, P]) -> list[str]:
+        if rollout.terms.selector is None:
+            return list(rollout.terms.node_names)
+        selector = Selector.from_spec(rollout.terms.selector)
+        return sorted(name for name, node in self._fleet.edges.items() if selector.matches(node.labels))
+
+    def _presence(self, node: str) -> Presence:
+        if node not in self._fleet.edges:
+            return Presence.MISSING
+        if device := self._fleet.devices.get(node):
+            return Presence.ONLINE if device.connected else Presence.OFFLINE
+        return Presence.UNSEEN if time.time() < self._unseen_until else Presence.OFFLINE
+
+    async def _advance(self, job: Job, live: _Live[S, P]) -> bool:
+        """Returns whether the job is over, and its last status written."""
+        rollout, standing, now = live.rollout, is_standing(job.annotations), time.time()
+        if standing:
+            live.unsaved |= schedule.enlist(rollout, self._targets(rollout))
+        elif not rollout.slots:
+            await self._refuse(job, "labelSelector matches no edge node")
+            return True
+        note = _hold(job, now)
+        plan = schedule.plan(rollout, self._presence, now, standing=standing, held=bool(note))
+        live.unsaved |= plan.changed
+        if plan.dispatch:
+            await self._dispatch(live, plan.dispatch)
+            self._queue.add(job.reference.uid, _GATHER_SECONDS)
+        holders = holders_of(rollout, standing=standing)
+        if live.unsaved:
+            await self._save(job, live)
+        live.dispatch.place(holders, live.work)
+
+        # A report that came during the save is not on record yet, and has asked for another round.
+        over = rollout.ended and not standing and not live.unsaved
+        wake_at = min(plan.wake_at, now - now % 60 + 60 if note else math.inf)
+        if now < self._unseen_until:
+            wake_at = min(wake_at, self._unseen_until)
+        if over or now >= live.status_due_at:
+            await self._tell(job, live, note)
+        else:
+            wake_at = min(wake_at, live.status_due_at)
+        if not over and wake_at < math.inf:
+            self._queue.add(job.reference.uid, max(wake_at - time.time(), _GATHER_SECONDS))
+        return over
+
+    async def _dispatch(self, live: _Live[S, P], nodes: list[str]) -> None:
+        work = await self._errand.work(live.rollout.spec)
+        if not work.refusal:
+            live.work = work
+        now = time.time()
+        for node in nodes:
+            slot = live.rollout.slots[node]
+            slot.phase, slot.since, slot.round = Phase.RUNNING, now, slot.round + 1
+            if work.refusal:
+                slot.end(now, work.refusal)
+        live.unsaved = True
+
+    async def _save(self, job: Job, live: _Live[S, P]) -> None:
+        live.unsaved = False
+        self._archived.add(job.reference.uid)
+        try:
+            await self._archive.save(job.reference, live.rollout)
+        except ApiError:
+            live.unsaved = True
+            raise
+
+    async def _tell(self, job: Job, live: _Live[S, P], note: str) -> None:
+        rollout = live.rollout
+        status, ended, held, counts = (
+            self._errand.status(rollout, note),
+            rollout.ended,
+            rollout.held,
+            rollout.counts,
+        )
+        if status != live.status:
+            await self._write_status(job, status)
+            gap_seconds = _STATUS_GAP_SECONDS + _STATUS_GAP_SECONDS_PER_NODE * len(rollout.slots)
+            live.status, live.status_due_at = status, time.time() + gap_seconds
+        for node, slot in rollout.slots.items():
+            if slot.phase is Phase.FAILED and node not in live.told_failed:
+                live.told_failed.add(node)
+                if len(live.told_failed) <= _MAX_FAILURE_EVENTS:
+                    self._events.record(job.reference, "NodeFailed", f"{node}: {slot.reason}")
+        if ended and not live.told_end:
+            tally = f"{counts[Phase.SUCCEEDED]} nodes succeeded and {counts[Phase.FAILED]} failed"
+            self._events.record(job.reference, "Completed" if held else "Failed", tally, warning=not held)
+            JOBS.labels(job.reference.resource.kind, "succeeded" if held else "failed").inc()
+        live.told_end = ended
+
+    async def _write_status(self, job: Job, status: Json) -> None:
+        resource, _, name, uid = job.reference
+        try:
+            await self._api.patch(
+                resource.path("", name, "status"), {"metadata": {"uid": uid}, "status": status}
+            )
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+
+def _hold(job: Job, now: float) -> str:
+    """Why nobody may start now, if so."""
+    try:
+        window = read_window(job.annotations)
+    except Invalid as error:
+        return f"held: {error}"
+    return f"waiting for the window {window.text}" if window and not window.is_open(now) else ""

@@ -1,0 +1,86 @@
+"""Who goes next, and whose time is up. Pure: the time and the nodes' presence come in as arguments."""
+
+import math
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from cloudcore.rollout.state import Phase, Rollout, Slot
+
+_JOIN_LAG_SECONDS = 2.0  # a Node made just before the job may not have reached our cache
+_RETRY_SECONDS = 600.0  # in a standing rollout, after a failure
+
+
+class Presence(Enum):
+    ONLINE = auto()
+    OFFLINE = auto()
+    UNSEEN = auto()  # this process has only just started, so it may be either
+    MISSING = auto()  # no such edge Node
+
+
+class Plan(NamedTuple):
+    dispatch: list[str]
+    changed: bool
+    wake_at: float
+
+
+def enlist(rollout: Rollout[Any, Any], nodes: Iterable[str]) -> bool:
+    """Make these the rollout's nodes. Returns whether that changed anything."""
+    slots, wanted = rollout.slots, dict.fromkeys(nodes)
+    if slots.keys() == wanted.keys():
+        return False
+    for name in slots.keys() - wanted.keys():
+        rollout.first_round = max(rollout.first_round, slots.pop(name).round)
+    slots.update({name: Slot(round=rollout.first_round) for name in wanted if name not in slots})
+    return True
+
+
+def plan(
+    rollout: Rollout[Any, Any], presence: Callable[[str], Presence], now: float, *, standing: bool, held: bool
+) -> Plan:
+    """Apply the deadlines, and choose whom to dispatch. While `held`, nobody starts and nobody is waited for."""
+    ready, busy, changed, wake_at = [], 0, False, math.inf
+    for name, slot in rollout.slots.items():
+        here, before = presence(name), (slot.phase, slot.since)
+        wake_at = min(wake_at, _keep_time(rollout, slot, here, now, standing=standing, held=held))
+        changed |= before != (slot.phase, slot.since)
+        if slot.phase is Phase.RUNNING and here is not Presence.OFFLINE:
+            busy += 1
+        elif slot.phase is Phase.WAITING and here is Presence.ONLINE and not held:
+            ready.append(name)
+    return Plan(ready[: max(rollout.terms.concurrency - busy, 0)], changed, wake_at)
+
+
+def _keep_time(
+    rollout: Rollout[Any, Any], slot: Slot[Any], here: Presence, now: float, *, standing: bool, held: bool
+) -> float:
+    """Returns when the slot next needs a look."""
+    timeout_seconds = rollout.terms.timeout_seconds
+    if slot.ended:
+        if not standing or slot.phase is Phase.SUCCEEDED or here is Presence.MISSING:
+            return math.inf
+        if slot.round > rollout.first_round and now < (retry_at := (slot.since or 0) + _RETRY_SECONDS):
+            return retry_at
+        slot.wait_again()
+    if here is Presence.MISSING:
+        if now < rollout.started_at + _JOIN_LAG_SECONDS:
+            return rollout.started_at + _JOIN_LAG_SECONDS
+        slot.end(now, "there is no edge Node of this name")
+        return math.inf
+    if slot.phase is Phase.WAITING and (here is Presence.ONLINE or standing or held):
+        slot.since = None
+        return math.inf
+    if slot.since is None:
+        slot.since = now
+    if now < slot.since + timeout_seconds:
+        return slot.since + timeout_seconds
+    if here is Presence.UNSEEN:
+        return now + 1  # its result may be waiting in its outbox
+    if slot.phase is Phase.WAITING:
+        slot.end(now, f"timed out: the node was offline for {timeout_seconds} s", timed_out=True)
+    elif standing and here is Presence.OFFLINE:
+        slot.wait_again()
+    else:
+        offline = ", and the node is offline" if here is Presence.OFFLINE else ""
+        slot.end(now, f"timed out: not done {timeout_seconds} s after its dispatch{offline}", timed_out=True)
+    return now + _RETRY_SECONDS if standing else math.inf

@@ -1,0 +1,105 @@
+"""The fields and annotations that every kind of rollout shares."""
+
+import re
+from datetime import datetime
+from fractions import Fraction
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
+
+import msgspec
+
+from proto.selectors import Selector
+
+KEEP_ANNOTATION = "kubetether.io/keep"
+WINDOW_ANNOTATION = "kubetether.io/window"
+
+_DECIMAL = re.compile(r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
+_CLOCK = r"([01]?[0-9]|2[0-3]|24(?=:00)):([0-5][0-9])"
+_WINDOW = re.compile(rf"{_CLOCK}\s*-\s*{_CLOCK}(?:\s+([A-Za-z0-9_+/-]{{1,64}}))?")
+
+
+class Invalid(Exception):
+    """The object cannot be acted on. The text names the field."""
+
+
+class Terms(msgspec.Struct, frozen=True):
+    """Exactly one of `node_names` and `selector` is set."""
+
+    node_names: tuple[str, ...]
+    selector: dict[str, Any] | None
+    concurrency: int
+    tolerance: str
+    timeout_seconds: int
+
+    def tolerates(self, failed: int, total: int) -> bool:
+        return failed <= total * Fraction(self.tolerance)
+
+
+def read_count(fields: dict[str, Any], name: str, default: int) -> int:
+    """Zero means the default, as it does to a Go client."""
+    count = int(fields.get(name) or default)
+    if count < 0:
+        raise Invalid(f"{name} is {count}, and cannot be negative")
+    return count
+
+
+def read_terms(fields: dict[str, Any], *, tolerance: str, timeout_seconds: int) -> Terms:
+    names, selector = tuple(dict.fromkeys(fields.get("nodeNames") or ())), fields.get("labelSelector")
+    if bool(names) == (selector is not None):
+        raise Invalid(
+            f"give exactly one of nodeNames and labelSelector, not {'both' if names else 'neither'}"
+        )
+    try:
+        Selector.from_spec(selector or {})
+    except ValueError as error:
+        raise Invalid(f"labelSelector: {error}") from None
+    tolerance = (fields.get("failureTolerate") or tolerance).strip()
+    if not _DECIMAL.fullmatch(tolerance):
+        raise Invalid(f'failureTolerate is {tolerance[:40]!r}, and not a decimal such as "0.1"')
+    concurrency = read_count(fields, "concurrency", 1)
+    return Terms(
+        names, selector, concurrency, tolerance, read_count(fields, "timeoutSeconds", timeout_seconds)
+    )
+
+
+class Window(NamedTuple):
+    """Hours of the day, as minutes since midnight. It may span midnight."""
+
+    text: str
+    opens: int
+    closes: int
+    zone: ZoneInfo
+
+    def is_open(self, now: float) -> bool:
+        local = datetime.fromtimestamp(now, self.zone)
+        minute = local.hour * 60 + local.minute
+        if self.opens < self.closes:
+            return self.opens <= minute < self.closes
+        return minute >= self.opens or minute < self.closes
+
+
+def read_window(annotations: dict[str, str]) -> Window | None:
+    if WINDOW_ANNOTATION not in annotations:
+        return None
+    text = annotations[WINDOW_ANNOTATION].strip()
+    wrong = f"the annotation {WINDOW_ANNOTATION} is {text[:100]!r}"
+    match = _WINDOW.fullmatch(text)
+    if match is None:
+        raise Invalid(f'{wrong}, and not of the form "01:00-05:00 Europe/Berlin"')
+    opens, closes = int(match[1]) * 60 + int(match[2]), int(match[3]) * 60 + int(match[4])
+    if opens == closes:
+        raise Invalid(f"{wrong}, which opens when it closes")
+    try:
+        return Window(text, opens, closes, ZoneInfo(match[5] or "UTC"))
+    except (KeyError, ValueError, OSError):
+        raise Invalid(f"{wrong}, whose time zone is unknown") from None
+
+
+def is_standing(annotations: dict[str, str]) -> bool:
+    return annotations.get(KEEP_ANNOTATION, "").strip().lower() == "true"
+
+
+def check_annotations(annotations: dict[str, str]) -> None:
+    read_window(annotations)
+    if (keep := annotations.get(KEEP_ANNOTATION, "false")).strip().lower() not in ("true", "false"):
+        raise Invalid(f'the annotation {KEEP_ANNOTATION} is {keep[:40]!r}, and not "true" or "false"')

@@ -1,0 +1,115 @@
+"""A node's share of an ImagePrePullJob: check, pull each image in turn, and report."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from edgecore.images.backend import Backend, ImageError
+from edgecore.images.checks import run_checks
+from edgecore.work import Assignment, Worker
+from kubetether.backoff import Backoff
+from kubetether.logs import printable
+from proto.prepull import (
+    KEEP_KIND,
+    MAX_REASON_LENGTH,
+    PULL_KIND,
+    Action,
+    Event,
+    ImageResult,
+    KeepReport,
+    KeepWork,
+    PullReport,
+    PullWork,
+    Step,
+    read_pull_report,
+)
+from proto.references import Reference, parse_reference
+
+log = logging.getLogger(__name__)
+
+_KEEP_CHECK_SECONDS = 10
+
+
+class PrePuller:
+    def __init__(self, choose_backend: Callable[[], Backend], max_used_percent: float) -> None:
+        self._choose_backend = choose_backend
+        self._max_used_percent = max_used_percent
+
+    def workers(self) -> dict[str, Worker]:
+        return {PULL_KIND: self._pull_all, KEEP_KIND: self._keep}
+
+    async def _pull_all(self, assignment: Assignment) -> None:
+        """Goes on from the last report, so a restart repeats only the image that it cut short."""
+        work, backend = assignment.spec(PullWork), self._choose_backend()
+        report = read_pull_report(assignment.last_report or b"{}")
+        if not report.steps:
+            report = PullReport((_step(Event.CHECK, await self._check(work, backend)),))
+            await assignment.report(report)
+        if report.steps[-1] != Step(Event.CHECK, Action.SUCCESS):
+            return
+        for image in work.images[len(report.images) :]:
+            result = await self._pull(assignment, backend, image)
+            level = logging.INFO if result.pulled else logging.WARNING
+            log.log(level, "job %s: %s: %s", printable(work.job), printable(image, 600), result.reason)
+            report = PullReport(report.steps, (*report.images, result))
+            if len(report.images) < len(work.images):
+                await assignment.report(report)
+        failures = [
+            (name, r.reason) for name, r in zip(work.images, report.images, strict=False) if not r.pulled
+        ]
+        cause = ""
+        if failures:
+            cause = f"{len(failures)} of {len(work.images)} images failed; {': '.join(failures[0])}"
+        await assignment.report(PullReport((*report.steps, _step(Event.PULL, cause)), report.images))
+
+    async def _check(self, work: PullWork, backend: Backend) -> str:
+        try:
+            return await run_checks(work.checks, backend, self._max_used_percent)
+        except ImageError as error:
+            return str(error)
+
+    async def _pull(self, assignment: Assignment, backend: Backend, image: str) -> ImageResult:
+        try:
+            reference = parse_reference(image)
+        except ValueError as error:
+            return ImageResult(False, f"not an image name: {error}")
+        backoff, tries = Backoff(1, 30), 0
+        while True:
+            work = assignment.spec(PullWork)
+            try:
+                present = not reference.moves and await backend.has(reference)
+                if not present:
+                    await _pull_with_logins(backend, reference, work)
+                await backend.pin(reference)
+                return ImageResult(
+                    True, f"{'already in' if present else 'pulled into'} {await backend.name()}"
+                )
+            except ImageError as error:
+                tries += 1
+                if tries > work.retries:
+                    after = f"after {tries} tries: " if tries > 1 else ""
+                    return ImageResult(False, printable(f"{after}{error}", MAX_REASON_LENGTH))
+            await asyncio.sleep(backoff.next())
+
+    async def _keep(self, assignment: Assignment) -> None:
+        images = assignment.spec(KeepWork).images
+        while True:
+            backend = self._choose_backend()
+            with suppress(ImageError):  # a runtime that is down has lost nothing
+                if missing := [image for image in images if not await backend.has(parse_reference(image))]:
+                    await assignment.report(KeepReport(tuple(missing)))
+                    return
+            await asyncio.sleep(_KEEP_CHECK_SECONDS)
+
+
+async def _pull_with_logins(backend: Backend, reference: Reference, work: PullWork) -> None:
+    *others, last = work.logins.get(reference.registry) or (None,)
+    for login in others:
+        with suppress(ImageError):
+            return await backend.pull(reference, login)
+    return await backend.pull(reference, last)
+
+
+def _step(event: Event, failure: str) -> Step:
+    return Step(event, Action.FAILURE if failure else Action.SUCCESS, printable(failure, MAX_REASON_LENGTH))

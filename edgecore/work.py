@@ -1,0 +1,139 @@
+"""Runs the work that the store holds, and keeps the outbox.
+
+Work starts when its item is on disk and is cancelled when the item goes, with or without a link. The
+outbox is the latest report about each piece of work. It needs no acks: every session hears all of it again,
+and the cloud withdraws an item only once it has recorded the outcome.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from bus.uplink import Uplink
+from edgecore.storage import Storage
+from edgecore.store import StoreError
+from kubetether import __version__
+from kubetether.logs import printable
+from proto.changes import Changes
+from proto.items import Key, split_kind
+from proto.messages import Report
+from proto.work import is_work, read_work
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_SEND_GAP_SECONDS = 0.25  # reports made meanwhile collapse into the latest
+_RETRY_SECONDS = 1.0
+
+
+class Assignment:
+    """One piece of work, as its worker sees it."""
+
+    def __init__(self, key: Key, store: Storage, post: Callable[[Report], None]) -> None:
+        self.key = key
+        self.last_report = store.report(key)  # from before a restart, or None
+        self._store = store
+        self._post = post
+
+    def spec(self, spec_type: type[T]) -> T:
+        """As it is now: the cloud may renew what is in it, such as a password."""
+        return read_work(self._store.body(self.key) or b"", spec_type)
+
+    async def report(self, report: msgspec.Struct) -> None:
+        body = msgspec.json.encode(report)
+        if body != self.last_report:
+            self.last_report = body
+            with suppress(StoreError):  # a full disk may be the very thing to report
+                await self._store.commit(Changes(reports=((self.key, body),)))
+            self._post(Report(self.key.kind, self.key.name, body))
+
+
+Worker = Callable[[Assignment], Awaitable[None]]
+
+
+class Foreman:
+    def __init__(self, uplink: Uplink, store: Storage, workers: Mapping[str, Worker]) -> None:
+        self._uplink = uplink
+        self._store = store
+        self._workers = workers
+        self._running: dict[Key, asyncio.Task[None]] = {}
+        self._outbox: dict[Key, Report] = {}
+        self._unsent: dict[Key, None] = {}
+        self._to_review = asyncio.Event()
+        self._to_send = asyncio.Event()
+
+    def review(self) -> None:
+        """The store's work may have changed."""
+        self._to_review.set()
+
+    def resend(self) -> None:
+        """A session has opened."""
+        self._unsent = dict.fromkeys(self._outbox)
+        self._to_send.set()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._send(), name="outbox")
+            while True:
+                self._to_review.clear()
+                try:
+                    self._match_store(tasks)
+                except StoreError:
+                    await asyncio.sleep(_RETRY_SECONDS)  # the agent reports it, and recovers
+                else:
+                    await self._to_review.wait()
+
+    def _match_store(self, tasks: asyncio.TaskGroup) -> None:
+        kinds = [info.kind for info in self._store.kinds() if is_work(info.kind)]
+        held = {key: None for kind in kinds for key, _ in self._store.stamps(kind)}
+        for key in self._running.keys() - held.keys():
+            self._running.pop(key).cancel()
+            self._outbox.pop(key, None)
+            self._unsent.pop(key, None)
+        for key in held:
+            if key not in self._running:
+                assignment = Assignment(key, self._store, self._post)
+                if assignment.last_report:
+                    self._post(Report(key.kind, key.name, assignment.last_report))
+                self._running[key] = tasks.create_task(self._work(assignment), name=str(key))
+
+    async def _work(self, assignment: Assignment) -> None:
+        kind, _, name = assignment.key
+        if kind not in self._workers:
+            refusal = f"edgecore {__version__} cannot do {split_kind(kind)[1]} work: upgrade it"
+            self._post(Report(kind, name, refusal=refusal))
+            return
+        try:
+            await self._workers[kind](assignment)
+        except Exception as error:
+            if self._still_held(assignment.key):
+                log.exception("%s broke off", printable(str(assignment.key)))
+                self._post(
+                    Report(kind, name, refusal=f"edgecore failed with {type(error).__name__}: see its log")
+                )
+
+    def _still_held(self, key: Key) -> bool:
+        try:
+            return self._store.body(key) is not None
+        except StoreError:
+            return False  # the store is about to be replaced, and the work will come again
+
+    def _post(self, report: Report) -> None:
+        key = Key(report.kind, "", report.name)
+        self._outbox[key] = report
+        self._unsent[key] = None
+        self._to_send.set()
+
+    async def _send(self) -> None:
+        while await self._to_send.wait():
+            self._to_send.clear()
+            if (session := self._uplink.session) and self._unsent:
+                for key in self._unsent:
+                    self._uplink.send(session, self._outbox[key])
+                self._unsent.clear()
+                await asyncio.sleep(_SEND_GAP_SECONDS)
