@@ -1,0 +1,195 @@
+import base64
+import itertools
+import json
+import secrets
+from datetime import UTC, datetime
+
+import msgspec
+import pytest
+
+from cloudcore.prepull.errand import PrePull
+from cloudcore.prepull.logins import logins_in
+from cloudcore.prepull.spec import read_spec
+from cloudcore.prepull.status import job_status
+from cloudcore.rollout.archive import _pack
+from cloudcore.rollout.schedule import Presence, enlist, plan
+from cloudcore.rollout.state import Phase
+from cloudcore.rollout.terms import WINDOW_ANNOTATION, Invalid, read_window
+from proto.messages import Report
+from proto.prepull import PULL_KIND, Action, Event, RegistryLogin, State, advance
+
+CHECKED = {"event": "Check", "action": "Success"}
+PULLED = {"event": "Pull", "action": "Success"}
+
+
+def rollout_of(nodes, images=("app:1",), **fields):
+    template = {"images": list(images), "nodeNames": list(nodes), **fields}
+    terms, spec = read_spec("job", {"imagePrePullTemplate": template})
+    rollout = PrePull.state_type(terms, spec, 0.0)
+    enlist(rollout, nodes)
+    return rollout
+
+
+def start(slot, now=0.0):
+    slot.phase, slot.since, slot.round = Phase.RUNNING, now, slot.round + 1
+
+
+def step(rollout, now, presence, *, standing=False, held=False):
+    chosen = plan(
+        rollout, lambda n: presence.get(n, Presence.ONLINE), now, standing=standing, held=held
+    ).dispatch
+    for name in chosen:
+        start(rollout.slots[name], now)
+    return chosen
+
+
+def report(rollout, node, steps, images=()):
+    body = json.dumps({"steps": steps, "images": images}).encode()
+    PrePull(None, "kubetether").absorb(rollout.spec, rollout.slots[node], Report(PULL_KIND, "", body), 1.0)
+
+
+def test_the_table_allows_nine_moves_and_none_out_of_an_end():
+    allowed = {move: after for move in itertools.product(State, Event, Action) if (after := advance(*move))}
+    assert len(allowed) == 9
+    assert {state for state, _, _ in allowed} == {State.INIT, State.CHECKING, State.PULLING}
+    assert advance("", "Init", "Success") == State.CHECKING
+
+
+@pytest.mark.parametrize(
+    ("failed", "total", "tolerance", "holds"),
+    [
+        (1, 10, "0.1", True),
+        (2, 10, "0.1", False),
+        (0, 5, "0", True),
+        (1, 201, "0", False),
+        (29, 100, "0.29", True),
+    ],
+)
+def test_tolerance_is_exact(failed, total, tolerance, holds):
+    assert rollout_of("a", failureTolerate=tolerance).terms.tolerates(failed, total) is holds
+
+
+@pytest.mark.parametrize("text", ["ten", "10%", "-0.1", "nan", "1/2", "0,1", "1e999999"])
+def test_an_unreadable_tolerance_names_its_field(text):
+    with pytest.raises(Invalid, match="failureTolerate"):
+        rollout_of("a", failureTolerate=text)
+
+
+def test_online_nodes_go_first_and_an_offline_one_holds_no_slot():
+    rollout, away = rollout_of("abc", timeoutSeconds=60), {"a": Presence.OFFLINE}
+    assert step(rollout, 10, away) == ["b"]
+    assert step(rollout, 11, away) == []
+    assert step(rollout, 12, away | {"b": Presence.UNSEEN}) == []
+    away["b"] = Presence.OFFLINE
+    assert step(rollout, 13, away) == ["c"]
+    step(rollout, 69.9, away)
+    assert not any(slot.ended for slot in rollout.slots.values())
+    step(rollout, 70, away)
+    assert [slot.timed_out for slot in rollout.slots.values()] == [True, True, False]
+
+
+def test_a_closed_window_and_a_standing_job_wait_without_end():
+    for rule in ({"held": True}, {"standing": True}):
+        rollout = rollout_of("a")
+        for now in (10, 1e6):
+            assert step(rollout, now, {"a": Presence.OFFLINE}, **rule) == []
+        assert step(rollout, 1e6, {}) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("text", "utc", "is_open"),
+    [
+        ("01:00-05:00 Europe/Berlin", "2026-01-10T00:00", True),
+        ("01:00-05:00 Europe/Berlin", "2026-01-10T04:00", False),
+        ("01:00-05:00 Europe/Berlin", "2026-07-09T23:00", True),
+        ("22:00-2:00", "2026-01-10T01:59", True),
+        ("22:00-2:00", "2026-01-10T12:00", False),
+        ("00:00-24:00", "2026-01-10T23:59", True),
+    ],
+)
+def test_windows(text, utc, is_open):
+    now = datetime.fromisoformat(utc).replace(tzinfo=UTC).timestamp()
+    assert read_window({WINDOW_ANNOTATION: text}).is_open(now) is is_open
+
+
+@pytest.mark.parametrize(
+    "text", ["", "1-5", "25:00-05:00", "01:00-01:00", "01:00-05:00 Mars/Base", "1:00-2:00 /etc"]
+)
+def test_a_bad_window_is_named(text):
+    with pytest.raises(Invalid, match=WINDOW_ANNOTATION):
+        read_window({WINDOW_ANNOTATION: text})
+
+
+def test_a_repeated_late_or_disordered_report_changes_nothing():
+    rollout = rollout_of("a")
+    start(rollout.slots["a"])
+    report(rollout, "a", [PULLED], [{"pulled": True}])
+    assert job_status(rollout, "")["status"][0]["nodeStatus"]["state"] == "Checking"
+    report(rollout, "a", [CHECKED, PULLED], [{"pulled": True}])
+    done = job_status(rollout, "")
+    assert (done["state"], done["phase"], done["done"]) == ("Successful", "Completed", "1/1")
+    report(rollout, "a", [CHECKED])
+    report(rollout, "a", [CHECKED, {"event": "Pull", "action": "Failure"}], [{"pulled": False}])
+    assert job_status(rollout, "") == done
+
+
+def test_unreadable_image_results_still_move_the_node():
+    rollout = rollout_of("a")
+    start(rollout.slots["a"])
+    report(rollout, "a", [CHECKED, PULLED], [{"pulled": "perhaps"}, 7])
+    assert job_status(rollout, "")["nodeStatus"][0]["phase"] == "Successful"
+
+
+@pytest.mark.parametrize(("failing", "listed"), [(50, 50), (5000, 1000)])
+def test_status_and_state_fit_at_5000_nodes_and_10_images(failing, listed):
+    names = [f"till-{number}.store-{number // 4}.north.example.com" for number in range(5000)]
+    images = [f"registry.example.com/shop/application-{number}:1.2.3" for number in range(10)]
+    rollout = rollout_of(names, images)
+    for number, name in enumerate(names):
+        start(rollout.slots[name])
+        results = [{"pulled": number >= failing, "reason": f"<{secrets.token_hex(30)}>"} for _ in images]
+        last = (
+            PULLED if number >= failing else {"event": "Pull", "action": "Failure", "reason": "no such host"}
+        )
+        report(rollout, name, [CHECKED, last], results)
+    status = job_status(rollout, "")
+    assert len(msgspec.json.encode(status)) < 2**20
+    assert (status["done"], status["failed"]) == ("5000/5000", failing)
+    assert "1 MiB" in status["reason"]
+    failures = [node for node in status["nodeStatus"] if node["phase"] == "Failure"]
+    assert len(failures) >= listed
+    assert all(node["reason"] == "no such host" for node in failures)
+    assert len(_pack(rollout)) < 2**20
+    assert job_status(rollout, "")["phase"] == status["phase"]
+
+
+def logins(config, *registries):
+    data = {".dockerconfigjson": base64.b64encode(json.dumps(config).encode()).decode()}
+    return dict(logins_in({"data": data}, set(registries)))
+
+
+def test_a_registry_gets_only_its_own_login():
+    auths = {
+        "https://index.docker.io/v1/": {"auth": base64.b64encode(b"hub:pass:word").decode()},
+        "*.example.com": {"username": "star", "password": "p"},
+        "other.example.org:5000": {"username": "other", "password": "p"},
+    }
+    registries = (
+        "docker.io",
+        "a.example.com",
+        "a.example.com:5000",
+        "a.example.com.evil.org",
+        "other.example.org",
+    )
+    assert logins({"auths": auths}, *registries) == {
+        "docker.io": RegistryLogin("hub", "pass:word"),
+        "a.example.com": RegistryLogin("star", "p"),
+    }
+
+
+def test_the_flat_form_needs_an_address_only_among_several_registries():
+    flat = {"username": "u", "password": "p", "registry_token": "t"}
+    assert logins(flat, "a.io") == {"a.io": RegistryLogin("u", "p", "", "t")}
+    assert logins(flat | {"server_address": "b.io"}, "a.io", "b.io").keys() == {"b.io"}
+    with pytest.raises(ValueError, match="server_address"):
+        logins(flat, "a.io", "b.io")
