@@ -1,0 +1,323 @@
+"""The embedded back end against what registries and links do. A front before a real registry adds each habit."""
+
+import asyncio
+import base64
+import contextlib
+import datetime
+import json
+import socket
+import ssl
+from types import SimpleNamespace
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from edgecore.images.backend import ImageError
+from edgecore.images.embedded import EmbeddedBackend
+from lab.certificates import Authority
+from lab.images import NATIVE_PLATFORM
+from lab.registry import Registry
+from proto.prepull import RegistryLogin
+from proto.references import parse_reference
+
+LOGIN = RegistryLogin("user", "sesame")
+BASIC = "Basic " + base64.b64encode(b"user:sesame").decode()
+LAYER_BYTES = 3_000_000
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory):
+    with Registry(tmp_path_factory.mktemp("registry")) as registry:
+        name = registry.push(
+            "shop/app:1", [bytes(range(250)) * (LAYER_BYTES // 250)], platforms=[NATIVE_PLATFORM]
+        )
+        registry.layer = registry.images[name].layers[0]
+        yield registry
+
+
+@pytest.fixture(autouse=True)
+def every_name_is_loopback(monkeypatch):
+    """So that `far.test` is remote to the back end, yet is a front of this test."""
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr("aiohttp.connector.DefaultResolver", aiohttp.ThreadedResolver)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **more: resolve("127.0.0.1", *rest, **more))
+    monkeypatch.setattr("edgecore.images.embedded.download.RETRY_PAUSES_SECONDS", (0, 0, 0))
+
+
+@pytest.fixture
+async def front(registry):
+    """`await front(habit)` is a server that passes on whatever `habit(request)` does not answer."""
+    async with contextlib.AsyncExitStack() as stack:
+        session = await stack.enter_async_context(aiohttp.ClientSession())
+
+        async def start(habit=None, tls=None):
+            async def handle(request):
+                seen.append(request)
+                if habit and (answer := await habit(request)) is not None:
+                    return answer
+                headers = {
+                    name: request.headers[name] for name in ("Accept", "Range") if name in request.headers
+                }
+                async with session.get(f"http://{registry.address}{request.path}", headers=headers) as real:
+                    return web.Response(status=real.status, headers=real.headers, body=await real.read())
+
+            seen = []
+            runner = web.ServerRunner(web.Server(handle, handler_cancellation=True))
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+            return SimpleNamespace(port=runner.addresses[0][1], seen=seen)
+
+        yield start
+
+
+@pytest.fixture
+def pull(tmp_path):
+    async def pull(server, login=None, host="127.0.0.1", listed=(), version=":1"):
+        store = EmbeddedBackend(tmp_path / "images", plain_http=frozenset(listed))
+        reference = parse_reference(f"{host}:{server.port}/shop/app{version}")
+        try:
+            await store.pull(reference, login)
+        except ImageError:
+            assert not await store.has(reference)
+            raise
+        assert await store.has(reference)
+
+    return pull
+
+
+def challenge(text):
+    return web.Response(status=401, headers={"WWW-Authenticate": text})
+
+
+def redirect(url):
+    return web.Response(status=307, headers={"Location": url})
+
+
+def answering(part, make_answer):
+    async def habit(request):
+        return make_answer(request) if part in request.path else None
+
+    return habit
+
+
+def asked_for(server, blob):
+    return [request for request in server.seen if blob.digest in request.path]
+
+
+async def send_only(request, body, start, end):
+    headers = {"Content-Length": str(len(body) - start), "Content-Range": f"bytes {start}-{len(body) - 1}/*"}
+    response = web.StreamResponse(status=206 if start else 200, headers=headers)
+    await response.prepare(request)
+    await response.write(body[start:end])
+    return response
+
+
+def serving_tls(tmp_path, monkeypatch=None):
+    """With `monkeypatch`, its CA stands in for the system's."""
+    authority = Authority()
+    (tmp_path / "ca.pem").write_bytes(authority.certificate)
+    (tmp_path / "server.pem").write_bytes(b"".join(authority.issue("registry")))
+    if monkeypatch:
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "server.pem")
+    return context
+
+
+@pytest.mark.parametrize(
+    ("login", "accepted"),
+    [
+        (LOGIN, True),
+        (None, True),
+        (RegistryLogin(identity_token="identity"), True),
+        (RegistryLogin(registry_token="lasting"), True),
+        (RegistryLogin("user", "wrong"), False),
+        (RegistryLogin(identity_token="wrong"), False),
+        (RegistryLogin(registry_token="wrong"), False),
+    ],
+)
+async def test_bearer_tokens_are_fetched_and_renewed(front, pull, login, accepted):
+    unused = set()
+
+    async def issue(request):
+        asked = {**request.query, **await request.post()}
+        assert (asked["service"], asked["scope"]) == ("a, b", "repository:shop/app:pull")
+        proof = asked.get("refresh_token") or request.headers.get("Authorization")
+        if proof not in ((BASIC, "identity") if login else (None,)):
+            return web.Response(status=400 if request.method == "POST" else 401)
+        unused.add(token := f"token-{len(issuer.seen)}")
+        return web.json_response({"access_token" if request.method == "POST" else "token": token})
+
+    async def guard(request):
+        token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if token != "lasting" and token not in unused:
+            return challenge(f'Bearer realm="http://127.0.0.1:{issuer.port}/token",service="a, b"')
+        unused.discard(token)
+        return None
+
+    issuer = await front(issue)
+    with contextlib.nullcontext() if accepted else pytest.raises(ImageError, match="refused the login"):
+        await pull(await front(guard), login)
+
+
+async def test_a_redirect_keeps_its_signature_and_loses_the_credential(front, pull):
+    storage = await front()
+
+    async def habit(request):
+        if request.headers.get("Authorization") != BASIC:
+            return challenge('Basic realm="lab"')
+        if "/blobs/" not in request.path:
+            return None
+        return redirect(
+            f"http://127.0.0.1:{storage.port}{request.path}?s=%2F%7e" if request.query else "?near=1"
+        )
+
+    await pull(await front(habit), LOGIN)
+    assert [request.raw_path.partition("?")[2] for request in storage.seen] == ["s=%2F%7e"] * 2
+    assert not any("Authorization" in request.headers for request in storage.seen)
+
+
+async def test_a_challenge_from_behind_a_redirect_is_not_answered(front, pull):
+    other = await front(
+        answering("/", lambda request: challenge(f'Bearer realm="http://{request.host}/token"'))
+    )
+    server = await front(answering("/blobs/", lambda _: redirect(f"http://127.0.0.1:{other.port}/blob")))
+    with pytest.raises(ImageError, match="HTTP 401"):
+        await pull(server, LOGIN)
+    assert [request.path for request in other.seen] == ["/blob"]
+
+
+async def test_an_identity_token_does_not_follow_a_redirect(front, pull):
+    other = await front()
+    issuer = await front(answering("/", lambda _: redirect(f"http://127.0.0.1:{other.port}/token")))
+    server = await front(
+        answering("/", lambda _: challenge(f'Bearer realm="http://127.0.0.1:{issuer.port}/"'))
+    )
+    with pytest.raises(ImageError, match="redirects the login"):
+        await pull(server, RegistryLogin(identity_token="identity"))
+    assert not other.seen
+
+
+@pytest.mark.parametrize("pointer", [redirect, lambda url: challenge(f'Bearer realm="{url}"')])
+async def test_a_registry_cannot_point_to_plain_http_elsewhere(front, pull, pointer):
+    other = await front()
+    server = await front(answering("/manifests/", lambda _: pointer(f"http://far.test:{other.port}/")))
+    with pytest.raises(ImageError, match=r"far\.test:\d+ over plain HTTP"):
+        await pull(server, LOGIN)
+    assert not other.seen
+
+
+async def test_a_remote_registry_is_plain_only_if_listed(front, pull):
+    server = await front()
+    with pytest.raises(ImageError, match="must be listed"):
+        await pull(server, host="far.test", listed=["far.test"])
+    assert not [request for request in server.seen if request.path.startswith("/v2")]
+    await pull(server, host="far.test", listed=[f"far.test:{server.port}"])
+
+
+async def test_https_needs_a_trusted_certificate(front, pull, tmp_path, monkeypatch):
+    with pytest.raises(ImageError, match=r"certificate of .* is refused") as refusal:
+        await pull(await front(tls=serving_tls(tmp_path)))
+    assert "clock" not in str(refusal.value)
+    await pull(await front(tls=serving_tls(tmp_path, monkeypatch)))
+
+
+@pytest.mark.parametrize("year", [2000, 2200])
+async def test_a_certificate_out_of_its_dates_points_at_the_clock(front, pull, tmp_path, monkeypatch, year):
+    then = SimpleNamespace(now=lambda zone: datetime.datetime(year, 1, 1, tzinfo=zone))
+    monkeypatch.setattr("lab.certificates.datetime", SimpleNamespace(**vars(datetime) | {"datetime": then}))
+    with pytest.raises(ImageError, match="this device's clock says"):
+        await pull(await front(tls=serving_tls(tmp_path, monkeypatch)))
+
+
+@pytest.mark.parametrize("ranges", ["honoured", "ignored", "refused"])
+async def test_a_cut_layer_is_continued(front, pull, registry, ranges):
+    layer = registry.layer
+
+    async def habit(request):
+        if layer.digest not in request.path:
+            return None
+        if len(asked_for(server, layer)) == 1:
+            response = await send_only(request, layer.content, 0, LAYER_BYTES * 2 // 3)
+            request.transport.close()
+            return response
+        if ranges == "refused" and "Range" in request.headers:
+            return web.Response(status=416)
+        return web.Response(body=layer.content) if ranges == "ignored" else None
+
+    await pull(server := await front(habit))
+    requests = asked_for(server, layer)
+    assert len(requests) == (3 if ranges == "refused" else 2)
+    assert requests[1].http_range.start > LAYER_BYTES // 3
+
+
+async def test_a_silent_registry_times_out(front, pull, registry, monkeypatch):
+    async def habit(request):
+        if registry.layer.digest in request.path:
+            await send_only(request, registry.layer.content, 0, 1000)
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr("edgecore.images.embedded.transport.STALL_SECONDS", 0.5)
+    monkeypatch.setattr("edgecore.images.embedded.download.RETRY_PAUSES_SECONDS", ())
+    with pytest.raises(ImageError, match="sent nothing for"):
+        await pull(await front(habit))
+
+
+async def test_concurrent_pulls_fetch_a_blob_once(front, pull, registry):
+    server = await front()
+    await asyncio.gather(*(pull(server) for _ in range(4)))
+    assert len(asked_for(server, registry.layer)) == 1
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda body: body[::-1], "does not match"),
+        (lambda body: body + b"x", "sent more"),
+        (lambda body: body[:-1], "sent less"),
+    ],
+)
+async def test_a_wrong_blob_is_refused_and_a_later_pull_succeeds(front, pull, registry, spoil, cause):
+    layer = registry.layer
+    with pytest.raises(ImageError, match=cause):
+        await pull(await front(answering(layer.digest, lambda _: web.Response(body=spoil(layer.content)))))
+    await pull(await front())
+
+
+def manifest(digest):
+    return json.dumps({"schemaVersion": 2, "config": {"digest": digest, "size": 1}}).encode()
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (manifest("sha256:../../../escaped"), "cannot be read"),
+        (manifest("sha256:" + "0" * 64 + "\n"), "cannot be read"),
+        (b"<html>Log in to this network</html>", "cannot be read"),
+        (b'{"schemaVersion": 1}', "schema 2"),
+        (b'{"schemaVersion": 2}', "neither"),
+        (b" " * 5_000_000, "larger than"),
+    ],
+    ids=["path", "newline", "portal", "schema1", "empty", "huge"],
+)
+async def test_a_bad_manifest_is_refused_before_anything_is_written(front, pull, tmp_path, body, cause):
+    with pytest.raises(ImageError, match=cause):
+        await pull(await front(answering("/manifests/", lambda _: web.Response(body=body))))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("version", [":1", "@sha256:" + "1" * 64])
+async def test_a_manifest_must_match_the_digest_asked_for(front, pull, version):
+    habit = answering("/manifests/sha256", lambda _: web.Response(body=manifest("sha256:" + "0" * 64)))
+    with pytest.raises(ImageError, match="does not match its digest"):
+        await pull(await front(habit), version=version)
+
+
+@pytest.mark.parametrize(
+    ("place", "cause"), [("1", "more than 10 times"), ("", "not a usable"), ("other:thing", "not HTTP")]
+)
+async def test_a_bad_redirect_is_refused(front, pull, place, cause):
+    with pytest.raises(ImageError, match=cause):
+        await pull(await front(answering("/manifests/", lambda _: redirect(place))))
