@@ -14,6 +14,7 @@ from rich.console import Console
 from lab.client import Json
 from lab.cluster import Cluster
 from lab.programs import program
+from lab.registry import Registry
 from lab.site import Installation, Site
 from lab.tour import NAMESPACE, take_tour
 from lab.waiting import LabError
@@ -24,13 +25,20 @@ NODES = ("edge-1", "edge-2", "edge-3")
 class LocalStage:
     """The tour's view of a site of local processes."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, registry: Registry) -> None:
+        self._registry = registry
         self.api = site.api
         self.nodes: Sequence[str] = list(site.edges)
         self._edges = site.edges
 
     def held(self, node: str, kind: str) -> list[Json]:
         return self._edges[node].api.list(kind)
+
+    def publish(self, image: str) -> str:
+        return self._registry.push(image)
+
+    def images(self, node: str) -> set[str]:
+        return self._edges[node].images()
 
     def disconnect(self, node: str) -> None:
         self._edges[node].link.refuse()
@@ -58,11 +66,14 @@ def run_demo() -> int:
 def _show(folder: Path, console: Console) -> None:
     console.print("Starting etcd and kube-apiserver")
     with Cluster(folder) as cluster:
-        console.print("Starting Mosquitto and cloudcore")
-        with Site(Installation(cluster), folder, namespace=NAMESPACE) as site:
+        console.print("Starting an image registry, Mosquitto and cloudcore")
+        with (
+            Registry(folder / "registry") as registry,
+            Site(Installation(cluster), folder, namespace=NAMESPACE) as site,
+        ):
             console.print(f"Joining {', '.join(NODES)}")
             site.add_edges(*NODES, relay=True)
-            take_tour(LocalStage(site), console)
+            take_tour(LocalStage(site, registry), console)
             console.print("\nThe tour held.", style="bold green")
             if sys.stdin.isatty() and sys.stdout.isatty():
                 with suppress(KeyboardInterrupt):
@@ -88,7 +99,7 @@ Everything is still running. In another terminal:
   . {shlex.quote(str(script))}    # kubectl is now the demo's cluster, and edgectl is kubectl on {NODES[0]}
 
   kubectl get nodes
-  kubectl get syncpolicies,objectsyncs
+  kubectl get syncpolicies,objectsyncs,imageprepulljobs
   kubectl create configmap hello --from-literal=greeting=hi
   kubectl label configmap hello app=till
   edgectl get configmaps

@@ -1,6 +1,6 @@
 """Objects that the tour, the tests and the benchmark keep writing. The client supplies the namespace."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from lab.client import Json
 
@@ -44,6 +44,22 @@ def pin(node: str, target: Json) -> Json:
             "objectName": about["name"],
         },
     }
+
+
+def prepull_job(name: str, images: Sequence[str], **template: object) -> Json:
+    """`template` holds the other fields of `imagePrePullTemplate`."""
+    return {
+        "apiVersion": "operations.kubeedge.io/v1alpha2",
+        "kind": "ImagePrePullJob",
+        "metadata": {"name": name},
+        "spec": {"imagePrePullTemplate": {"images": list(images), **template}},
+    }
+
+
+def ended_status(job: Json) -> Json:
+    """The status of an ImagePrePullJob, or {} while it runs."""
+    status: Json = job.get("status", {})
+    return status if status.get("phase") in ("Completed", "Failure") else {}
 
 
 def condition(target: Json, kind: str) -> Json:

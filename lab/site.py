@@ -2,6 +2,7 @@
 
 import functools
 import http.client
+import json
 import ssl
 import subprocess
 import sys
@@ -98,6 +99,11 @@ class Edge(Process):
         self._stale_kubeconfig = 0
         broker_url = f"mqtt://{LOOPBACK}:{relay.port}" if relay else site.broker.url
         own_flags = [f"--data-dir={self.data_dir}", f"--broker={broker_url}", f"--listen={LOOPBACK}:0"]
+        # Left to itself, edgecore would find and use this machine's own runtime.
+        self._runtime_flag = next(
+            (f for f in flags if f.startswith("--cri-endpoint=")), "--cri-endpoint=none"
+        )
+        own_flags.append(self._runtime_flag)
         super().__init__([*EDGECORE, "run", *own_flags, *flags], site.folder / f"edge-{folder_name}.log")
         self.name = name
 
@@ -141,7 +147,13 @@ class Edge(Process):
 
     def edgecore(self, *arguments: str, check: bool = True) -> subprocess.CompletedProcess[str]:
         """Runs another edgecore command on this edge's data folder."""
+        if arguments[:1] in (("images",), ("run",)):
+            arguments = (arguments[0], self._runtime_flag, *arguments[1:])
         return run([*EDGECORE, *arguments, f"--data-dir={self.data_dir}"], check=check)
+
+    def images(self) -> set[str]:
+        """The names that `edgecore images` lists."""
+        return {image["name"] for image in json.loads(self.edgecore("images", "-o", "json").stdout)["images"]}
 
     def kubectl(self, *arguments: str) -> str:
         return kubectl(self.kubeconfig, *arguments).stdout

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from lab import manifests
 from lab.client import Client, Json
-from lab.waiting import LabError, until_equal
+from lab.waiting import LabError, until, until_equal
 
 NAMESPACE = "shop"
 LABELS = {"app": "till"}
@@ -32,6 +32,12 @@ class Stage(Protocol):
 
     def held(self, node: str, kind: str) -> list[Json]:
         """What the device itself holds of that kind in NAMESPACE. It answers while disconnected too."""
+
+    def publish(self, image: str) -> str:
+        """Puts `REPOSITORY:TAG` in a registry that the edges reach, and returns its full name."""
+
+    def images(self, node: str) -> set[str]:
+        """The names of the images that the device itself holds."""
 
     def disconnect(self, node: str) -> None: ...
 
@@ -100,6 +106,28 @@ def node_catches_up(stage: Stage, say: Say) -> None:
     say(f"the link is back, and {away} has all three changes")
 
 
+def images_are_pulled(stage: Stage, say: Say) -> None:
+    """Images are pulled ahead of need"""
+    good = stage.publish("till:2")
+    missing = good.removesuffix(":2") + ":3"
+    # No checks, so that the tour holds on a machine with a full disk.
+    fields = {"labelSelector": {}, "concurrency": len(stage.nodes), "checkItems": []}
+    stage.api.create(manifests.prepull_job("till", [missing, good], **fields))
+    say(f"ImagePrePullJob till asks every edge for {good}, and for {missing}, which nobody pushed")
+    status = until(lambda: manifests.ended_status(stage.api.get("ImagePrePullJob", "till")), "the job to end")
+    results = {node["nodeName"]: node.get("imageStatus", []) for node in status["nodeStatus"]}
+    for node in stage.nodes:
+        told = {result["image"]: result["status"] for result in results.get(node, [])}
+        if told != {missing: "False", good: "True"} or stage.images(node) != {good}:
+            raise LabError(f"{node} should have {good} alone, but has {stage.images(node)} and told {status}")
+    say(f"every edge has {good}, and the job's status tells of each image on each; on {stage.nodes[0]}:")
+    for result in results[stage.nodes[0]]:
+        say(f"  {result['image']}: {result['reason']}")
+    if status["phase"] != "Failure":
+        raise LabError(f"the job should fail for its missing image, but is {status['phase']}")
+    say(f"so the job ends in Failure: {status['reason']}")
+
+
 def node_is_deleted(stage: Stage, say: Say) -> None:
     """A Node is deleted"""
     *others, leaving = stage.nodes
@@ -111,7 +139,15 @@ def node_is_deleted(stage: Stage, say: Say) -> None:
     say(f"{leaving} was connected, so it has dropped its copies")
 
 
-STEPS = (nodes_are_ready, object_arrives, object_changes, object_is_deleted, node_catches_up, node_is_deleted)
+STEPS = (
+    nodes_are_ready,
+    object_arrives,
+    object_changes,
+    object_is_deleted,
+    node_catches_up,
+    images_are_pulled,
+    node_is_deleted,
+)
 
 
 def take_tour(stage: Stage, console: Console) -> None:

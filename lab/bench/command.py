@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lab import manifests
-from lab.bench import fanout, latency, memory, outage, traffic
+from lab.bench import fanout, latency, memory, outage, prepull, traffic
 from lab.bench.figures import Figure, table
 from lab.bench.meters import describe_machine
 from lab.bench.plot import Plot
@@ -34,6 +34,7 @@ SCENARIOS = {
     "latency": Scenario("time from an API write to the edge's disk", latency.latency),
     "fanout": Scenario("time for 20 changes to reach 100 nodes (workload W)", fanout.fanout),
     "memory": Scenario("edgecore's resident memory", memory.memory),
+    "prepull": Scenario("time and status writes for a job over 1,000 nodes", prepull.prepull),
 }
 
 Outcomes = dict[str, list[Figure] | Exception]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 BYTES = "{:,.0f} B"
+COUNT = "{:,.0f}"
 MEGABYTES_A_DAY = "{:.2f} MB a day"
 MEBIBYTES = "{:.1f} MiB"
 SECONDS = "{:.2f} s"

@@ -1,4 +1,4 @@
-"""A simulated node: edgecore's own join, uplink and agent on a real broker, with memory for its store."""
+"""A simulated node: edgecore's own join, uplink, agent and workers on a real broker, with memory for a disk."""
 
 import secrets
 from collections.abc import Callable, Iterable
@@ -9,19 +9,24 @@ from bus.topics import Topics
 from bus.uplink import Uplink
 from edgecore.agent import Agent
 from edgecore.enrol import enrol
+from edgecore.images.backend import HeldImage
+from edgecore.images.prepull import PrePuller
 from proto.changes import Changes
 from proto.items import Item, Key, KindInfo, Stamp
+from proto.prepull import RegistryLogin
+from proto.references import Reference
 
 
 class MemoryStore:
-    """Implements edgecore.agent.Storage, and tells `on_put` of each item that it has stored."""
+    """Implements edgecore.storage.Storage, and tells `on_put` of each item that it has stored."""
 
-    def __init__(self, on_put: Callable[[Item], None]) -> None:
+    def __init__(self, on_put: Callable[[Item], None] = lambda _: None) -> None:
         self.id = secrets.token_hex(16)
         self.on_corrupt: Callable[[], None] = lambda: None
         self._on_put = on_put
         self._kinds: dict[str, KindInfo] = {}
         self._items: dict[Key, Item] = {}
+        self._reports: dict[Key, bytes] = {}
 
     def kinds(self) -> Iterable[KindInfo]:
         return self._kinds.values()
@@ -32,25 +37,62 @@ class MemoryStore:
     def body(self, key: Key) -> bytes | None:
         return item.body if (item := self._items.get(key)) else None
 
+    def report(self, key: Key) -> bytes | None:
+        return self._reports.get(key)
+
     async def commit(self, changes: Changes) -> None:
         self._kinds.update((info.kind, info) for info in changes.kinds)
         for key, uid in changes.removals:
             if key in self._items and self._items[key].stamp.uid == uid:
                 del self._items[key]
+                self._reports.pop(key, None)
         for item in changes.puts:
             self._items[item.key] = item
             self._on_put(item)
+        self._reports.update((key, report) for key, report in changes.reports if key in self._items)
 
     async def recover(self) -> None:
         self._kinds.clear()
         self._items.clear()
+        self._reports.clear()
 
     def check(self) -> None:
         """Memory has no file to lose."""
+
+
+class MemoryBackend:
+    """Implements edgecore.images.backend.Backend. A pull only notes the image's name."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._names: set[str] = set()
+
+    async def name(self) -> str:
+        return "a simulated node's memory"
+
+    async def folder(self) -> Path:
+        return self._folder
+
+    async def has(self, reference: Reference) -> bool:
+        return str(reference) in self._names
+
+    async def pull(self, reference: Reference, login: RegistryLogin | None) -> None:
+        self._names.add(str(reference))
+
+    async def pin(self, reference: Reference) -> None:
+        """Nothing collects these."""
+
+    async def images(self) -> list[HeldImage]:
+        return [HeldImage(name, "", 0) for name in self._names]
+
+    async def remove(self, reference: Reference) -> None:
+        self._names.discard(str(reference))
 
 
 async def join_node(name: str, cloud_url: str, token: str, folder: Path, store: MemoryStore) -> Agent:
     """Joins as a device does. The caller runs the agent."""
     identity = await enrol(cloud_url, token, name, folder / name)
     brokers = [parse_broker(url) for url in identity.brokers]
-    return Agent(Uplink(name, identity.credentials, brokers, Topics(identity.topic_prefix)), store)
+    uplink = Uplink(name, identity.credentials, brokers, Topics(identity.topic_prefix))
+    backend = MemoryBackend(folder)
+    return Agent(uplink, store, PrePuller(lambda: backend, max_used_percent=100).workers())

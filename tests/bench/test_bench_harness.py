@@ -2,7 +2,7 @@
 
 import pytest
 
-from lab.bench import fanout, main
+from lab.bench import fanout, main, prepull
 from lab.bench.command import report
 from lab.bench.figures import BYTES, Figure
 from lab.bench.plot import Plot
@@ -18,6 +18,13 @@ def test_a_scenario_runs_on_real_servers_and_prints_its_figure(site, capsys):
     printed = capsys.readouterr().out
     assert "| `fanout` | Workload W: 2 changes to 2 nodes" in printed
     assert "cloudcore" in printed
+
+
+def test_the_prepull_scenario_counts_status_writes(site):
+    seconds, writes = prepull.prepull(Plot(site, site.namespace), node_count=3)
+
+    assert site.api.get("ImagePrePullJob", site.namespace)["status"]["done"] == "3/3"
+    assert seconds.value > 0 and writes.value >= 1
 
 
 def test_a_miss_or_a_failure_gives_a_failing_exit(capsys):

@@ -1,0 +1,51 @@
+"""One ImagePrePullJob over a large fleet whose pulls take no time, which leaves the cost of steering it."""
+
+import re
+import time
+from collections.abc import Iterator
+
+from lab import manifests
+from lab.bench.figures import COUNT, SECONDS, Figure
+from lab.bench.fleet import Fleet
+from lab.bench.meters import CpuMeter
+from lab.bench.plot import Plot
+from lab.waiting import LabError, until
+
+_IMAGE = "registry.invalid/kiosk:2"
+_STATUS_WRITES = re.compile(
+    r'^apiserver_request_total\{.*resource="imageprepulljobs".*subresource="status".*\} (\d+)$', re.MULTILINE
+)
+
+
+def prepull(plot: Plot, node_count: int = 1000) -> Iterator[Figure]:
+    names = [f"{plot.namespace}-{number}" for number in range(node_count)]
+    job = manifests.prepull_job(plot.namespace, [_IMAGE], labelSelector={}, concurrency=node_count)
+    with Fleet(plot.site, names) as fleet:
+        plot.wait_for_receipts()
+        cpu = CpuMeter(plot.servers | {"the nodes": fleet})
+        writes_before = _status_writes(plot)
+        with cpu.running():
+            started = time.monotonic()
+            plot.api.create(job)
+            status = until(
+                lambda: manifests.ended_status(plot.api.get(job["kind"], plot.namespace)), "the job to end"
+            )
+            seconds = time.monotonic() - started
+        writes = _status_writes(plot) - writes_before
+    if (status["done"], status["failed"]) != (f"{node_count}/{node_count}", 0):
+        raise LabError(f"not every node pulled: {status['done']} are done; {status.get('reason')}")
+    if not writes:
+        raise LabError("the API server's metrics show no write of the job's status")
+    yield Figure(
+        f"A pre-pull job over {node_count:,} nodes, all at once",
+        seconds,
+        10,
+        SECONDS,
+        "one image; every node succeeded",
+        {"the job": cpu.seconds()},
+    )
+    yield Figure("Its status writes", writes, 50, COUNT, "as the API server counted them")
+
+
+def _status_writes(plot: Plot) -> int:
+    return sum(map(int, _STATUS_WRITES.findall(plot.api.request_text("GET", "/metrics"))))
