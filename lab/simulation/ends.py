@@ -20,12 +20,12 @@ NODE = "node"
 
 
 class Cloud:
-    def __init__(self, wanted: Wanted) -> None:
+    def __init__(self, wanted: Wanted, chance: random.Random) -> None:
         self.session: Session | None = None
         self.sync: CloudSync | None = None
         self.sessions_opened = 0
         self._wanted = wanted
-        self._listener = Listener(lambda: CountingCipher(cloud=True))
+        self._listener = Listener(lambda: CountingCipher(chance.randbytes(8)))
         self._replies: list[bytes] = []
         wanted.on_key[:] = [self._touch]
 
@@ -77,7 +77,7 @@ class Edge:
 
     def __init__(self, disk: Disk, chance: random.Random) -> None:
         self.disk = disk
-        self.dialer = Dialer(NODE, "simulation", lambda: CountingCipher(cloud=False), chance)
+        self.dialer = Dialer(NODE, "simulation", CountingCipher, chance)
         self._chance = chance
         self._work: deque[Event] = deque()
         self._session: Session | None = None

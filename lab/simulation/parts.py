@@ -52,17 +52,22 @@ class Disk:
 class CountingCipher:
     """Hides nothing, but is as unforgiving as TLS of a record that is lost, repeated or out of order."""
 
-    def __init__(self, *, cloud: bool) -> None:
-        self._flights = [(b"1", b"2"), (b"3", b"")] if cloud else [(b"", b"1"), (b"2", b"3")]
+    def __init__(self, nonce: bytes | None = None) -> None:
+        """The cloud's end has a nonce, which the edge must echo: as in TLS, a handshake cannot be replayed."""
+        self._nonce = nonce
         self._unread = b""
-        self._sent = self._received = 0
+        self._sent = self._received = self._flights = 0
 
     def handshake(self, flight: bytes) -> bytes:
-        expected, answer = self._flights.pop(0)
-        if flight[:1] != expected:
+        self._flights += 1
+        if self._nonce is None:
+            return flight or b"hello"
+        if self._flights == 1:
+            return self._nonce
+        if not flight.startswith(self._nonce):
             raise ProtocolError("bad flight")
-        self._unread = flight[1:]
-        return answer
+        self._unread = flight[len(self._nonce) :]
+        return b""
 
     def alert(self) -> bytes:
         return b""

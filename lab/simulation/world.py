@@ -61,7 +61,7 @@ class World:
 
     def restart_cloud(self, unloaded: frozenset[str] = frozenset()) -> None:
         self.wanted, self._claim = Wanted(), Claim("everything")
-        self.cloud = Cloud(self.wanted)
+        self.cloud = Cloud(self.wanted, self.chance)
         for kind in KINDS:
             self.wanted.describe(KindInfo(kind, "things", True))
         self.wanted.add_node(self._claim, NODE)
