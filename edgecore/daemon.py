@@ -9,7 +9,7 @@ from bus.topics import Topics
 from bus.uplink import Uplink
 from edgecore.agent import Agent
 from edgecore.identity import load_identity, lock_data_dir
-from edgecore.images.choice import ImageOptions, choose_backend
+from edgecore.images.choice import ImageOptions, choose_backend, find_runtime
 from edgecore.images.prepull import PrePuller
 from edgecore.localapi import serve_local_api
 from edgecore.store import open_store
@@ -22,6 +22,8 @@ async def run_edge(
 ) -> None:
     with lock_data_dir(data_dir):
         identity = load_identity(data_dir)
+        if not images.cri_endpoint:
+            log.info("container runtime: %s", find_runtime(data_dir))
         brokers = brokers or [parse_broker(url) for url in identity.brokers]
         with open_store(data_dir) as store:
             uplink = Uplink(identity.node, identity.credentials, brokers, Topics(identity.topic_prefix))

@@ -31,6 +31,10 @@ _SEND_GAP_SECONDS = 0.25  # reports made meanwhile collapse into the latest
 _RETRY_SECONDS = 1.0
 
 
+class Withdrawn(Exception):
+    """The item has just gone, and its task is about to be cancelled."""
+
+
 class Assignment:
     """One piece of work, as its worker sees it."""
 
@@ -42,7 +46,9 @@ class Assignment:
 
     def spec(self, spec_type: type[T]) -> T:
         """As it is now: the cloud may renew what is in it, such as a password."""
-        return read_work(self._store.body(self.key) or b"", spec_type)
+        if (body := self._store.body(self.key)) is None:
+            raise Withdrawn
+        return read_work(body, spec_type)
 
     async def report(self, report: msgspec.Struct) -> None:
         body = msgspec.json.encode(report)
@@ -108,20 +114,20 @@ class Foreman:
             refusal = f"edgecore {__version__} cannot do {split_kind(kind)[1]} work: upgrade it"
             self._post(Report(kind, name, refusal=refusal))
             return
-        try:
-            await self._workers[kind](assignment)
-        except Exception as error:
-            if self._still_held(assignment.key):
+        while True:
+            try:
+                return await self._workers[kind](assignment)
+            except StoreError:
+                # It passes, or the store is replaced and this task is cancelled.
+                await asyncio.sleep(_RETRY_SECONDS)
+            except Withdrawn:
+                return
+            except Exception as error:
                 log.exception("%s broke off", printable(str(assignment.key)))
                 self._post(
                     Report(kind, name, refusal=f"edgecore failed with {type(error).__name__}: see its log")
                 )
-
-    def _still_held(self, key: Key) -> bool:
-        try:
-            return self._store.body(key) is not None
-        except StoreError:
-            return False  # the store is about to be replaced, and the work will come again
+                return
 
     def _post(self, report: Report) -> None:
         key = Key(report.kind, "", report.name)

@@ -1,7 +1,8 @@
 """The cluster's Nodes, and what is known of the device behind each edge Node."""
 
+import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cloudcore.kube.api import Api
@@ -31,6 +32,7 @@ class Device:
 
     sync: CloudSync | None = None  # outlives its session, as the last knowledge of what the disk holds
     connected: bool = False
+    first_seen_at: float = field(default_factory=time.time)
     agent: str = ""
     health: Health | None = None
 

@@ -40,6 +40,7 @@ _GATHER_SECONDS = 0.05
 _STATUS_GAP_SECONDS = 0.5
 _STATUS_GAP_SECONDS_PER_NODE = 0.001
 _RETURN_SECONDS = 10.0  # for the nodes to find a cloudcore that has just started
+_OUTBOX_SECONDS = 4.0
 _MAX_FAILURE_EVENTS = 10
 
 
@@ -129,7 +130,10 @@ class Engine(Generic[S, P]):
         before = slot.phase
         if not report.refusal:
             self._errand.absorb(live.rollout.spec, slot, report, time.time())
-        elif slot.phase is Phase.RUNNING:
+        elif slot.phase is Phase.RUNNING or (
+            slot.phase is Phase.SUCCEEDED and report.kind != live.work.running[0]
+        ):
+            slot.progress = slot.progress if slot.phase is Phase.RUNNING else None
             slot.end(time.time(), printable(report.refusal, 500))
         live.unsaved |= slot.phase is not before
         self._queue.add(uid, _GATHER_SECONDS)
@@ -165,6 +169,13 @@ class Engine(Generic[S, P]):
 
     async def _reconcile(self, uid: str) -> None:
         job, live = self._jobs.get(uid), self._live.get(uid)
+        if job and live and self._is_edited(job, live):
+            if is_standing(job.annotations):
+                live.dispatch.withdraw()
+                del self._live[uid]
+                live = None
+            else:
+                self._events.record(job.reference, "EditIgnored", "the spec was fixed when the job started")
         if job and not live and self._should_start(job):
             live = await self._start(job)
         if job and live and not await self._advance(job, live):
@@ -180,6 +191,12 @@ class Engine(Generic[S, P]):
             await self._archive.discard(uid)
             self._archived.remove(uid)
 
+    def _is_edited(self, job: Job, live: _Live[S, P]) -> bool:
+        try:
+            return self._errand.read(job) != (live.rollout.terms, live.rollout.spec)
+        except Invalid:
+            return True
+
     def _should_start(self, job: Job) -> bool:
         closed = self._closed.get(job.reference.uid)
         if is_standing(job.annotations):  # which revives a job that has ended
@@ -192,7 +209,7 @@ class Engine(Generic[S, P]):
             terms, spec = self._errand.read(job)
             now = time.time()
             # Rounds name the work, and a node may still hold that of an earlier life of this job.
-            rollout = self._errand.state_type(terms, spec, now, first_round=int(now))
+            rollout = self._errand.state_type(terms, spec, now, first_round=int(now * 1000))
             if not schedule.enlist(rollout, self._targets(rollout)) and not is_standing(job.annotations):
                 raise Invalid("labelSelector matches no edge node")
         except Invalid as error:
@@ -200,11 +217,13 @@ class Engine(Generic[S, P]):
             return None
         live = await self._bring_to_life(job, rollout)
         live.unsaved = True
+        self._closed.pop(job.reference.uid, None)
         self._events.record(job.reference, "Started", f"started on {len(rollout.slots)} nodes", warning=False)
         return live
 
     async def _refuse(self, job: Job, cause: str) -> None:
-        await self._write_status(job, self._errand.refusal_status(cause))
+        remedy = "correct it" if is_standing(job.annotations) else "delete the job and apply it again"
+        await self._write_status(job, self._errand.refusal_status(f"{cause}; {remedy}"))
         self._closed[job.reference.uid] = job
         self._events.record(job.reference, "Invalid", cause)
         JOBS.labels(job.reference.resource.kind, "invalid").inc()
@@ -219,7 +238,13 @@ class Engine(Generic[S, P]):
         if node not in self._fleet.edges:
             return Presence.MISSING
         if device := self._fleet.devices.get(node):
-            return Presence.ONLINE if device.connected else Presence.OFFLINE
+            if not device.connected:
+                return Presence.OFFLINE
+            return (
+                Presence.RETURNING
+                if time.time() < device.first_seen_at + _OUTBOX_SECONDS
+                else Presence.ONLINE
+            )
         return Presence.UNSEEN if time.time() < self._unseen_until else Presence.OFFLINE
 
     async def _advance(self, job: Job, live: _Live[S, P]) -> bool:

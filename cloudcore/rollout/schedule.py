@@ -13,9 +13,13 @@ _RETRY_SECONDS = 600.0  # in a standing rollout, after a failure
 
 class Presence(Enum):
     ONLINE = auto()
+    RETURNING = auto()  # online, but its outbox may not have reached this process yet
     OFFLINE = auto()
     UNSEEN = auto()  # this process has only just started, so it may be either
     MISSING = auto()  # no such edge Node
+
+
+_CONNECTED = (Presence.ONLINE, Presence.RETURNING)
 
 
 class Plan(NamedTuple):
@@ -46,7 +50,7 @@ def plan(
         changed |= before != (slot.phase, slot.since)
         if slot.phase is Phase.RUNNING and here is not Presence.OFFLINE:
             busy += 1
-        elif slot.phase is Phase.WAITING and here is Presence.ONLINE and not held:
+        elif slot.phase is Phase.WAITING and here in _CONNECTED and not held:
             ready.append(name)
     return Plan(ready[: max(rollout.terms.concurrency - busy, 0)], changed, wake_at)
 
@@ -67,14 +71,14 @@ def _keep_time(
             return rollout.started_at + _JOIN_LAG_SECONDS
         slot.end(now, "there is no edge Node of this name")
         return math.inf
-    if slot.phase is Phase.WAITING and (here is Presence.ONLINE or standing or held):
+    if slot.phase is Phase.WAITING and (here in _CONNECTED or standing or held):
         slot.since = None
         return math.inf
     if slot.since is None:
         slot.since = now
     if now < slot.since + timeout_seconds:
         return slot.since + timeout_seconds
-    if here is Presence.UNSEEN:
+    if here in (Presence.UNSEEN, Presence.RETURNING):
         return now + 1  # its result may be waiting in its outbox
     if slot.phase is Phase.WAITING:
         slot.end(now, f"timed out: the node was offline for {timeout_seconds} s", timed_out=True)

@@ -9,6 +9,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,12 +61,24 @@ def image_options(
 
 
 def choose_backend(options: ImageOptions, sockets: Iterable[Path] = USUAL_SOCKETS) -> Backend:
-    endpoint = options.cri_endpoint or next((f"unix://{s}" for s in sockets if _is_socket(s)), NO_RUNTIME)
+    endpoint = options.cri_endpoint or find_runtime(options.data_dir, sockets)
     if endpoint == NO_RUNTIME:
         return _embedded(options.data_dir / "images", options.plain_http, options.pull_bytes_per_second)
     from edgecore.images.cri import CriBackend
 
     return CriBackend(endpoint)
+
+
+def find_runtime(data_dir: Path, sockets: Iterable[Path] = USUAL_SOCKETS) -> str:
+    """A runtime that was once found is remembered: while it is down, images must not go elsewhere unnoticed."""
+    link = data_dir / "runtime.link"
+    known = link.readlink() if link.is_symlink() else None
+    found = next((socket for socket in sockets if _is_socket(socket)), known)
+    if found and found != known:
+        with suppress(OSError):
+            link.unlink(missing_ok=True)
+            link.symlink_to(found)
+    return f"unix://{found}" if found else NO_RUNTIME
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from edgecore.store.schema import Row, State, read_kinds, read_state, write_stat
 from proto.changes import Changes
 from proto.items import KindInfo, is_frozen
 from proto.work import is_work
+from proto.work import is_work
 
 _PUT = """
     INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (kind, namespace, name) DO UPDATE
@@ -26,6 +27,7 @@ _PUT = """
 _REPORT = """
     REPLACE INTO outbox SELECT kind, namespace, name, ?4 FROM objects WHERE kind = ?1 AND namespace = ?2 AND name = ?3
 """
+_SECRET = "v1/Secret"
 _REMOVE = "DELETE FROM objects WHERE kind = ? AND namespace = ? AND name = ?"
 
 
@@ -43,6 +45,7 @@ class Writer:
             self.state = read_state(self._db)
             self.kinds = read_kinds(self._db)
             self._inodes = self._read_inodes()
+        self._erase_due = False
         # A store restored from a backup would issue again versions that clients saw with other content.
         self._skip = secrets.randbits(24)
         self._log_has_old_work = False
@@ -83,6 +86,11 @@ class Writer:
             if state != self.state:
                 write_state(db, state)
             announce(made)
+        self._erase_due |= any(
+            c.key.kind == _SECRET or is_work(c.key.kind) for c in made if c.old or c.is_forgotten
+        )
+        if self._erase_due:
+            self._erase_due = not self._empty_log()
         self.state = state
         if kinds or retired:
             self.kinds = {kind: info for kind, info in (self.kinds | kinds).items() if kind not in retired}
@@ -118,6 +126,12 @@ class Writer:
                 version += 1
                 self._db.execute(_REMOVE, key)
                 yield Change(version, key, old, None)
+
+    def _empty_log(self) -> bool:
+        """Deleted rows are overwritten in the file, but old frames of the log would still hold them."""
+        with suppress(sqlite3.Error):
+            return not self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        return False
 
     def _holds(self, name: str) -> bool:
         """Whether there is an object of this kind, or of any kind of this apiVersion."""

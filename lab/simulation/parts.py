@@ -82,7 +82,10 @@ class CountingCipher:
     def decrypt(self, records: bytes) -> bytes:
         record, self._unread = self._unread + records, b""
         self._received += 1
-        if _RECORD.unpack_from(record) != (self._received, len(record) - _RECORD.size):
+        number, length = _RECORD.unpack_from(record)
+        if length != len(record) - _RECORD.size:
+            raise ProtocolError("not a record")  # as when an altered frame passes for an alert
+        if number != self._received:
             raise Violation("the stream gave the cipher a record out of order")
         return record[_RECORD.size :]
 

@@ -13,7 +13,7 @@ from edgecore.store import Expired, StoreCorrupt, StoreError, history, open_stor
 from edgecore.store.queries import START, Scope
 from kubetether.errors import UserError
 from proto.changes import Changes, Removal
-from proto.items import KindInfo
+from proto.items import KindInfo, make_item
 
 A, B = config_map("a", "the-first-value"), config_map("b")
 
@@ -234,3 +234,12 @@ async def fill_the_disk(folder):
 
 if __name__ == "__main__":
     asyncio.run(fill_the_disk(Path(sys.argv[1])))
+
+
+async def test_a_removed_secret_is_in_no_file(tmp_path):
+    secret = make_item("v1/Secret", {"metadata": {"name": "s", "uid": "u"}, "data": "hunter2"})
+    with open_store(tmp_path) as store:
+        await store.commit(put(secret))
+        assert any(b"hunter2" in content for content in files(tmp_path).values())
+        await store.commit(remove(secret))
+        assert not any(b"hunter2" in content for content in files(tmp_path).values())

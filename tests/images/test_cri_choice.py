@@ -56,6 +56,9 @@ def test_the_flag_decides_and_then_the_first_socket_that_exists(tmp_path, monkey
     assert choose_backend(options(tmp_path, None), sockets).endpoint == f"unix://{sockets[2]}"
     assert choose_backend(options(tmp_path, "unix:///given"), sockets).endpoint == "unix:///given"
     assert choose_backend(options(tmp_path, "none"), sockets) is embedded
+    for stopped in sockets[2:]:
+        stopped.unlink()
+    assert choose_backend(options(tmp_path, None), sockets).endpoint == f"unix://{sockets[2]}"
 
 
 def test_no_back_end_is_loaded_until_it_is_chosen():

@@ -193,3 +193,13 @@ def test_the_flat_form_needs_an_address_only_among_several_registries():
     assert logins(flat | {"server_address": "b.io"}, "a.io", "b.io").keys() == {"b.io"}
     with pytest.raises(ValueError, match="server_address"):
         logins(flat, "a.io", "b.io")
+
+
+def test_a_deadline_that_passed_while_cloudcore_was_down_waits_for_the_outbox():
+    rollout = rollout_of("a", timeoutSeconds=7)
+    step(rollout, 10, {})
+    for presence in (Presence.UNSEEN, Presence.RETURNING):
+        step(rollout, 100, {"a": presence})
+        assert rollout.slots["a"].phase is Phase.RUNNING
+    step(rollout, 100, {})
+    assert rollout.slots["a"].timed_out
