@@ -116,7 +116,8 @@ class Foreman:
             return
         while True:
             try:
-                return await self._workers[kind](assignment)
+                await self._workers[kind](assignment)
+                return
             except StoreError:
                 # It passes, or the store is replaced and this task is cancelled.
                 await asyncio.sleep(_RETRY_SECONDS)

@@ -17,7 +17,6 @@ from edgecore.store.schema import Row, State, read_kinds, read_state, write_stat
 from proto.changes import Changes
 from proto.items import KindInfo, is_frozen
 from proto.work import is_work
-from proto.work import is_work
 
 _PUT = """
     INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (kind, namespace, name) DO UPDATE
@@ -48,7 +47,6 @@ class Writer:
         self._erase_due = False
         # A store restored from a backup would issue again versions that clients saw with other content.
         self._skip = secrets.randbits(24)
-        self._log_has_old_work = False
 
     def close(self) -> None:
         """Leave store.db complete by itself, if the disk allows."""
@@ -96,15 +94,7 @@ class Writer:
             self.kinds = {kind: info for kind, info in (self.kinds | kinds).items() if kind not in retired}
         if made:
             self._skip = 0
-        self._log_has_old_work |= any(is_work(key.kind) for key, _ in changes.removals)
-        if self._log_has_old_work:
-            self._empty_log()
         return Committed(state, self.kinds, made)
-
-    def _empty_log(self) -> None:
-        """Work holds logins, and the log keeps a deleted row. If this fails, the next commit tries again."""
-        with suppress(sqlite3.Error):
-            self._log_has_old_work = bool(self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
 
     def _apply(self, changes: Changes) -> Iterator[Change]:
         version = self.state.version + self._skip
