@@ -9,15 +9,18 @@ import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import aiomqtt
 
+from bus.access import BrokerAccess
 from bus.address import BrokerAddress
-from bus.dial import dial, reason_of
-from bus.tls import explain
+from bus.dial import dial
+from bus.failures import LinkError, login_failure, socket_failure
+from bus.proxy import proxy_for
+from bus.tls import Credentials
 from proto.limits import MIB
 
 _CONNECT_SECONDS = 15.0
@@ -30,16 +33,9 @@ OnFrame = Callable[[str, bytes], None]
 
 class Login(NamedTuple):
     client_id: str
-    tls: Callable[[], ssl.SSLContext]
+    credentials: Callable[[], Credentials]
+    access: BrokerAccess
     will: tuple[str, bytes] | None = None
-
-
-class LinkError(Exception):
-    """The connection failed or ended. It was `refused` if the broker answered, so that trying again costs bytes."""
-
-    def __init__(self, cause: str, *, refused: bool = False) -> None:
-        super().__init__(cause)
-        self.refused = refused
 
 
 class _LastError(logging.Logger):
@@ -53,23 +49,33 @@ class _LastError(logging.Logger):
 
 
 class Client(aiomqtt.Client):
-    def __init__(self, address: BrokerAddress, login: Login, sock: socket.socket, on_frame: OnFrame) -> None:
+    def __init__(
+        self, address: BrokerAddress, login: Login, sock: socket.socket, on_frame: OnFrame, mqtt5: bool
+    ) -> None:
         self._log = _LastError("paho", logging.CRITICAL)
         super().__init__(
             address.host,
             address.port,
             identifier=login.client_id,
             logger=self._log,
-            clean_session=True,
+            protocol=aiomqtt.ProtocolVersion.V5 if mqtt5 else aiomqtt.ProtocolVersion.V311,
+            clean_session=None if mqtt5 else True,  # MQTT 5 starts clean by default
             keepalive=_KEEPALIVE_SECONDS,
             timeout=float("inf"),
             transport="websockets" if address.websocket else "tcp",
             websocket_path=address.path or None,
-            tls_context=login.tls() if address.tls else None,
+            tls_context=login.access.tls_context(login.credentials()) if address.tls else None,
             will=aiomqtt.Will(*login.will) if login.will else None,
         )
         self._client._create_socket_connection = lambda: sock  # type: ignore[method-assign]
         self._client.on_publish = None
+        # Or paho would answer a refused version by reconnecting, on the event loop and a spent socket.
+        self._client._reconnect_on_failure = False
+        if login.access.username:
+            self._client.username_pw_set(login.access.username, login.access.password)  # type: ignore[arg-type]
+        self.mqtt5 = mqtt5
+        self._access = login.access
+        self._expected: tuple[bytes, asyncio.Event] | None = None
         self._on_frame = on_frame
         self._unsent_bytes = 0
         self._drained = asyncio.Event()
@@ -90,6 +96,46 @@ class Client(aiomqtt.Client):
             self._drained.clear()
             await self._drained.wait()
 
+    async def publish_acked(self, topic: str, frame: bytes, patience_seconds: float) -> int:
+        """The reason code of the PUBACK, which aiomqtt drops. One at a time; raises TimeoutError."""
+        acked = asyncio.Event()
+        codes: list[int] = []
+
+        def on_publish(client: Any, userdata: Any, mid: int, reason: Any, properties: Any) -> None:
+            if mid == sent.mid:
+                codes.append(int(reason.value))
+                acked.set()
+
+        sent = self._client.publish(topic, frame, qos=1)
+        self._client.on_publish = on_publish
+        try:
+            if not await self.within(acked, patience_seconds):
+                raise TimeoutError
+        finally:
+            self._client.on_publish = None
+        return codes[0]
+
+    @contextmanager
+    def expecting(self, echo: bytes) -> Iterator[asyncio.Event]:
+        """The event is set when any message arrives. Our own `echo` is not passed on."""
+        self._expected = echo, asyncio.Event()
+        try:
+            yield self._expected[1]
+        finally:
+            self._expected = None
+
+    async def within(self, event: asyncio.Event, seconds: float) -> bool:
+        """Whether it is set in time. Raises TimeoutError if the connection ends first, which proves nothing."""
+        waits = [asyncio.create_task(each.wait(), name="mqtt-probe") for each in (event, self._ended)]
+        try:
+            await asyncio.wait(waits, timeout=seconds, return_when="FIRST_COMPLETED")
+        finally:
+            for wait in waits:
+                wait.cancel()
+        if self._ended.is_set() and not event.is_set():
+            raise TimeoutError
+        return event.is_set()
+
     def check(self, patience_seconds: float) -> None:
         """Ping the broker, and drop the connection unless some byte comes in time."""
         if self._checking is None and not self._ended.is_set():
@@ -106,9 +152,7 @@ class Client(aiomqtt.Client):
     async def ended(self) -> LinkError:
         await self._ended.wait()
         error = self._log.error_seen
-        if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
-            return LinkError(f"the broker refused TLS: {explain(error)}", refused=True)
-        return LinkError(reason_of(error) if error else "the broker closed the connection")
+        return socket_failure(error) if error else LinkError("the broker closed the connection")
 
     async def establish(self, filters: Sequence[str]) -> None:
         await self._loop.run_in_executor(None, self._client_connect)  # TLS and WebSocket handshakes block
@@ -116,9 +160,7 @@ class Client(aiomqtt.Client):
         try:
             await asyncio.shield(self._connected)
         except aiomqtt.MqttError as error:
-            raise LinkError(
-                f"the broker refused the login: {getattr(error, 'rc', error)}", refused=True
-            ) from None
+            raise login_failure(str(getattr(error, "rc", error)), self._access) from None
         granted = await self.subscribe([(topic, 0) for topic in filters])
         codes = [code if isinstance(code, int) else code.value for code in granted]
         for topic, code in zip(filters, codes, strict=False):
@@ -146,6 +188,11 @@ class Client(aiomqtt.Client):
     def _on_message(self, client: Any, userdata: Any, message: Any) -> None:
         with suppress(UnicodeDecodeError):
             topic = message.topic
+            if self._expected:
+                echo, heard = self._expected
+                heard.set()
+                if message.payload == echo:
+                    return
             self._on_frame("" if message.retain else topic, message.payload)
 
     def _on_disconnect(self, *_: Any, **__: Any) -> None:
@@ -161,7 +208,17 @@ class Client(aiomqtt.Client):
 
     def _on_socket_close(self, client: Any, userdata: Any, sock: Any) -> None:
         if self._up:
+            if not self._connected.done() and not isinstance(self._log.error_seen, ssl.SSLError):
+                self._read_alert(sock)
             super()._on_socket_close(client, userdata, sock)
+
+    def _read_alert(self, sock: Any) -> None:
+        """TLS 1.3 refuses a client after the handshake, so our first write can fail with the reason unread."""
+        try:
+            sock.recv(1)
+        except OSError as error:
+            if "ALERT" in (getattr(error, "reason", None) or ""):
+                self._log.error_seen = error
 
     def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
         # Nearly always the socket has room, so try it before asking the event loop to watch it.
@@ -196,16 +253,18 @@ class Client(aiomqtt.Client):
 
 @asynccontextmanager
 async def connect(
-    address: BrokerAddress, login: Login, filters: Sequence[str], on_frame: OnFrame
+    address: BrokerAddress, login: Login, filters: Sequence[str], on_frame: OnFrame, mqtt5: bool = False
 ) -> AsyncIterator[Client]:
     """Connected and subscribed. A retained message reaches `on_frame` with an empty topic."""
     try:
-        sock = await dial(address.host, address.port)
+        sock = await dial(
+            address.host, address.port, proxy_for(address.host, address.port, login.access.proxy)
+        )
     except OSError as error:
-        raise LinkError(reason_of(error)) from None
+        raise socket_failure(error, reached=False) from None
     # TLS takes the socket over. Shutting this second handle down is what frees a blocked handshake thread.
     with sock.dup() as handle:
-        client = Client(address, login, sock, on_frame)
+        client = Client(address, login, sock, on_frame, mqtt5)
         try:
             await _establish(client, filters)
             yield client
@@ -225,12 +284,8 @@ async def _establish(client: Client, filters: Sequence[str]) -> None:
         if establishing.done():
             return establishing.result()
         raise ending.result() if ending.done() else LinkError("the broker did not answer")
-    except ssl.SSLError as error:
-        raise LinkError(
-            f"TLS failed: {explain(error)}", refused=not isinstance(error, ssl.SSLEOFError)
-        ) from None
     except OSError as error:
-        raise LinkError(reason_of(error)) from None
+        raise socket_failure(error) from None
     except aiomqtt.MqttError as error:
         raise LinkError(str(error)) from None
     finally:

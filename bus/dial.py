@@ -1,10 +1,19 @@
-"""Opens the TCP connection to a broker."""
+"""Opens the TCP connection to a broker, directly or through an HTTP proxy's CONNECT."""
 
 import asyncio
 import os
+import re
 import socket
 
+from bus.proxy import Proxy, authority
+
 _DIAL_SECONDS = 4.0  # after three SYNs the kernel's own waits grow longer than starting afresh
+_TUNNEL_SECONDS = 15.0
+_MAX_ANSWER_BYTES = 16 * 1024
+
+
+class ProxyRefusal(OSError):
+    """The proxy will not carry this connection, and is unlikely to change its mind soon."""
 
 
 def reason_of(error: OSError) -> str:
@@ -15,8 +24,52 @@ def reason_of(error: OSError) -> str:
     return str(error) or "timed out"
 
 
-async def dial(host: str, port: int) -> socket.socket:
+async def dial(host: str, port: int, proxy: Proxy | None = None) -> socket.socket:
     """A connected, blocking socket. Raises OSError."""
+    if proxy is None:
+        sock = await _reach(host, port)
+    else:
+        try:
+            sock = await _reach(proxy.host, proxy.port)
+        except OSError as error:
+            raise OSError(f"cannot reach the proxy {proxy}: {reason_of(error)}") from None
+        try:
+            await _tunnel(sock, authority(host, port), proxy)
+        except BaseException:
+            sock.close()
+            raise
+    sock.setblocking(True)
+    return sock
+
+
+async def _tunnel(sock: socket.socket, target: str, proxy: Proxy) -> None:
+    loop = asyncio.get_running_loop()
+    login = f"Proxy-Authorization: {proxy.authorization}\r\n" if proxy.authorization else ""
+    request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n"
+    answer = b""
+    try:
+        async with asyncio.timeout(_TUNNEL_SECONDS):
+            await loop.sock_sendall(sock, request.encode())
+            # In MQTT, TLS and WebSocket the client speaks first, so this cannot read into the tunnel.
+            while not re.search(rb"\n\r?\n", answer) and len(answer) < _MAX_ANSWER_BYTES:
+                if not (part := await loop.sock_recv(sock, _MAX_ANSWER_BYTES)):
+                    break
+                answer += part
+    except OSError as error:
+        raise OSError(f"the proxy {proxy} did not answer: {reason_of(error)}") from None
+    if not (line := re.match(rb"HTTP/1\.[01] (\d{3})", answer)):
+        raise OSError(f"the proxy {proxy} did not answer in HTTP")
+    status = int(line[1])
+    if status in (401, 407):
+        fault = "refused the login" if proxy.authorization else "wants a login"
+        raise ProxyRefusal(f"the proxy {proxy} {fault} ({status})")
+    if status >= 500:
+        raise OSError(f"the proxy {proxy} cannot reach it ({status})")
+    if status // 100 != 2:
+        raise ProxyRefusal(f"the proxy {proxy} does not allow CONNECT to {target} ({status})")
+
+
+async def _reach(host: str, port: int) -> socket.socket:
     loop = asyncio.get_running_loop()
     failure: OSError = TimeoutError()
     for family, kind, protocol, _, target in await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM):
@@ -36,6 +89,5 @@ async def dial(host: str, port: int) -> socket.socket:
                 raise
             failure = error
         else:
-            sock.setblocking(True)
             return sock
     raise failure

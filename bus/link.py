@@ -1,12 +1,19 @@
-"""A broker connection that is kept up, for as long as `run` runs."""
+"""A broker connection that is kept up, for as long as `run` runs.
+
+It speaks MQTT 3.1.1, which every broker has and which costs a byte less for each frame. Only `diagnose` moves
+it to MQTT 5, where it then stays, so that one reconnection pays for every later question.
+"""
 
 import asyncio
 import itertools
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from bus.address import BrokerAddress
-from bus.client import Client, LinkError, Login, OnFrame, connect
+from bus.client import Client, Login, OnFrame, connect
+from bus.failures import LinkError
+from bus.probe import denial
 from kubetether.backoff import Backoff
 from kubetether.logs import Fault
 
@@ -14,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _STEADY_SECONDS = 10.0
 _GRACE_SECONDS = 5.0  # a broker that starts a moment after us is no fault
+_RECHECK_SECONDS = 10.0
+_SWITCH_SECONDS = 20.0
 
 
 class Link:
@@ -26,13 +35,23 @@ class Link:
         on_connect: Callable[[], None],
     ) -> None:
         self.problem: str | None = "not yet connected to the broker"
+        self.on_refused: Callable[[], None] = lambda: None  # over a certificate: ours or the broker's
         self._addresses = addresses
         self._login = login
         self._filters = filters
         self._on_frame = on_frame
         self._on_connect = on_connect
         self._client: Client | None = None
+        self._up = asyncio.Event()
+        self._start_over = asyncio.Event()
+        self._rest_until = 0.0
+        self._mqtt5 = False
+        self._lacks_mqtt5 = False
+        self._denied_topics: tuple[str, str] | None = None
+        self._denial: str | None = None
+        self._probing = asyncio.Lock()
         self._fault = Fault(log)
+        self._acl_fault = Fault(log)
 
     @property
     def connected(self) -> bool:
@@ -52,39 +71,110 @@ class Link:
         if self._client:
             self._client.check(patience_seconds)
 
+    def reconnect(self) -> None:
+        """Leave without a will or a warning, and come back at once with the current credentials."""
+        self._start_over.set()
+        self._up.clear()
+        if self._client:  # not at once, as the caller may be in the midst of handling a frame
+            asyncio.get_running_loop().call_soon(self._client.abandon)
+
+    def rest(self, seconds: float) -> None:
+        """Stay off the broker that long."""
+        self._rest_until = asyncio.get_running_loop().time() + seconds
+        self.reconnect()
+
+    async def diagnose(self, publish_topic: str, subscribe_topic: str) -> str | None:
+        """Names a denied topic, if the broker shows one. It stays the `problem` until it is allowed."""
+        if self._client and not self._client.mqtt5 and not self._lacks_mqtt5:
+            self._mqtt5 = True
+            self.reconnect()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SWITCH_SECONDS):
+                    await self._up.wait()
+        await self._probe((publish_topic, subscribe_topic))
+        return self._denial
+
     async def run(self, on_stop: Callable[[], None]) -> None:
         """When cancelled, calls `on_stop` while frames can still be sent."""
         loop = asyncio.get_running_loop()
         # Failing to reach the broker costs no payload, so it is tried often. Being turned away costs a handshake.
         unreachable, turned_away = Backoff(0.2, 2.5), Backoff(0.2, 60.0)
         quiet_until = loop.time() + _GRACE_SECONDS
-        for address in itertools.cycle(self._addresses):
+        addresses = itertools.cycle(self._addresses)
+        address = next(addresses)
+        while True:
+            while (rest_seconds := self._rest_until - loop.time()) > 0:
+                await asyncio.sleep(rest_seconds)
+            self._start_over.clear()
+            mqtt5 = self._mqtt5
             try:
-                async with connect(address, self._login, self._filters, self._on_frame) as client:
+                async with connect(address, self._login, self._filters, self._on_frame, mqtt5) as client:
+                    if self._start_over.is_set():
+                        continue
                     connected_at = loop.time()
                     error = await self._hold(address, client, on_stop)
             except LinkError as failure:
+                if mqtt5:  # brokers refuse a version in many ways, so 3.1.1 has the last word
+                    self._mqtt5, self._lacks_mqtt5 = False, failure.reached
+                    continue
+                self._lacks_mqtt5 = False  # then the version was not the cause
                 self.problem = f"cannot connect to the broker at {address}: {failure}"
                 if failure.refused or loop.time() >= quiet_until:
                     self._fault.report(self.problem)
-                await asyncio.sleep((turned_away if failure.refused else unreachable).next())
-                continue
-            self.problem = f"lost the broker at {address}: {error}"
-            self._fault.report(self.problem)
-            unreachable.reset()
-            if loop.time() - connected_at > _STEADY_SECONDS:
-                turned_away.reset()
-            await asyncio.sleep(turned_away.next())
+                if failure.certificate:
+                    self.on_refused()
+                wait_seconds = (turned_away if failure.refused else unreachable).next()
+            else:
+                if self._start_over.is_set():
+                    self.problem = f"reconnecting to the broker at {address}"
+                    continue
+                self.problem = f"lost the broker at {address}: {error}"
+                self._fault.report(self.problem)
+                unreachable.reset()
+                if loop.time() - connected_at > _STEADY_SECONDS:
+                    turned_away.reset()
+                wait_seconds = turned_away.next()
+            address = next(addresses)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait_seconds):
+                    await self._start_over.wait()
 
     async def _hold(self, address: BrokerAddress, client: Client, on_stop: Callable[[], None]) -> LinkError:
-        self._client, self.problem = client, None
+        if self._denied_topics and not client.mqtt5:
+            self._denial = self._denied_topics = None  # it could never be found to be over
+        self._client, self.problem = client, self._denial
+        self._up.set()
         try:
             self._fault.clear(f"connected to the broker at {address} again")
             log.debug("connected to the broker at %s", address)
             self._on_connect()
-            return await client.ended()
+            while True:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_RECHECK_SECONDS):
+                        return await client.ended()
+                if self._denied_topics:
+                    await self._probe(self._denied_topics)
         except asyncio.CancelledError:
             on_stop()
             raise
         finally:
             self._client = None
+            self._up.clear()
+
+    async def _probe(self, topics: tuple[str, str]) -> None:
+        async with self._probing:
+            client = self._client
+            if client is None or not client.mqtt5:
+                return
+            try:
+                found = await denial(client, *topics)
+            except TimeoutError:
+                return
+            self._denied_topics = topics if found else None
+            self._denial = found and f"{found}; allow it there, or correct --topic-prefix"
+            if self._client:
+                self.problem = self._denial
+            if self._denial:
+                self._acl_fault.report(self._denial)
+            else:
+                self._acl_fault.clear("the broker's ACL no longer denies our topics")

@@ -1,10 +1,16 @@
 """Which topics a node's frames travel on."""
 
+import re
 from typing import NamedTuple
 
+from kubetether.errors import UserError
 from proto.names import is_node_id, shard_of
 
 DEFAULT_PREFIX = "kubetether"
+
+# No wildcard, and nothing that a broker's ACL file would read as a pattern or as another line.
+_PREFIX = re.compile(r"[A-Za-z0-9_.:@=-]+(?:/[A-Za-z0-9_.:@=-]+)*")
+_MAX_PREFIX_LENGTH = 128
 
 
 class Topics(NamedTuple):
@@ -24,3 +30,15 @@ class Topics(NamedTuple):
         """The id whose up topic this is, if any."""
         node_id = topic.rpartition("/")[2]
         return node_id if is_node_id(node_id) and topic == self.up(node_id) else None
+
+
+def parse_topics(prefix: str | None) -> Topics:
+    if prefix is None:
+        return Topics()
+    trimmed = prefix.removesuffix("/")
+    if len(trimmed) > _MAX_PREFIX_LENGTH or not _PREFIX.fullmatch(trimmed):
+        raise UserError(
+            f"{prefix[:_MAX_PREFIX_LENGTH]!r} cannot be a topic prefix",
+            f"use up to {_MAX_PREFIX_LENGTH} letters, digits and _.:@=- in levels divided by /",
+        )
+    return Topics(trimmed)

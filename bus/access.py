@@ -1,0 +1,117 @@
+"""What it takes to get into a broker of the user's own. Files are read once, so that bad ones fail at start."""
+
+import os
+import re
+import ssl
+from pathlib import Path
+from typing import NamedTuple
+
+from bus.proxy import check_proxy
+from bus.tls import Credentials, client_context, explain, present
+from kubetether.errors import UserError
+from proto.limits import MIB
+
+_MAX_LOGIN_BYTES = 0xFFFF  # MQTT's own limit
+_MAX_PEM_BYTES = 4 * MIB
+_PEM_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+
+
+class BrokerAccess(NamedTuple):
+    """With every field left out, it fits an open broker and the one of `cloudcore broker-config`."""
+
+    ca: bytes | None = None
+    username: str | None = None
+    password: bytes | None = None
+    certificate: bytes | None = None
+    key: bytes | None = None
+    proxy: str | None = None
+
+    def __repr__(self) -> str:
+        return "BrokerAccess(...)"
+
+    def tls_context(self, own: Credentials) -> ssl.SSLContext:
+        context = client_context(self.ca or own.bundle)
+        if not self.ca:
+            _trust_system(context)
+        if self.certificate:
+            present(context, self.certificate, self.key or b"")
+        else:
+            present(context, own.certificate, own.key)
+        return context
+
+
+def broker_access(
+    program: str,
+    ca: Path | None,
+    username: str | None,
+    password_file: Path | None,
+    cert: Path | None,
+    key: Path | None,
+    proxy: str | None,
+) -> BrokerAccess:
+    password = _password(f"{program.upper()}_BROKER_PASSWORD", password_file)
+    if password and not username:
+        raise UserError("a broker password is given without a user name", "add --broker-username")
+    if username and (not username.isprintable() or len(username.encode()) > _MAX_LOGIN_BYTES):
+        raise UserError("--broker-username is not a name that MQTT can carry", "give one line of text")
+    if key and not cert:
+        raise UserError("--broker-key is given without its certificate", "add --broker-cert")
+    certificate, key_pem = _client_certificate(cert, key) if cert else (None, None)
+    trusted = _authorities(ca) if ca else None
+    return BrokerAccess(trusted, username or None, password, certificate, key_pem, check_proxy(proxy))
+
+
+def _trust_system(context: ssl.SSLContext) -> None:
+    """A hashed folder is read on demand. The one big file would cost memory and time at each connection."""
+    paths = ssl.get_default_verify_paths()
+    if paths.openssl_cafile_env not in os.environ and paths.capath and any(Path(paths.capath).glob("*.0")):
+        context.load_verify_locations(capath=paths.capath)
+    else:
+        context.load_default_certs()
+
+
+def _read(path: Path, flag: str, limit_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit_bytes + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {flag} {path}: {error.strerror}", "check the path") from None
+    if len(content) > limit_bytes:
+        raise UserError(f"{flag} {path} is over {limit_bytes} bytes", "check that it is the right file")
+    return content
+
+
+def _password(variable: str, file: Path | None) -> bytes | None:
+    if file:
+        password = _read(file, "--broker-password-file", _MAX_LOGIN_BYTES).rstrip(b"\r\n")
+        if not password:
+            raise UserError(f"--broker-password-file {file} is empty", "write the password into it")
+        return password
+    password = os.fsencode(os.environ.get(variable, ""))
+    if len(password) > _MAX_LOGIN_BYTES:
+        raise UserError(f"{variable} is over {_MAX_LOGIN_BYTES} bytes", "set it to the password alone")
+    return password or None
+
+
+def _authorities(path: Path) -> bytes:
+    # Bundles often carry comments that are not ASCII, which `ssl` refuses.
+    bundle = b"\n".join(_PEM_CERTIFICATE.findall(_read(path, "--broker-ca", _MAX_PEM_BYTES)))
+    try:
+        client_context(bundle)
+    except (ssl.SSLError, ValueError):
+        raise UserError(f"--broker-ca {path} holds no readable certificate", "give a PEM file") from None
+    return bundle
+
+
+def _client_certificate(cert: Path, key: Path | None) -> tuple[bytes, bytes]:
+    certificate = _read(cert, "--broker-cert", _MAX_PEM_BYTES)
+    key_pem = _read(key, "--broker-key", _MAX_PEM_BYTES) if key else b""
+    try:
+        present(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), certificate, key_pem)
+    except ssl.SSLError as error:
+        why = explain(error) if error.reason else "no certificate, or no key without a passphrase"
+        raise UserError(
+            f"cannot use --broker-cert {cert}: {why}",
+            "give a PEM certificate, and its unencrypted key with --broker-key",
+        ) from None
+    return certificate, key_pem

@@ -1,0 +1,60 @@
+"""Why a broker connection failed, in words that say whose fault it is and what to do."""
+
+import ssl
+
+from paho.mqtt.client import WebsocketConnectionError
+
+from bus.access import BrokerAccess
+from bus.dial import ProxyRefusal, reason_of
+from bus.tls import explain
+
+_WRONG_NAME_CODES = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
+# A broker that knows another CA of the same name fails at the signature, and says "decrypt error".
+_CERTIFICATE_ALERTS = ("CERTIFICATE", "UNKNOWN_CA", "ACCESS_DENIED", "DECRYPT_ERROR")
+_LOGIN_REASONS = ("Not authorized", "Bad user name or password")
+
+
+class LinkError(Exception):
+    """The connection failed or ended.
+
+    It was `refused` if the other end said no, so that trying again costs bytes; over a `certificate` if
+    either end would not take the other's. It has `reached` the broker unless dialling failed.
+    """
+
+    def __init__(
+        self, cause: str, *, refused: bool = False, certificate: bool = False, reached: bool = True
+    ) -> None:
+        super().__init__(cause)
+        self.refused = refused or certificate
+        self.certificate = certificate
+        self.reached = reached
+
+
+def socket_failure(error: OSError, *, reached: bool = True) -> LinkError:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        remedy = (
+            "use a name that it holds, or add this one with `cloudcore broker-config --host`"
+            if error.verify_code in _WRONG_NAME_CODES
+            else "give its CA with --broker-ca"
+        )
+        why = error.verify_message.rstrip(".")
+        return LinkError(f"the broker's certificate is not trusted ({why}); {remedy}", certificate=True)
+    if isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError):
+        return LinkError("the broker closed the connection")
+    if isinstance(error, ssl.SSLError):
+        reason = getattr(error, "reason", None) or ""
+        if "ALERT" in reason and any(alert in reason for alert in _CERTIFICATE_ALERTS):
+            return LinkError(f"the broker refused our certificate ({explain(error)})", certificate=True)
+        return LinkError(f"TLS with the broker failed: {explain(error)}", refused=True)
+    if isinstance(error, WebsocketConnectionError):
+        return LinkError("it did not accept a WebSocket; check the URL's scheme, port and path")
+    return LinkError(reason_of(error), refused=isinstance(error, ProxyRefusal), reached=reached)
+
+
+def login_failure(reason: str, access: BrokerAccess) -> LinkError:
+    """`reason` is paho's name for the CONNACK's code."""
+    if reason not in _LOGIN_REASONS:
+        return LinkError(f"the broker refused the login: {reason}", refused=True)
+    if access.username:
+        return LinkError(f"the broker refused the user name or password ({reason})", refused=True)
+    return LinkError(f"the broker refused the login ({reason}); it may need --broker-username", refused=True)

@@ -1,0 +1,30 @@
+"""Finds out whether the broker's ACL is why a peer never answers.
+
+Only what the broker itself shows counts, so a peer that is merely down is never taken for a denial.
+"""
+
+from bus.client import Client
+from proto.frames import NO_SESSION, Frame, FrameType
+
+_NUDGE = Frame(FrameType.RESET, NO_SESSION).encode()  # whoever receives it loses nothing
+_NOT_AUTHORIZED = 0x87
+_FIRST_FAILURE_CODE = 0x80
+_ACK_SECONDS = 10.0
+_ECHO_SECONDS = 2.0
+_ECHO_ATTEMPTS = 2
+_NOBODY = "0"  # stands in for a filter's wildcard
+
+
+async def denial(client: Client, publish_topic: str, subscribe_topic: str) -> str | None:
+    """Needs MQTT 5, whose PUBACK gives a reason. Raises TimeoutError if the broker gives none in time."""
+    if await client.publish_acked(publish_topic, _NUDGE, _ACK_SECONDS) == _NOT_AUTHORIZED:
+        return f"the broker's ACL denies publishing to {publish_topic}"
+    # Mosquitto grants any subscription, and then withholds messages. Only one of our own can show that.
+    echo_topic = subscribe_topic.replace("+", _NOBODY)
+    with client.expecting(_NUDGE) as heard:
+        for _ in range(_ECHO_ATTEMPTS):
+            if await client.publish_acked(echo_topic, _NUDGE, _ACK_SECONDS) >= _FIRST_FAILURE_CODE:
+                return None
+            if await client.within(heard, _ECHO_SECONDS):
+                return None
+    return f"the broker's ACL denies reading {subscribe_topic}"
