@@ -4,44 +4,60 @@ import asyncio
 import random
 from collections.abc import Callable, Sequence
 
+from bus.access import BrokerAccess
 from bus.address import BrokerAddress
 from bus.alarm import Alarm
 from bus.client import Login
 from bus.link import Link
 from bus.metrics import DROPPED_FRAMES
-from bus.tls import Credentials, TlsCipher, client_context, session_context
+from bus.tls import Credentials, TlsCipher, session_context
 from bus.topics import Topics
 from kubetether import __version__
-from proto.dialer import Dialer, Event
+from proto.dialer import Dialer, Ended, Event
 from proto.errors import BadFrame, ProtocolError
 from proto.frames import NO_SESSION, Frame, FrameType
-from proto.messages import Message, Reason
+from proto.messages import Message, Reason, bundle_digest
 from proto.names import node_id
 from proto.session import Session
 
 _BROKER_PATIENCE_SECONDS = 3.0
+_DIAGNOSIS_GAP_SECONDS = 1800.0
+_TWIN_REST_SECONDS = 120.0  # each visit to the broker throws the other device off it
 
 
 class Uplink:
     def __init__(
-        self, node: str, credentials: Credentials, brokers: Sequence[BrokerAddress], topics: Topics
+        self,
+        node: str,
+        credentials: Credentials,
+        brokers: Sequence[BrokerAddress],
+        topics: Topics,
+        access: BrokerAccess | None = None,
     ) -> None:
-        self.on_event: Callable[[Event], None] = lambda event: None
+        self.on_event: list[Callable[[Event], None]] = []
         own_id = node_id(node)
-        context = session_context(credentials, cloud=False)
         self._loop = asyncio.get_running_loop()
         self._up, self._down = topics.up(own_id), topics.down(own_id)
-        self._dialer = Dialer(node, __version__, lambda: TlsCipher(context), random.SystemRandom())
+        self._dialer = Dialer(node, __version__, lambda: TlsCipher(self._context), random.SystemRandom())
         will = self._up, Frame(FrameType.RESET, NO_SESSION).encode()
-        login = Login(own_id, lambda: client_context(credentials.bundle, credentials), will)
+        login = Login(own_id, lambda: self._credentials, access or BrokerAccess(), will)
         self.link = Link(brokers, login, [self._down], self._receive, self._connected)
+        self._unanswered = asyncio.Event()
         self._alarm = Alarm(self._flush)
         self._flush_due = False
         self._started = False
+        self.use(credentials)
 
     @property
     def session(self) -> Session | None:
         return self._dialer.session
+
+    def use(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._context = session_context(credentials, cloud=False)
+        self._dialer.bundle = bundle_digest(credentials.bundle)
+        self._dialer.redial()
+        self._flush_soon()
 
     def send(self, session: Session, message: Message) -> None:
         """A message belongs to its session, and is void once that has ended."""
@@ -59,10 +75,18 @@ class Uplink:
 
     async def run(self) -> None:
         try:
-            await self.link.run(self._say_goodbye)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.link.run(self._say_goodbye), name="broker")
+                tasks.create_task(self._explain_silence(), name="diagnosis")
         finally:
             self._started = False
             self._alarm.cancel()
+
+    async def _explain_silence(self) -> None:
+        while await self._unanswered.wait():
+            await self.link.diagnose(self._up, self._down)
+            await asyncio.sleep(_DIAGNOSIS_GAP_SECONDS)
+            self._unanswered.clear()
 
     def _say_goodbye(self) -> None:
         for frame in self._dialer.leave(self._loop.time()):
@@ -98,5 +122,10 @@ class Uplink:
         if (session := self.session) and session.stream.overdue:
             self.link.check(_BROKER_PATIENCE_SECONDS + 2 * session.stream.round_trip_seconds)
         self._alarm.set(self._dialer.deadline)
+        if self._dialer.unanswered and self.link.connected:
+            self._unanswered.set()
         for event in self._dialer.take_events():
-            self.on_event(event)
+            if isinstance(event, Ended) and event.reason == Reason.TWIN:
+                self.link.rest(_TWIN_REST_SECONDS)
+            for listener in self.on_event:
+                listener(event)

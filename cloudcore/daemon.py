@@ -23,15 +23,16 @@ from cloudcore.sync.controller import SyncController
 from cloudcore.sync.wanted import Wanted
 from cloudcore.trust.authority import load_authority
 from cloudcore.trust.certificates import Authority
+from cloudcore.trust.keyring import Keyring
 from cloudcore.web.join import join_routes
 from cloudcore.web.server import health_routes, serve_https
 from kubetether.backoff import Backoff
 from kubetether.errors import UserError
 from kubetether.logs import Fault
+from proto.names import cloud_user
 
 log = logging.getLogger(__name__)
 
-_BROKER_USER = "cloudcore.0"
 _RBAC_SECONDS = 10  # a starting API server forbids everything until it has loaded its roles
 
 
@@ -39,11 +40,13 @@ async def run_cloud(settings: Settings) -> None:
     async with connect(settings.kubeconfig) as api:
         authority = await _await_authority(api, settings.namespace)
         hosts = ["localhost", "127.0.0.1", socket.gethostname(), settings.listen[0]]
-        credentials = authority.issue_cloud(_BROKER_USER, hosts)
+        keyring = Keyring(
+            api, settings.namespace, authority, cloud_user(0), hosts, settings.certificate_lifetime
+        )
         wanted = Wanted()
         events = Events(api)
         fleet = Fleet(api, wanted)
-        hub = Hub(fleet, wanted, credentials, _BROKER_USER, settings.brokers, settings.topics)
+        hub = Hub(fleet, wanted, keyring, settings)
         sync = SyncController(api, fleet, wanted, events, settings.namespace)
         status = NodeStatus(api, fleet)
         prepull = Engine(PrePull(api, settings.namespace), api, fleet, wanted, events, settings.namespace)
@@ -57,13 +60,18 @@ async def run_cloud(settings: Settings) -> None:
         app = web.Application()
         app.add_routes(health_routes(not_ready))
         advertised = [str(address) for address in settings.advertised]
-        app.add_routes(join_routes(api, authority, settings.namespace, advertised, settings.topics.prefix))
+        app.add_routes(
+            join_routes(
+                api, lambda: keyring.authority, settings.namespace, advertised, settings.topics.prefix
+            )
+        )
         async with (
-            serve_https(app, settings.listen, credentials) as (host, port),
+            serve_https(app, settings.listen, keyring.https_credentials(), keyring.follow) as (host, port),
             asyncio.TaskGroup() as tasks,
         ):
             log.info("serving HTTPS on %s port %d", host, port)
             tasks.create_task(events.run(), name="events")
+            tasks.create_task(keyring.run(), name="keyring")
             tasks.create_task(fleet.informer.run(), name="nodes")
             tasks.create_task(sync.run(), name="sync")
             tasks.create_task(prepull.run(), name="prepull")

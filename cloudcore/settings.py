@@ -1,8 +1,10 @@
 """What `cloudcore run` was told."""
 
+from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+from bus.access import BrokerAccess
 from bus.address import BrokerAddress
 from bus.topics import Topics
 
@@ -14,3 +16,5 @@ class Settings(NamedTuple):
     brokers: list[BrokerAddress]
     advertised: list[BrokerAddress]
     topics: Topics
+    broker_access: BrokerAccess
+    certificate_lifetime: timedelta

@@ -6,6 +6,7 @@ session is under way, and an ack is sent only by the line that follows its commi
 
 import asyncio
 import logging
+import time
 from collections.abc import Mapping
 
 from bus.uplink import Uplink
@@ -25,11 +26,13 @@ from proto.work import is_work
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 2.0
+_CLOCK_JUMP_SECONDS = 60
 _MAX_WAITING = 64  # the cloud has one batch and one question out at a time
 _REJOIN = "run `edgecore join` again with a new token"
 _ENDINGS = {
     Reason.NODE_DELETED: f"this node was deleted from the cluster, and its objects are removed; {_REJOIN}",
     Reason.NODE_MISSING: f"cloudcore has no Node for this device, which keeps its data; {_REJOIN}",
+    Reason.TWIN: "another device has this identity; run `edgecore reset` on one, and join it under its own name",
     Reason.WRONG_KEY: f"this Node now belongs to another key, and this device keeps its data; {_REJOIN}",
 }
 
@@ -53,12 +56,13 @@ class Agent:
         self._sync = EdgeSync(store)
         self._session: Session | None = None  # the one that the work in hand belongs to
         self._work: asyncio.Queue[_Work] = asyncio.Queue()
-        self._health = Health()
+        self._store_error = ""
+        self._clock_offset = 0.0  # of the wall clock from the monotonic one, as last told
         self._corrupt = False
         self._emptied = False  # since the last session opened
         self._link_fault = Fault(log)
         self._store_fault = Fault(log)
-        uplink.on_event = self._on_event
+        uplink.on_event.append(self._on_event)
         store.on_corrupt = self._on_corrupt
 
     async def run(self) -> None:
@@ -75,7 +79,7 @@ class Agent:
             self._link_fault.clear("cloudcore answers again")
             self._emptied = False
             log.info("session open")
-            self._uplink.send(event.session, self._health)
+            self._send_health()
             self._foreman.resend()
             self._work.put_nowait(event)
         elif isinstance(event, Inspect | Batch):
@@ -104,6 +108,8 @@ class Agent:
     async def _guard(self) -> None:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
+            if abs(time.time() - time.monotonic() - self._clock_offset) > _CLOCK_JUMP_SECONDS:
+                self._send_health()
             try:
                 self._store.check()
             except StoreCorrupt:
@@ -160,12 +166,16 @@ class Agent:
             self._foreman.review()
 
     def _set_store_error(self, error: str) -> None:
-        if error == self._health.store_error:
+        if error == self._store_error:
             return
         if error:
             self._store_fault.report(f"{error}; nothing is acked until the store can be written")
         else:
             self._store_fault.clear("the store can be written again")
-        self._health = Health(store_error=error)
+        self._store_error = error
+        self._send_health()
+
+    def _send_health(self) -> None:
+        self._clock_offset = time.time() - time.monotonic()
         if session := self._uplink.session:
-            self._uplink.send(session, self._health)
+            self._uplink.send(session, Health(self._store_error, int(time.time())))

@@ -16,6 +16,8 @@ from proto.messages import PROTOCOL_VERSION, Close, Hello, Message, Reason, Welc
 from proto.session import HEARTBEAT_SECONDS, Cipher, Session
 from proto.stream import NEVER
 
+HANDSHAKE_FAILED = "handshake"
+
 _PATIENCE_SECONDS = 1.0
 _FINISH_SECONDS = 20.0  # after which the cloud will have forgotten the handshake
 _MAX_RETRY_SECONDS = 60.0  # hellos cost bytes; a cloud that comes back says so, and need not wait for one
@@ -56,6 +58,9 @@ class Dialer:
     ) -> None:
         """`chance` makes keys: outside a simulation it must be a `SystemRandom`."""
         self.session: Session | None = None
+        self.bundle = b""  # for Hello
+        self._instance = chance.randbytes(8)
+        self._redial = False
         self._node = node
         self._agent = agent
         self._new_cipher = new_cipher
@@ -88,6 +93,15 @@ class Dialer:
             attempt.send_at = min(attempt.send_at, max(now, attempt.sent_at + _PATIENCE_SECONDS))
             attempt.sends = 0
 
+    def redial(self) -> None:
+        """The credentials are new. Show them in a handshake, and keep the session until that is complete."""
+        self._redial, self._attempt, self._not_before = True, None, -NEVER
+
+    @property
+    def unanswered(self) -> bool:
+        """Whether hello after hello has met silence."""
+        return self.session is None and self._attempt is not None and self._attempt.sends > 2
+
     def close(self, reason: Reason, message: str, now: float) -> None:
         """End the session from this side. The next `poll` tells the cloud."""
         if self.session:
@@ -119,7 +133,7 @@ class Dialer:
             try:
                 self._advance(attempt, frame, now)
             except ProtocolError as error:
-                self._give_up("handshake", str(error), now)
+                self._give_up(HANDSHAKE_FAILED, str(error), now)
         else:
             raise BadFrame("unknown-session")
 
@@ -148,7 +162,9 @@ class Dialer:
         return frames
 
     def _dial_at(self) -> float:
-        return max(self._not_before, self.session.disproved_at(_PATIENCE_SECONDS) if self.session else -NEVER)
+        if self.session is None or self._redial:
+            return self._not_before
+        return max(self._not_before, self.session.disproved_at(_PATIENCE_SECONDS))
 
     def _heartbeat_at(self, session: Session) -> float:
         stream = session.stream
@@ -164,7 +180,9 @@ class Dialer:
             frame_key = self._chance.randbytes(FRAME_KEY_BYTES)
             flight = attempt.cipher.handshake(frame.payload)
             flight += attempt.cipher.encrypt(
-                encode(Hello(PROTOCOL_VERSION, frame_key, self._node, self._agent))
+                encode(
+                    Hello(PROTOCOL_VERSION, frame_key, self._node, self._agent, self._instance, self.bundle)
+                )
             )
             attempt.frame = Frame(FrameType.FINISH, attempt.id, flight).encode()
             attempt.candidate = Session(attempt.id, attempt.cipher, frame_key, now, cloud=False)
@@ -191,6 +209,7 @@ class Dialer:
         if not isinstance(first, Welcome) or not 1 <= first.protocol <= PROTOCOL_VERSION:
             raise ProtocolError("cloudcore did not answer with a protocol version that this release speaks")
         self.session, self._attempt, self._opened_at = session, None, now
+        self._redial = False
         self._events.append(Opened(session))
         self._deliver(messages[1:], now)
 

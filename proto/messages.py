@@ -4,6 +4,7 @@ A message is a msgpack array: its tag, then its fields in order. To stay readabl
 is never reused, and a new field goes last and has a default.
 """
 
+import hashlib
 from enum import IntEnum, StrEnum
 from typing import ClassVar
 
@@ -37,6 +38,12 @@ class Hello(Message, frozen=True, tag=1):
     frame_key: bytes
     node: str
     agent: str
+    instance: bytes = b""  # random for each process
+    bundle: bytes = b""  # `bundle_digest` of the CAs that it trusts
+
+
+def bundle_digest(bundle: bytes) -> bytes:
+    return hashlib.sha256(bundle).digest()[:8]
 
 
 class Welcome(Message, frozen=True, tag=2):
@@ -50,6 +57,7 @@ class Reason(StrEnum):
     RESYNC = "resync"  # the store was replaced
     NODE_DELETED = "node-deleted"  # while it was connected: remove every object
     NODE_MISSING = "node-missing"
+    TWIN = "twin"  # another device has this identity, and has the session
     WRONG_KEY = "wrong-key"
     BAD_PROTOCOL = "bad-protocol"
 
@@ -65,6 +73,7 @@ class Health(Message, frozen=True, tag=4):
     """How the device is. Sent when a session opens, and when it changes."""
 
     store_error: str = ""
+    clock: int | None = None  # its wall clock as this was sent, in seconds since 1970
 
 
 class Report(Message, frozen=True, tag=5):
@@ -76,6 +85,13 @@ class Report(Message, frozen=True, tag=5):
     name: str
     body: bytes = b""
     refusal: str = ""
+
+
+class Renewal(Message, frozen=True, tag=6):
+    """Both PEM. The edge saves them as one, and shows them in a new handshake."""
+
+    bundle: bytes
+    certificate: bytes
 
 
 class SyncMessage(Message, frozen=True):
@@ -164,6 +180,7 @@ MESSAGE_TYPES: tuple[type[Message], ...] = (
     Close,
     Health,
     Report,
+    Renewal,
     Summary,
     Inspect,
     Branches,

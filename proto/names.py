@@ -17,6 +17,11 @@ _NODE_NAME = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
 _NODE_ID = re.compile(rf"[a-z0-9-]{{1,{_MAX_ID_LENGTH}}}")
 
 
+def cloud_user(replica: int) -> str:
+    """A replica's name on the broker. Each needs its own, where the name is also the client id."""
+    return f"cloudcore.{replica}"
+
+
 def is_node_name(name: str) -> bool:
     return len(name) <= 253 and _NODE_NAME.fullmatch(name) is not None
 

@@ -1,6 +1,6 @@
 """The `cloudcore` program. Each command imports what it needs when it runs, so that help is quick."""
 
-from cloudcore.cli import install, pin, run, token
+from cloudcore.cli import ca, install, pin, run, token
 from kubetether.cli import make_app, run_app
 from kubetether.errors import UserError
 
@@ -19,6 +19,7 @@ def main() -> None:
     app = make_app("cloudcore", _HELP)
     for command in (install.install, run.run, token.token, pin.pin):
         app.command()(command)
+    app.add_typer(ca.app, name="ca")
     run_app(app, _explain)
 
 

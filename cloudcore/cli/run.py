@@ -4,9 +4,19 @@ from typing import Annotated
 
 import typer
 
+from bus.flags import (
+    BrokerCa,
+    BrokerCert,
+    BrokerKey,
+    BrokerPasswordFile,
+    BrokerUsername,
+    ProxyUrl,
+    TopicPrefix,
+)
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
 from kubetether.addresses import parse_listen
 from kubetether.cli import serve
+from kubetether.durations import parse_duration
 
 
 def run(
@@ -23,6 +33,17 @@ def run(
         list[str] | None,
         typer.Option(metavar="URL", help="The broker's address for devices, where it differs from --broker."),
     ] = None,
+    broker_ca: BrokerCa = None,
+    broker_username: BrokerUsername = None,
+    broker_password_file: BrokerPasswordFile = None,
+    broker_cert: BrokerCert = None,
+    broker_key: BrokerKey = None,
+    topic_prefix: TopicPrefix = None,
+    proxy: ProxyUrl = None,
+    certificate_lifetime: Annotated[
+        str,
+        typer.Option(metavar="DURATION", help="Of a node's certificate, which is renewed after two thirds."),
+    ] = "365d",
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:
@@ -31,8 +52,9 @@ def run(
     Example:
       cloudcore run --broker mqtt://broker.example.com --listen 0.0.0.0:8443
     """
+    from bus.access import broker_access
     from bus.address import parse_broker
-    from bus.topics import Topics
+    from bus.topics import parse_topics
     from cloudcore.settings import Settings
 
     settings = Settings(
@@ -41,7 +63,11 @@ def run(
         listen=parse_listen(listen),
         brokers=[parse_broker(url) for url in broker],
         advertised=[parse_broker(url) for url in advertise_broker or broker],
-        topics=Topics(),
+        topics=parse_topics(topic_prefix),
+        broker_access=broker_access(
+            "cloudcore", broker_ca, broker_username, broker_password_file, broker_cert, broker_key, proxy
+        ),
+        certificate_lifetime=parse_duration(certificate_lifetime, "--certificate-lifetime"),
     )
 
     from cloudcore.daemon import run_cloud

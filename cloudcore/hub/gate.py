@@ -6,8 +6,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from bus.metrics import DROPPED_FRAMES
-from bus.tls import Credentials, TlsCipher, session_context
+from bus.tls import TlsCipher, session_context
 from cloudcore.nodes.fleet import Fleet
+from cloudcore.trust.keyring import Keyring
 from kubetether.logs import Fault, printable
 from kubetether.rates import Bucket
 from proto.errors import BadFrame
@@ -20,17 +21,22 @@ _MAX_WAITING_HELLOS = 8192
 
 
 class Gate:
-    def __init__(self, fleet: Fleet, credentials: Credentials, reply: Callable[[str, bytes], None]) -> None:
-        context = session_context(credentials, cloud=True)
+    def __init__(self, fleet: Fleet, keyring: Keyring, reply: Callable[[str, bytes], None]) -> None:
+        self._keyring = keyring
+        self._follow_keyring()
+        keyring.on_change.append(self._follow_keyring)
         self._fleet = fleet
         self._reply = reply
         self._loop = asyncio.get_running_loop()
-        self._listener = Listener(lambda: TlsCipher(context))
+        self._listener = Listener(lambda: TlsCipher(self._context))
         self._hellos: OrderedDict[str, Frame] = OrderedDict()  # the latest of each node
         self._waiting = asyncio.Event()
         self._rations: dict[str, Bucket] = {}
         self._strangers = Bucket(per_second=20, burst=50)
         self._fault = Fault(log)
+
+    def _follow_keyring(self) -> None:
+        self._context = session_context(self._keyring.credentials, cloud=True)
 
     def forget(self, node_id: str) -> None:
         self._rations.pop(node_id, None)

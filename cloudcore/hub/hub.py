@@ -6,21 +6,22 @@ changes leaves as one batch for each node, and no node's backlog delays another'
 
 import asyncio
 import logging
+import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from prometheus_client import Gauge
 
-from bus.address import BrokerAddress
 from bus.client import Login
 from bus.link import Link
 from bus.metrics import DROPPED_FRAMES
-from bus.tls import Credentials, client_context
-from bus.topics import Topics
 from cloudcore.hub.gate import Gate
 from cloudcore.hub.peer import Peer
+from cloudcore.hub.twins import is_twin
 from cloudcore.nodes.fleet import Device, Fleet, Node
+from cloudcore.settings import Settings
 from cloudcore.sync.wanted import NodeView, Wanted
+from cloudcore.trust.keyring import Keyring
 from kubetether.logs import Fault, printable
 from proto.cloud_sync import CloudSync
 from proto.errors import BadFrame, ProtocolError
@@ -39,7 +40,8 @@ from proto.messages import (
     Summary,
     Welcome,
 )
-from proto.names import SHARDS, node_id
+from proto.names import SHARDS, node_id, shard_of
+from proto.stream import NEVER
 
 log = logging.getLogger(__name__)
 
@@ -50,37 +52,34 @@ _CACHE_LAG_SECONDS = 2.0  # a node can finish joining before the watch has shown
 _LINGER_SECONDS = 4.0  # how long a Close is repeated
 _WILL_PATIENCE_SECONDS = 5.0
 _BROKER_PATIENCE_SECONDS = 10.0
+_SILENT_SECONDS = 6.0
+_RENEWAL_RETRY_SECONDS = 600.0
 
 
 class Hub:
-    def __init__(
-        self,
-        fleet: Fleet,
-        wanted: Wanted,
-        credentials: Credentials,
-        client_id: str,
-        brokers: Sequence[BrokerAddress],
-        topics: Topics,
-    ) -> None:
-        login = Login(client_id, lambda: client_context(credentials.bundle, credentials))
+    def __init__(self, fleet: Fleet, wanted: Wanted, keyring: Keyring, settings: Settings) -> None:
+        topics = settings.topics
+        login = Login(keyring.user, lambda: keyring.credentials, settings.broker_access)
         filters = [topics.shard(shard) for shard in range(SHARDS)]
-        self.link = Link(brokers, login, filters, self._on_frame, self._on_connect)
+        self.link = Link(settings.brokers, login, filters, self._on_frame, self._on_connect)
         self._fleet = fleet
         self._wanted = wanted
+        self._keyring = keyring
         self._topics = topics
         self._loop = asyncio.get_running_loop()
-        self._gate = Gate(fleet, credentials, self._publish)
+        self._gate = Gate(fleet, keyring, self._publish)
         self._admitted: dict[str, Peer] = {}  # by node name
-        self._peers: dict[
-            tuple[str, bytes], Peer
-        ] = {}  # by node id and session id; also those coming or going
+        # By node id and session id. It also holds those that are coming or going.
+        self._peers: dict[tuple[str, bytes], Peer] = {}
         self._due: deque[Peer] = deque()
         self._busy = asyncio.Event()
         self._connected_at = 0.0
+        self._undiagnosed = asyncio.Event()
         self._fault = Fault(log)
         wanted.on_key.append(self._on_key)
         wanted.on_kinds.append(self._on_kinds)
         fleet.on_node.append(self._on_node)
+        keyring.on_change.append(self._on_new_authority)
         SESSIONS.set_function(lambda: len(self._admitted))
 
     async def run(self) -> None:
@@ -88,6 +87,15 @@ class Hub:
             tasks.create_task(self.link.run(self._say_goodbye), name="broker")
             tasks.create_task(self._gate.run(), name="handshakes")
             tasks.create_task(self._serve_due(), name="sessions")
+            tasks.create_task(self._explain_silence(), name="diagnosis")
+
+    async def _explain_silence(self) -> None:
+        """An ACL denies in silence, so ask the broker when a connection brings no session."""
+        while await self._undiagnosed.wait():
+            await asyncio.sleep(_SILENT_SECONDS)
+            if not self._admitted:
+                await self.link.diagnose(self._topics.down("0"), self._topics.shard(shard_of("0")))
+            self._undiagnosed.clear()
 
     def _publish(self, to_id: str, frame: bytes) -> None:
         self.link.send(self._topics.down(to_id), frame)
@@ -95,6 +103,7 @@ class Hub:
     def _on_connect(self) -> None:
         """Nodes that found no cloud are backing off. Tell them that there is one."""
         self._connected_at = self._loop.time()
+        self._undiagnosed.set()
         nudge = Frame(FrameType.RESET, NO_SESSION).encode()
         for known_id in self._fleet.names_by_id:
             self._publish(known_id, nudge)
@@ -103,6 +112,18 @@ class Hub:
         for peer in list(self._admitted.values()):
             self._close(peer, Reason.STOPPING, "cloudcore is stopping")
             self._serve(peer)
+
+    def _on_new_authority(self) -> None:
+        # If the broker does not fit the new bundle, we lose it before any node is given that bundle.
+        self.link.reconnect()
+        for peer in self._admitted.values():
+            self._review_certificate(peer)
+            self._wake(peer)
+
+    def _review_certificate(self, peer: Peer) -> None:
+        authority = self._keyring.authority
+        peer.renew_at = self._keyring.renew_at(peer.certificate, peer.hello.bundle)
+        self._fleet.devices[peer.name].authority = authority.pin if authority.issued(peer.certificate) else ""
 
     def _on_key(self, node: str, key: Key) -> None:
         if sync := self._fleet.sync_of(node):
@@ -176,6 +197,7 @@ class Hub:
                 listener(peer.name, message)
         elif isinstance(message, Health):
             device.health = message
+            device.clock_skew_seconds = 0 if message.clock is None else message.clock - time.time()
             self._tell_of(peer)
         elif isinstance(message, Close):
             self._end(peer, printable(message.message))
@@ -212,6 +234,9 @@ class Hub:
             self._end(peer, "it has gone silent")
             return
         try:
+            if peer.admitted and time.time() >= peer.renew_at:
+                peer.renew_at = time.time() + _RENEWAL_RETRY_SECONDS
+                session.send(self._keyring.renewal(peer.name, peer.certificate))
             if peer.admitted and peer.sync:
                 health = self._fleet.devices[peer.name].health
                 peer.sync.store_failing = bool(health and health.store_error)
@@ -231,7 +256,8 @@ class Hub:
             self._on_breach(peer, error)
         if session.stream.overdue:
             self.link.check(_BROKER_PATIENCE_SECONDS)
-        peer.alarm.set(min(ends_at, session.stream.deadline))
+        renew_at = now + peer.renew_at - time.time() if peer.admitted else NEVER
+        peer.alarm.set(min(ends_at, renew_at, session.stream.deadline))
 
     def _ends_at(self, peer: Peer, now: float) -> float:
         # A will proves nothing while we, or the node, may still be on the way back to the broker.
@@ -253,12 +279,18 @@ class Hub:
             self._close(peer, Reason.NODE_MISSING, "there is no such edge Node")
 
     def _admit(self, peer: Peer) -> None:
+        device = self._fleet.devices.setdefault(peer.name, Device())
+        if is_twin(device, peer.hello.instance[:16], time.time()):
+            self._fault.report(f"two devices are using the identity of {peer.name}")
+            self._close(peer, Reason.TWIN, "another device has this identity")
+            self._tell_of(peer)
+            return
         if former := self._admitted.get(peer.name):
             former.admitted = False
             self._end(former, "")
         peer.admitted = True
         self._admitted[peer.name] = peer
-        device = self._fleet.devices.setdefault(peer.name, Device())
+        self._review_certificate(peer)
         device.connected, device.agent = True, peer.hello.agent
         peer.session.send(Welcome(min(peer.hello.protocol, PROTOCOL_VERSION)))
         log.info("%s is connected", peer.name)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+from cryptography import x509
+
 from bus.alarm import Alarm
-from cloudcore.trust.certificates import fingerprint
+from cloudcore.trust.certificates import key_fingerprint
 from proto.cloud_sync import CloudSync
 from proto.listener import Proven
 from proto.stream import NEVER
@@ -15,7 +17,9 @@ class Peer:
         self.name = proven.hello.node  # only a claim until it is admitted
         self.hello = proven.hello
         self.session = proven.session
-        self.fingerprint = fingerprint(proven.certificate)
+        self.certificate = x509.load_der_x509_certificate(proven.certificate)
+        self.fingerprint = key_fingerprint(self.certificate.public_key())
+        self.renew_at = NEVER  # on the wall clock
         self.proven_at = proven.session.stream.heard_at
         self.admitted = False
         self.ends_at = NEVER  # set once it has been sent a Close

@@ -35,6 +35,10 @@ class Device:
     first_seen_at: float = field(default_factory=time.time)
     agent: str = ""
     health: Health | None = None
+    clock_skew_seconds: float = 0.0
+    authority: str = ""  # the pin of the current CA, once the node has shown a certificate from it
+    instances: list[bytes] = field(default_factory=list)  # of the processes that had a session, latest last
+    twin_until: float = 0.0
 
 
 def _parse(obj: dict[str, Any]) -> Node:

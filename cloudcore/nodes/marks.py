@@ -3,6 +3,9 @@
 # The fingerprint of the one key that may act as this Node. Without it, a Node is somebody else's.
 KEY_ANNOTATION = "kubetether.io/key-fingerprint"
 
+# The pin of the CA that issued the certificate which the node last showed.
+AUTHORITY_ANNOTATION = "kubetether.io/authority"
+
 EDGE_LABEL = "node-role.kubernetes.io/edge"
 
 NO_KUBELET_TAINT = {"key": "kubetether.io/no-kubelet", "effect": "NoSchedule"}

@@ -16,10 +16,13 @@ from cloudcore.kube.conditions import timestamp
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import LEASES, NODES
 from cloudcore.nodes.fleet import Device, Fleet, Node
+from cloudcore.nodes.marks import AUTHORITY_ANNOTATION
 from kubetether.logs import printable
 from proto.session import SILENCE_SECONDS
 
 _LEASE_NAMESPACE = "kube-node-lease"
+_MAX_SKEW_SECONDS = 300
+_UNITS = (("years", 365.25 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
 _LEASE_SECONDS = 40
 _RENEW_SECONDS = 20  # the node controller waits at least 40
 
@@ -37,12 +40,26 @@ def _fault(kind: str, cause: str, well: str) -> _Condition:
     return _Condition(kind, "False", well, "")
 
 
+def _skew(seconds: float) -> str:
+    """Worded coarsely, so that the condition is not rewritten in every session."""
+    if abs(seconds) <= _MAX_SKEW_SECONDS:
+        return ""
+    unit, unit_seconds = next(pair for pair in _UNITS if abs(seconds) >= 2 * pair[1])
+    way = "ahead" if seconds > 0 else "behind"
+    return f"the device's clock is about {round(abs(seconds) / unit_seconds)} {unit} {way}"
+
+
 def _conditions(device: Device | None) -> list[_Condition]:
     if device is None or not device.connected:
         return [_Condition("Ready", "Unknown", "EdgeDisconnected", "edgecore has no session with cloudcore")]
     conditions = [_Condition("Ready", "True", "EdgeConnected", "edgecore is connected")]
     if device.health:
         conditions.append(_fault("StoreFailing", device.health.store_error, "StoreWritable"))
+        conditions.append(_fault("ClockSkew", _skew(device.clock_skew_seconds), "ClockRight"))
+    twin = "two devices hold this node's key: reset one, and join it under its own name"
+    conditions.append(
+        _fault("DuplicateIdentity", twin if time.time() < device.twin_until else "", "OneDevice")
+    )
     if device.sync:
         first = next((f"{key} is not delivered: {why}" for key, why in device.sync.refused.items()), "")
         conditions.append(_fault("ObjectsRefused", first, "AllAccepted"))
@@ -95,7 +112,18 @@ class NodeStatus:
         node, device = self._fleet.edges.get(name), self._fleet.devices.get(name)
         if node is None:
             return
-        status = msgspec.json.decode(node.item.body).get("status", {})
+        obj = msgspec.json.decode(node.item.body)
+        status = obj.get("status", {})
+        if device and device.authority not in ("", obj["metadata"]["annotations"].get(AUTHORITY_ANNOTATION)):
+            # The Node's new version brings us back here for its conditions.
+            marks = {
+                "annotations": {AUTHORITY_ANNOTATION: device.authority},
+                "resourceVersion": node.item.stamp.version,
+            }
+            await self._write(NODES.path("", name), {"metadata": marks}, "merge")
+            return
+        if device and (left_seconds := device.twin_until - time.time()) > 0:
+            self._statuses.add(name, left_seconds + 1)
         present = {condition["type"]: condition for condition in status.get("conditions") or ()}
         if device is None and "Ready" in present and (wait := self._patient_until - time.monotonic()) > 0:
             self._statuses.add(name, wait)

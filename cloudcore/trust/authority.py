@@ -1,5 +1,6 @@
-"""The CA's home in the cluster. It is made once and never replaced: every device has it pinned."""
+"""The CA's home in the cluster. Every device has it pinned, so it changes only by a rotation."""
 
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from cryptography import x509
@@ -22,38 +23,59 @@ _NODES_PER_PAGE = 200
 
 
 async def load_authority(api: Api, namespace: str) -> Authority:
+    return parse_authority(await _read(api, namespace))
+
+
+async def update_authority(api: Api, namespace: str, change: Callable[[Authority], Authority]) -> None:
+    """Raises ApiError 409 if someone else changed it meanwhile."""
+    secret = await _read(api, namespace)
+    data = _record(change(parse_authority(secret)))["data"]
+    await api.replace(SECRETS.path(namespace, CA_SECRET), secret | {"data": data})
+
+
+async def _read(api: Api, namespace: str) -> dict[str, Any]:
     secret = await api.find(SECRETS.path(namespace, CA_SECRET))
     if secret is None:
+        _refuse_to_strand(await anext(joined_nodes(api), None), namespace)
         raise UserError(
             f"the cluster has no CA (Secret {namespace}/{CA_SECRET})",
             "run `cloudcore install`, or give the --system-namespace that it was run with",
         )
-    return _parse(secret)
+    return secret
+
+
+def _refuse_to_strand(joined: tuple[str, dict[str, str]] | None, namespace: str) -> None:
+    if joined:
+        raise UserError(
+            f"the CA (Secret {namespace}/{CA_SECRET}) is missing, "
+            f"and a new one would strand the nodes that have joined, such as {joined[0]}",
+            "check --system-namespace, restore the Secret from a backup, "
+            "or delete those Nodes and join each device again in an empty folder",
+        )
+
+
+def _record(authority: Authority) -> dict[str, Any]:
+    fields = {
+        "ca.crt": authority.certificate.public_bytes(Encoding.PEM),
+        "ca.key": key_pem(authority.key),
+        "bundle.crt": authority.bundle,
+        "endorsement.crt": authority.endorsement,
+        "retired.crt": authority.retired,
+    }
+    return make_record(CA_SECRET, _CA_SECRET_TYPE, {name: pem for name, pem in fields.items() if pem})
 
 
 async def install_authority(api: Api, namespace: str) -> list[str]:
     """Make the namespace and the CA unless they are there. Returns lines to print."""
     # Nodes are read first: had a rival install and a join both just happened, we would see its CA too.
-    joined = await _any_joined_node(api)
+    joined = await anext(joined_nodes(api), None)
     if secret := await api.find(SECRETS.path(namespace, CA_SECRET)):
-        _parse(secret)
+        parse_authority(secret)
         return [f"namespace {namespace} kept", f"CA {namespace}/{CA_SECRET} kept"]
-    if joined:
-        raise UserError(
-            f"the CA (Secret {namespace}/{CA_SECRET}) is missing, "
-            f"and a new one would strand the nodes that have joined, such as {joined}",
-            "check --system-namespace, restore the Secret from a backup, "
-            "or delete those Nodes and join each device again in an empty folder",
-        )
-    authority = Authority.generate()
-    fields = {
-        "ca.crt": authority.certificate.public_bytes(Encoding.PEM),
-        "ca.key": key_pem(authority.key),
-        "bundle.crt": authority.bundle,
-    }
+    _refuse_to_strand(joined, namespace)
     home = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}
     made_home = await _create(api, NAMESPACES.path(), home)
-    made_ca = await _create(api, SECRETS.path(namespace), make_record(CA_SECRET, _CA_SECRET_TYPE, fields))
+    made_ca = await _create(api, SECRETS.path(namespace), _record(Authority.generate()))
     return [f"namespace {namespace} {made_home}", f"CA {namespace}/{CA_SECRET} {made_ca}"]
 
 
@@ -67,19 +89,20 @@ async def _create(api: Api, path: str, body: dict[str, Any]) -> str:
     return "created"
 
 
-async def _any_joined_node(api: Api) -> str | None:
+async def joined_nodes(api: Api) -> AsyncIterator[tuple[str, dict[str, str]]]:
+    """The name and annotations of each."""
     params = {"limit": str(_NODES_PER_PAGE)}
     while True:
         page = await api.get(NODES.path(), **params)
         for node in page["items"]:
-            if KEY_ANNOTATION in node["metadata"].get("annotations", {}):
-                return str(node["metadata"]["name"])
+            if KEY_ANNOTATION in (annotations := node["metadata"].get("annotations", {})):
+                yield node["metadata"]["name"], annotations
         if not page["metadata"].get("continue"):
-            return None
+            return
         params["continue"] = page["metadata"]["continue"]
 
 
-def _parse(secret: dict[str, Any]) -> Authority:
+def parse_authority(secret: dict[str, Any]) -> Authority:
     def damaged(how: str) -> UserError:
         where = f"{secret['metadata']['namespace']}/{CA_SECRET}"
         return UserError(f"the CA (Secret {where}) is damaged: {how}", "restore the Secret from a backup")
@@ -89,13 +112,20 @@ def _parse(secret: dict[str, Any]) -> Authority:
         certificate = x509.load_pem_x509_certificate(fields["ca.crt"])
         key = load_pem_private_key(fields["ca.key"], password=None)
         trusted = x509.load_pem_x509_certificates(fields["bundle.crt"])
+        endorsement, retired = (_public(fields.get(name)) for name in ("endorsement.crt", "retired.crt"))
     except KeyError as error:
         raise damaged(f"it has no {error}") from None
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        raise damaged("ca.crt, ca.key or bundle.crt is not readable PEM") from None
+        raise damaged("ca.key or one of the .crt files is not readable PEM") from None
     if not isinstance(key, ec.EllipticCurvePrivateKey) or key.public_key() != certificate.public_key():
         raise damaged("ca.key is not the elliptic-curve key of ca.crt")
     if certificate not in trusted:
         raise damaged("bundle.crt does not hold ca.crt")
-    # Encoded afresh, since the bundle is public and a hand may have pasted a key beside it.
-    return Authority(certificate, key, b"".join(ca.public_bytes(Encoding.PEM) for ca in trusted))
+    return Authority(certificate, key, _public(fields["bundle.crt"]), endorsement, retired)
+
+
+def _public(pem: bytes | None) -> bytes:
+    """Encoded afresh, since these are served to anyone and a hand may have pasted a key beside them."""
+    return (
+        b"".join(ca.public_bytes(Encoding.PEM) for ca in x509.load_pem_x509_certificates(pem)) if pem else b""
+    )

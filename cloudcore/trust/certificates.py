@@ -1,10 +1,11 @@
-"""The three kinds of certificate that exist: the CA's, cloudcore's and a node's. All keys are P-256."""
+"""The certificates that exist: the CA's, cloudcore's, the broker's and a node's. All keys are P-256."""
 
 import hashlib
 import ipaddress
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -14,10 +15,12 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from bus.tls import Credentials
+from kubetether.errors import UserError
 from proto.names import CLOUD_NAME, node_id
 
 _CA_LIFETIME = timedelta(days=30 * 365)
-_CLOUD_LIFETIME = timedelta(days=2 * 365)
+# Long, since nobody renews a broker's, and devices do not check dates.
+_SERVER_LIFETIME = timedelta(days=10 * 365)
 _NODE_LIFETIME = timedelta(days=365)
 # A broker whose clock is behind ours must still accept a new certificate.
 _BACKDATING = timedelta(hours=1)
@@ -30,44 +33,80 @@ class Authority:
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey = field(repr=False)
     bundle: bytes
+    endorsement: bytes = b""  # this CA's key, as signed by the one before it
+    retired: bytes = b""  # the CA before it, once that is no longer trusted
+    node_lifetime: timedelta = _NODE_LIFETIME
 
     @classmethod
     def generate(cls) -> "Authority":
         key = ec.generate_private_key(ec.SECP256R1())
         # Two CAs in one bundle must not share a name.
         name = _name(f"kubetether CA {key_fingerprint(key.public_key())[:8]}")
-        certificate = (
-            _draft(name, key.public_key(), _CA_LIFETIME, is_ca=True)
-            .issuer_name(name)
-            .sign(key, hashes.SHA256())
-        )
+        draft = _draft(name, key.public_key(), _CA_LIFETIME, is_ca=True)
+        certificate = draft.issuer_name(name).sign(key, hashes.SHA256())
         return cls(certificate, key, certificate.public_bytes(Encoding.PEM))
 
-    @property
+    def successor(self) -> "Authority":
+        new = self.generate()
+        draft = _draft(new.certificate.subject, new.key.public_key(), _CA_LIFETIME, is_ca=True)
+        return replace(new, bundle=new.bundle + self.bundle, endorsement=self._sign(draft))
+
+    @cached_property
     def pin(self) -> str:
         return key_fingerprint(self.certificate.public_key())
 
-    def issue_cloud(self, common_name: str, hosts: Iterable[str] = ()) -> Credentials:
-        key = ec.generate_private_key(ec.SECP256R1())
-        names = [_alternative_name(host) for host in dict.fromkeys([CLOUD_NAME, *hosts])]
-        draft = _draft(_name(common_name), key.public_key(), _CLOUD_LIFETIME).add_extension(
-            x509.SubjectAlternativeName(names), critical=False
-        )
-        certificate = self._sign(draft, ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH)
-        return Credentials(bundle=self.bundle, certificate=certificate, key=key_pem(key))
+    @property
+    def rotating(self) -> bool:
+        return self.bundle.count(b"-----BEGIN") > 1
 
-    def issue_node(self, node: str, key: ec.EllipticCurvePublicKey) -> bytes:
-        return self._sign(_draft(_name(node_id(node)), key, _NODE_LIFETIME), ExtendedKeyUsageOID.CLIENT_AUTH)
+    @property
+    def public_bundle(self) -> bytes:
+        """With the retired CA, which a token made before the rotation pins."""
+        return self.bundle + self.retired
+
+    def issued(self, certificate: x509.Certificate) -> bool:
+        """For a certificate that TLS has already verified."""
+        return certificate.issuer == self.certificate.subject
+
+    def issue_cloud(
+        self, common_name: str, hosts: Iterable[str] = (), *, for_stragglers: bool = False
+    ) -> Credentials:
+        """`for_stragglers` lets a node that missed the whole of the last rotation verify it too."""
+        uses = ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH
+        return self._issue_server(common_name, [CLOUD_NAME, *hosts], uses, for_stragglers or self.rotating)
+
+    def issue_broker(self, hosts: Iterable[str]) -> Credentials:
+        """It cannot pose as the cloud, nor as any client."""
+        names = list(hosts)
+        if any(CLOUD_NAME.partition(".")[2] in name.lower() for name in names):
+            raise UserError(f"{CLOUD_NAME} is reserved for cloudcore", "give the broker another name")
+        return self._issue_server(
+            "kubetether broker", names, (ExtendedKeyUsageOID.SERVER_AUTH,), self.rotating
+        )
+
+    def issue_node(self, node: str, key: CertificatePublicKeyTypes) -> bytes:
+        draft = _draft(_name(node_id(node)), key, self.node_lifetime)
+        return self._sign(draft, ExtendedKeyUsageOID.CLIENT_AUTH) + (
+            self.endorsement if self.rotating else b""
+        )
+
+    def _issue_server(
+        self, common_name: str, hosts: list[str], uses: tuple[x509.ObjectIdentifier, ...], endorsed: bool
+    ) -> Credentials:
+        key = ec.generate_private_key(ec.SECP256R1())
+        names = x509.SubjectAlternativeName([_alternative_name(host) for host in dict.fromkeys(hosts)])
+        draft = _draft(_name(common_name), key.public_key(), _SERVER_LIFETIME).add_extension(
+            names, critical=False
+        )
+        chain = self._sign(draft, *uses) + (self.endorsement if endorsed else b"")
+        return Credentials(bundle=self.bundle, certificate=chain, key=key_pem(key))
 
     def _sign(self, draft: x509.CertificateBuilder, *uses: x509.ObjectIdentifier) -> bytes:
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
-        return (
-            draft.issuer_name(self.certificate.subject)
-            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
-            .add_extension(issuer, critical=False)
-            .sign(self.key, hashes.SHA256())
-            .public_bytes(Encoding.PEM)
-        )
+        draft = draft.issuer_name(self.certificate.subject).add_extension(issuer, critical=False)
+        if uses:
+            draft = draft.add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+        return draft.sign(self.key, hashes.SHA256()).public_bytes(Encoding.PEM)
 
 
 def fingerprint(certificate_der: bytes) -> str:
@@ -96,7 +135,7 @@ def _alternative_name(host: str) -> x509.GeneralName:
 
 
 def _draft(
-    subject: x509.Name, key: ec.EllipticCurvePublicKey, lifetime: timedelta, *, is_ca: bool = False
+    subject: x509.Name, key: CertificatePublicKeyTypes, lifetime: timedelta, *, is_ca: bool = False
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     usage = x509.KeyUsage(
@@ -117,7 +156,7 @@ def _draft(
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - _BACKDATING)
         .not_valid_after(now + lifetime)
-        .add_extension(x509.BasicConstraints(ca=is_ca, path_length=0 if is_ca else None), critical=True)
+        .add_extension(x509.BasicConstraints(ca=is_ca, path_length=None), critical=True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )

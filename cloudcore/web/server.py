@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -20,10 +21,14 @@ _BACKLOG = 1024
 
 @asynccontextmanager
 async def serve_https(
-    app: web.Application, listen: tuple[str, int], credentials: Credentials
+    app: web.Application,
+    listen: tuple[str, int],
+    credentials: Credentials,
+    follow: Callable[[ssl.SSLContext], None] = lambda context: None,
 ) -> AsyncIterator[tuple[str, int]]:
-    """Serve `app`, and give the address that was bound."""
+    """Serve `app`, and give the address that was bound. `follow` may swap the certificate later."""
     context = server_context(credentials, mutual=False)
+    follow(context)
     runner = web.AppRunner(
         app,
         access_log=None,

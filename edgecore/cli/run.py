@@ -4,13 +4,25 @@ from typing import Annotated
 
 import typer
 
+from bus.flags import (
+    BrokerCa,
+    BrokerCert,
+    BrokerKey,
+    BrokerPasswordFile,
+    BrokerUsername,
+    ProxyUrl,
+    TopicPrefix,
+)
 from edgecore.cli.options import (
     DEFAULT_DATA_DIR,
     CriEndpoint,
     DataDir,
     InsecureRegistry,
+    JoinUrl,
     MaxUsedPercent,
+    NodeName,
     PullRate,
+    TokenFile,
 )
 from kubetether.addresses import parse_listen
 from kubetether.cli import serve
@@ -27,6 +39,16 @@ def run(
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where the local API listens. Port 0 picks a free one.")
     ] = "127.0.0.1:10550",
+    join: JoinUrl = None,
+    token_file: TokenFile = None,
+    node: NodeName = None,
+    broker_ca: BrokerCa = None,
+    broker_username: BrokerUsername = None,
+    broker_password_file: BrokerPasswordFile = None,
+    broker_cert: BrokerCert = None,
+    broker_key: BrokerKey = None,
+    topic_prefix: TopicPrefix = None,
+    proxy: ProxyUrl = None,
     cri_endpoint: CriEndpoint = None,
     insecure_registry: InsecureRegistry = None,
     pull_rate: PullRate = None,
@@ -36,14 +58,32 @@ def run(
 
     Example:
       edgecore run --data-dir /var/lib/kubetether
+      edgecore run --join https://cloud.example.com:8443 --token-file /etc/kubetether/token
       kubectl --kubeconfig /var/lib/kubetether/kubeconfig get configmaps -A
     """
+    from bus.access import broker_access
     from bus.address import parse_broker
+    from bus.topics import parse_topics
     from edgecore.images.choice import image_options
+    from edgecore.settings import Settings
 
-    brokers, address = [parse_broker(url) for url in broker or ()], parse_listen(listen)
-    images = image_options(data_dir, cri_endpoint, insecure_registry, pull_rate, max_used_percent)
+    settings = Settings(
+        data_dir=data_dir,
+        listen=parse_listen(listen),
+        join_url=join,
+        token_file=token_file,
+        node=node,
+        brokers=[parse_broker(url) for url in broker or ()],
+        topics=None if topic_prefix is None else parse_topics(topic_prefix),
+        broker_access=broker_access(
+            "edgecore", broker_ca, broker_username, broker_password_file, broker_cert, broker_key, proxy
+        ),
+        proxy=proxy,
+        images=image_options(
+            data_dir, cri_endpoint, insecure_registry, pull_rate, max_used_percent, proxy=proxy
+        ),
+    )
 
     from edgecore.daemon import run_edge
 
-    serve(run_edge(data_dir, brokers, address, images))
+    serve(run_edge(settings))

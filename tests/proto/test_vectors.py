@@ -7,7 +7,21 @@ from proto.codec import decode, encode
 from proto.digests import DIGITS, Tree, description_crc, digest
 from proto.frames import Seal, Segment
 from proto.items import KindInfo, make_item
-from proto.messages import Ack, Batch, Close, Delete, Hello, Inspect, KindSummary, Put, Summary, Welcome
+from proto.messages import (
+    Ack,
+    Batch,
+    Close,
+    Delete,
+    Health,
+    Hello,
+    Inspect,
+    KindSummary,
+    Put,
+    Renewal,
+    Report,
+    Summary,
+    Welcome,
+)
 from proto.names import node_id, shard_of
 
 
@@ -57,7 +71,10 @@ def test_the_canonical_form_its_digest_and_its_place():
 @pytest.mark.parametrize(
     ("message", "data"),
     [
-        (Hello(1, b"k", "n", "a"), b"\x95\x01\x01\xc4\x01k\xa1n\xa1a"),
+        (Hello(1, b"k", "n", "a", b"i", b"b"), b"\x97\x01\x01\xc4\x01k\xa1n\xa1a\xc4\x01i\xc4\x01b"),
+        (Health("e", 7), b"\x93\x04\xa1e\x07"),
+        (Report("k", "n", b"b", "r"), b"\x95\x05\xa1k\xa1n\xc4\x01b\xa1r"),
+        (Renewal(b"b", b"c"), b"\x93\x06\xc4\x01b\xc4\x01c"),
         (Welcome(1), b"\x92\x02\x01"),
         (Close("r", "m"), b"\x93\x03\xa1r\xa1m"),
         (Summary("s", (KindSummary("k", b"d", 7),)), b"\x93\x0a\xa1s\x91\x93\xa1k\xc4\x01d\x07"),

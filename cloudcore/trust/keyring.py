@@ -1,0 +1,85 @@
+"""The CA as it is now, and cloudcore's own certificates from it. They follow a rotation with no restart."""
+
+import asyncio
+import dataclasses
+import logging
+import ssl
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+from cryptography import x509
+
+from bus.tls import Credentials, present
+from cloudcore.kube.api import Api
+from cloudcore.kube.informer import Informer
+from cloudcore.kube.resources import SECRETS
+from cloudcore.trust.authority import CA_SECRET, parse_authority
+from cloudcore.trust.certificates import Authority
+from kubetether.logs import Fault
+from proto.messages import Renewal, bundle_digest
+
+log = logging.getLogger(__name__)
+
+_REISSUE_SECONDS = 180 * 86400
+
+
+class Keyring:
+    def __init__(
+        self,
+        api: Api,
+        namespace: str,
+        authority: Authority,
+        user: str,
+        hosts: Sequence[str],
+        lifetime: timedelta,
+    ) -> None:
+        self.user = user
+        self.on_change: list[Callable[[], None]] = []
+        self._hosts = hosts
+        self._lifetime = lifetime
+        self._fault = Fault(log)
+        selector = f"metadata.name={CA_SECRET}"
+        self._informer = Informer(
+            api, SECRETS, parse_authority, self._changed, namespace=namespace, field_selector=selector
+        )
+        self._adopt(authority)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._informer.run(), name="CA informer")
+            while True:
+                await asyncio.sleep(_REISSUE_SECONDS)
+                self._adopt(self.authority)
+
+    def https_credentials(self) -> Credentials:
+        return self.authority.issue_cloud(self.user, self._hosts, for_stragglers=True)
+
+    def follow(self, context: ssl.SSLContext) -> None:
+        """Keep an HTTPS server's certificate current."""
+        self.on_change.append(lambda: present(context, *self.https_credentials()[1:]))
+
+    def renew_at(self, certificate: x509.Certificate, bundle: bytes) -> float:
+        """When a node with this certificate and this bundle's digest needs new ones."""
+        if not self.authority.issued(certificate) or bundle != bundle_digest(self.authority.bundle):
+            return 0.0
+        return (certificate.not_valid_after_utc - self._lifetime / 3).timestamp()
+
+    def renewal(self, node: str, certificate: x509.Certificate) -> Renewal:
+        """The handshake has proven the key, so no request is needed."""
+        return Renewal(self.authority.bundle, self.authority.issue_node(node, certificate.public_key()))
+
+    def _changed(self, old: Authority | None, new: Authority | None) -> None:
+        if new is None:
+            self._fault.report(f"the Secret {CA_SECRET} is gone: restore it before cloudcore is restarted")
+            return
+        self._fault.clear(f"the Secret {CA_SECRET} is back")
+        if (new.pin, new.bundle) != (self.authority.pin, self.authority.bundle):
+            log.info("now signing with CA %s", new.pin[:8])
+            self._adopt(new)
+
+    def _adopt(self, authority: Authority) -> None:
+        self.authority = dataclasses.replace(authority, node_lifetime=self._lifetime)
+        # Without host names, since every handshake carries it over a metered link.
+        self.credentials = self.authority.issue_cloud(self.user)
+        for listener in self.on_change:
+            listener()

@@ -1,0 +1,56 @@
+"""Moving a fleet to a new CA.
+
+The old CA signs the new one, so from the first moment all is issued by the new CA and still accepted by
+whoever trusts only the old. A node gets the new bundle and a new certificate as one unit, and its Node is
+marked once a handshake has shown them. Finishing drops the old CA from the bundle.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from cloudcore.kube.api import Api
+from cloudcore.nodes.marks import AUTHORITY_ANNOTATION
+from cloudcore.trust.authority import joined_nodes, load_authority, update_authority
+from cloudcore.trust.certificates import Authority
+from kubetether.errors import UserError
+
+_NAMES_SHOWN = 20
+
+
+class Progress(NamedTuple):
+    authority: Authority
+    nodes: int
+    lacking: list[str]
+
+
+async def read_progress(api: Api, namespace: str) -> Progress:
+    authority = await load_authority(api, namespace)
+    marks = {name: notes.get(AUTHORITY_ANNOTATION) async for name, notes in joined_nodes(api)}
+    return Progress(authority, len(marks), [name for name, pin in marks.items() if pin != authority.pin])
+
+
+async def begin(api: Api, namespace: str) -> None:
+    """Does nothing while a rotation is under way."""
+    await update_authority(api, namespace, lambda old: old if old.rotating else old.successor())
+
+
+async def finish(api: Api, namespace: str, *, force: bool) -> None:
+    seen, _, lacking = await read_progress(api, namespace)
+    if not seen.rotating:
+        raise UserError("no rotation is under way", "start one with `cloudcore ca rotate`")
+    if lacking and not force:
+        more = f" and {len(lacking) - _NAMES_SHOWN} more" if len(lacking) > _NAMES_SHOWN else ""
+        raise UserError(
+            f"the new CA has not reached {', '.join(lacking[:_NAMES_SHOWN])}{more}",
+            "wait until they connect, or add --force, and they will have to renew over HTTPS",
+        )
+
+    def drop_old(authority: Authority) -> Authority:
+        if authority.pin != seen.pin:
+            raise UserError("the CA changed meanwhile", "see `cloudcore ca status`")
+        own = authority.certificate.public_bytes(Encoding.PEM)
+        return dataclasses.replace(authority, bundle=own, retired=authority.public_bundle.replace(own, b""))
+
+    await update_authority(api, namespace, drop_old)

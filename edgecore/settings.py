@@ -1,0 +1,22 @@
+"""What `edgecore run` was told."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from bus.access import BrokerAccess
+from bus.address import BrokerAddress
+from bus.topics import Topics
+from edgecore.images.choice import ImageOptions
+
+
+class Settings(NamedTuple):
+    data_dir: Path
+    listen: tuple[str, int]
+    join_url: str | None
+    token_file: Path | None
+    node: str | None
+    brokers: list[BrokerAddress]  # these two override what was learned at join
+    topics: Topics | None
+    broker_access: BrokerAccess
+    proxy: str | None
+    images: ImageOptions

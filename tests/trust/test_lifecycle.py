@@ -1,0 +1,150 @@
+import json
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+
+from lab.manifests import condition, config_map, is_ready, sync_policy
+from lab.waiting import until, until_equal
+
+
+def identity(edge):
+    return json.loads((edge.data_dir / "identity.json").read_text())
+
+
+def certificate(edge):
+    return x509.load_pem_x509_certificates(identity(edge)["certificate"].encode())[0]
+
+
+def trusted(edge):
+    return identity(edge)["bundle"].count("BEGIN CERTIFICATE")
+
+
+def delivers(site, name, *edges):
+    site.api.create(config_map(name, {}))
+    for edge in edges:
+        until(lambda edge=edge: edge.api.find("ConfigMap", name), f"{name} to reach {edge.name}", 60)
+
+
+def test_a_certificate_renews_in_the_session_and_after_expiry_over_https(make_site):
+    with make_site(cloudcore_flags=["--certificate-lifetime=9s"]) as site:
+        site.api.create(sync_policy("all"))
+        edge = site.add_edge("till")
+        first, key = certificate(edge), (edge.data_dir / "node.key").read_bytes()
+        until(lambda: certificate(edge) != first, "a new certificate")
+        delivers(site, "renewed", edge)
+        assert "WARNING" not in edge.log()
+        assert "disconnected" not in site.cloud.log()
+
+        assert edge.stop() == 0
+        last = certificate(edge)
+        until(lambda: (datetime.now(UTC) - last.not_valid_after_utc).total_seconds() > 1, "it to expire")
+        edge.start()
+        delivers(site, "revived", edge)
+        assert "expired" in edge.log()
+        assert (edge.data_dir / "node.key").read_bytes() == key
+
+
+def test_a_fleet_moves_to_a_new_ca(private_site):
+    site = private_site
+    site.api.create(sync_policy("all"))
+    online, late, straggler = site.add_edges("online", "late", "straggler")
+    old = certificate(online).issuer
+    late.stop()
+    straggler.stop()
+    assert "no rotation" in site.cloudcore("ca", "rotate", "--finish", check=False).stderr
+
+    started = site.cloudcore("ca", "rotate").stdout
+    assert site.cloudcore("ca", "rotate").stdout.splitlines()[0] == started.splitlines()[0]
+    until(lambda: "1 of 3 nodes" in site.cloudcore("ca", "status").stdout, "the online node to move")
+    assert (trusted(online), certificate(online).issuer != old) == (2, True)
+    refused = site.cloudcore("ca", "rotate", "--finish", check=False)
+    assert refused.returncode == 1
+    assert "late, straggler" in refused.stderr
+
+    # A node that trusts only the old CA still gets in, through a broker that has already moved.
+    site.reconfigure_broker()
+    late.start()
+    until(lambda: "2 of 3 nodes" in site.cloudcore("ca", "status").stdout, "the late node to move")
+    site.cloudcore("ca", "rotate", "--finish", "--force")
+    until_equal(lambda: (trusted(online), trusted(late)), (1, 1), "the old CA to be dropped")
+    site.reconfigure_broker()
+    straggler.start()
+    delivers(site, "afterwards", online, late, straggler)
+    assert (trusted(straggler), certificate(straggler).issuer != old) == (1, True)
+    # The site's token pins the old CA.
+    delivers(site, "for-all", site.add_edge("newcomer"))
+
+    site.api.delete("Secret", "kubetether-ca", "kubetether")
+    site.cloud.wait_for_log("kubetether-ca is gone")
+    delivers(site, "still", online)
+    for command in (["install"], ["run", f"--broker={site.broker.url}", "--listen=127.0.0.1:0"]):
+        assert "would strand" in site.cloudcore(*command, check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("clock", "words"), [("@1970-01-02 00:00:00", "years behind"), ("+10y", "10 years ahead")]
+)
+def test_a_device_with_a_wrong_clock_joins_syncs_and_serves(site, clock, words, monkeypatch):
+    library = next(Path("/usr/lib").glob("**/faketime/libfaketimeMT.so.1"), None)
+    if library is None:
+        pytest.skip("faketime is not installed")
+    site.api.create(sync_policy("all"))
+    shifted = {"LD_PRELOAD": str(library), "FAKETIME": clock, "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    with monkeypatch.context() as patch:
+        assert site.installation.token
+        for name, value in shifted.items():
+            patch.setenv(name, value)
+        edge = site.add_edge("till")
+    delivers(site, "prices", edge)
+    assert "prices" in edge.kubectl("get", "configmaps", "-A")
+    skew = until(lambda: condition(site.api.get("Node", "till"), "ClockSkew"), "a ClockSkew condition")
+    assert (skew["status"], words in skew["message"]) == ("True", True)
+
+    edge.restart()
+    until_equal(lambda: condition(site.api.get("Node", "till"), "ClockSkew")["status"], "False", "ClockSkew")
+
+
+def test_two_devices_with_one_identity_are_reported_and_one_gives_way(site):
+    site.api.create(sync_policy("all"))
+    original = site.add_edge("till")
+    clone = site.add_edge("clone", start=False)
+    for name in ("identity.json", "node.key"):
+        shutil.copy(original.data_dir / name, clone.data_dir / name)
+    clone.start()
+    found = until(lambda: condition(site.api.get("Node", "till"), "DuplicateIdentity"), "the report", 90)
+    assert found["status"] == "True"
+    loser = until(
+        lambda: [e for e in (original, clone) if "another device has" in e.log()], "one to give way"
+    )
+    (winner,) = {original, clone} - set(loser)
+    delivers(site, "settled", winner)
+    visits = site.broker.log().count(" as till ")
+    for number in range(5):
+        delivers(site, f"more-{number}", winner)
+    assert site.broker.log().count(" as till ") == visits
+    assert is_ready(site.api.get("Node", "till"))
+
+
+def test_a_replaced_or_deleted_key_loses_its_session_and_opens_no_other(site):
+    site.api.create(sync_policy("all"))
+    old = site.add_edge("till", labels={"region": "north"})
+    delivers(site, "before", old)
+    token = site.cloudcore("token", "--node=till", "--replace").stdout.strip()
+    spare = site.add_edge("spare", start=False)
+    spare.edgecore("reset", "--yes")
+    spare.edgecore("join", site.cloud.url, f"--token={token}", "--node=till")
+    old.wait_for_log("belongs to another key")
+    assert site.cloud.metric("kubetether_sessions") == 0
+    old.stop()
+    spare.start()
+    delivers(site, "after", spare)
+    assert spare.api.get("Node", "till")["metadata"]["labels"]["region"] == "north"
+
+    site.api.delete("Node", "till")
+    until_equal(lambda: site.cloud.metric("kubetether_sessions"), 0, "the session to end", 5)
+    spare.restart()
+    spare.wait_for_log("no Node for this device")
+    assert site.cloud.metric("kubetether_sessions") == 0
