@@ -8,7 +8,7 @@ import fcntl
 import os
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,11 +16,12 @@ import msgspec
 
 from bus.tls import Credentials, client_context
 from kubetether.errors import UserError
-from kubetether.files import write_private
+from kubetether.files import sync_folder, write_private
 from proto.names import is_node_name
 
 KEY_FILE = "node.key"
 IDENTITY_FILE = "identity.json"
+JOIN_LOCK_FILE = "join.lock"
 _FORMAT = 1
 
 
@@ -30,6 +31,7 @@ class Identity:
     brokers: list[str]
     topic_prefix: str
     credentials: Credentials = field(repr=False)
+    cloud_url: str = ""
 
 
 class NoIdentity(UserError):
@@ -48,6 +50,7 @@ class Grant(_Versioned, rename="camel"):
     topic_prefix: str
     bundle: str
     certificate: str
+    cloud_url: str = ""
 
 
 def load_identity(data_dir: Path) -> Identity:
@@ -57,20 +60,42 @@ def load_identity(data_dir: Path) -> Identity:
     except FileNotFoundError:
         raise NoIdentity(
             f"the key {data_dir / KEY_FILE} is missing",
-            f"restore it, or run `kubectl delete node {grant.node}` and join again",
+            f"restore it, or join with a token from `cloudcore token --replace --node {grant.node}`",
         ) from None
     except OSError as error:
         raise unusable_folder(data_dir, error) from None
     credentials = Credentials(grant.bundle.encode(), grant.certificate.encode(), key)
+    if not _belong_together(credentials):
+        raise NoIdentity(
+            f"the key and the certificates in {data_dir} are damaged or do not belong together",
+            _join_remedy(data_dir),
+        )
+    return Identity(grant.node, grant.brokers, grant.topic_prefix, credentials, grant.cloud_url)
+
+
+def check_granted(credentials: Credentials) -> Credentials:
+    """A faulty answer must not take the place of an identity that works."""
+    if not _belong_together(credentials):
+        raise UserError("cloudcore sent a certificate that does not fit this device's key", "see its log")
+    return credentials
+
+
+def _belong_together(credentials: Credentials) -> bool:
     try:
         # Loading them is the check, and needs no library beyond ssl.
         client_context(credentials.bundle, credentials)
     except (OSError, ValueError):
-        raise NoIdentity(
-            f"the key and the certificates in {data_dir} are damaged or do not belong together",
-            _join_remedy(data_dir),
-        ) from None
-    return Identity(grant.node, grant.brokers, grant.topic_prefix, credentials)
+        return False
+    return True
+
+
+def check_name(name: str, source: str = "") -> str:
+    if not is_node_name(name):
+        raise UserError(
+            f"{source}{name!r} is not a valid Node name",
+            "give --node up to 253 lower-case letters, digits, and inner dashes or dots",
+        )
+    return name
 
 
 def load_grant(data_dir: Path) -> Grant:
@@ -96,12 +121,41 @@ def load_grant(data_dir: Path) -> Grant:
 def save_identity(data_dir: Path, identity: Identity) -> None:
     """The key is not written: it is already there."""
     bundle, certificate = identity.credentials.bundle.decode(), identity.credentials.certificate.decode()
-    grant = Grant(_FORMAT, identity.node, identity.brokers, identity.topic_prefix, bundle, certificate)
+    grant = Grant(
+        _FORMAT,
+        identity.node,
+        identity.brokers,
+        identity.topic_prefix,
+        bundle,
+        certificate,
+        identity.cloud_url,
+    )
     write_private(data_dir / IDENTITY_FILE, msgspec.json.format(msgspec.json.encode(grant)) + b"\n")
 
 
 @contextmanager
-def lock_data_dir(data_dir: Path) -> Iterator[None]:
+def changing_identity(data_dir: Path) -> Iterator[None]:
+    """Make the folder and keep other joins out. A running edgecore may stay, as its key does not change."""
+    try:
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A folder with other things in it may be shared, and is not ours to close; nor is a volume's root.
+        with suppress(PermissionError):
+            if not any(data_dir.iterdir()):
+                data_dir.chmod(0o700)
+            sync_folder(data_dir.parent)
+        with open(os.open(data_dir / JOIN_LOCK_FILE, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+    except BlockingIOError:
+        raise UserError(f"another join is at work in {data_dir}", "wait for it to end") from None
+    except OSError as error:
+        raise unusable_folder(data_dir, error) from None
+
+
+@contextmanager
+def lock_data_dir(
+    data_dir: Path, remedy: str = "stop it, or give this one its own --data-dir"
+) -> Iterator[None]:
     """Keep a second edgecore out. The lock is on the folder itself, so no stale file can outlive it."""
     try:
         descriptor = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
@@ -113,10 +167,7 @@ def lock_data_dir(data_dir: Path) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UserError(
-                f"another edgecore is already running on {data_dir}",
-                "stop it, or give this one its own --data-dir",
-            ) from None
+            raise UserError(f"another edgecore is already running on {data_dir}", remedy) from None
         yield
     finally:
         os.close(descriptor)

@@ -1,4 +1,4 @@
-"""The device's key, and the X.509 work of a join. Only a join imports this: cryptography is large."""
+"""The device's key, and the X.509 work of a join. The daemon never imports this: cryptography is large."""
 
 import hashlib
 from pathlib import Path
@@ -24,15 +24,16 @@ def ensure_key(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def certificate_request(key_pem: bytes, key_path: Path, node: str) -> str:
+def certificate_request(key_pem: bytes | str, key_path: Path | str, node: str) -> str:
+    pem = key_pem.encode() if isinstance(key_pem, str) else key_pem
     try:
-        key = serialization.load_pem_private_key(key_pem, password=None)
+        key = serialization.load_pem_private_key(pem, password=None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise UserError(
             f"the key {key_path} is damaged",
-            f"restore it, or remove it, run `kubectl delete node {node}` and join again",
+            f"restore it, or remove it and join with a token from `cloudcore token --replace --node {node}`",
         )
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, node_id(node))])
     request = x509.CertificateSigningRequestBuilder().subject_name(subject).sign(key, hashes.SHA256())

@@ -1,4 +1,4 @@
-"""The JSON that a device and cloudcore exchange over HTTPS to enrol it. Unknown fields are ignored."""
+"""The JSON that a device and cloudcore exchange over HTTPS to enrol or renew. Unknown fields are ignored."""
 
 from typing import Annotated
 
@@ -6,6 +6,7 @@ import msgspec
 
 CA_PATH = "/v1/ca"
 JOIN_PATH = "/v1/join"
+RENEW_PATH = "/v1/renew"
 
 MAX_REQUEST_BYTES = 16 * 1024
 MAX_REPLY_BYTES = 256 * 1024
@@ -27,6 +28,16 @@ class JoinReply(msgspec.Struct, frozen=True, rename="camel"):
     bundle: str  # PEM: every CA that the device is to trust
     brokers: list[str]
     topic_prefix: str
+
+
+class RenewRequest(msgspec.Struct, frozen=True, rename="camel"):
+    node: str
+    csr: str  # PEM. Its signature is the whole proof.
+
+
+class RenewReply(msgspec.Struct, frozen=True, rename="camel"):
+    certificate: str
+    bundle: str
 
 
 class Refusal(msgspec.Struct, frozen=True, rename="camel"):

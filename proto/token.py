@@ -12,7 +12,8 @@ ID_BYTES = 5
 SECRET_BYTES = 20
 
 _VERSION = "kt1"
-_TOKEN = re.compile(rf"{_VERSION}\.([a-z2-7]{{8}})\.([a-z2-7]{{32}})\.([a-z2-7]{{51}}[aq])")
+_ID = "[a-z2-7]{8}"
+_TOKEN = re.compile(rf"{_VERSION}\.({_ID})\.([a-z2-7]{{32}})\.([a-z2-7]{{51}}[aq])")
 _ANY_VERSION = re.compile(r"(kt[0-9]{1,3})\.")
 
 
@@ -42,6 +43,14 @@ class Token:
     def reveal(self) -> str:
         """The text to hand to a device. It is not `str()`, so that no log gets it by accident."""
         return f"{_VERSION}.{self.id}.{self.secret}.{_base32(bytes.fromhex(self.pin))}"
+
+
+def token_id(text: str) -> str | None:
+    """The id in a whole token, or an id by itself."""
+    text = text.strip()
+    if match := _TOKEN.fullmatch(text):
+        return match[1]
+    return text if re.fullmatch(_ID, text) else None
 
 
 def _base32(data: bytes) -> str:

@@ -1,29 +1,207 @@
-"""`cloudcore token`."""
+"""`cloudcore token`.
+
+`list` and `revoke` are arguments and not subcommands, so that every form takes its flags in any position.
+"""
+
+from __future__ import annotations
 
 import asyncio
+import json
+import sys
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
+from cloudcore.nodes.marks import EDGE_LABEL
+from kubetether.durations import parse_duration
+from kubetether.errors import UserError
+from kubetether.logs import printable
+from proto.names import is_node_name
+from proto.selectors import Selector
+from proto.token import token_id
+
+if TYPE_CHECKING:
+    from cloudcore.kube.api import Api
+    from cloudcore.trust.tokens import Terms, TokenRecord
+
+_MAX_USES = 1_000_000
+_MAX_LABELS = 64
+_MAX_CELL_LENGTH = 400
+_SET_AT_JOIN = (EDGE_LABEL, "kubernetes.io/hostname", "kubernetes.io/os", "kubernetes.io/arch")
+
+
+class Output(StrEnum):
+    table = "table"
+    json = "json"
 
 
 def token(
-    kubeconfig: Kubeconfig = None, system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[list | revoke ID]", help="List the tokens, or revoke one. Default: make one."
+        ),
+    ] = None,
+    ttl: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long it lasts, such as 90m or 7d.")
+    ] = "1d",
+    uses: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=_MAX_USES,
+            help="How many devices may join. Default: any number, or one with --replace.",
+        ),
+    ] = None,
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="The only name that may join.")] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A label for each Node that joins. Repeat it for several."),
+    ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Let a new device take over the Node that --node names.")
+    ] = False,
+    output: Annotated[
+        Output, typer.Option("--output", "-o", metavar="FORM", help="For list: table or json.")
+    ] = Output.table,
+    kubeconfig: Kubeconfig = None,
+    system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:
-    """Print a token that lets devices join for one day.
+    """Print a token that lets devices join, or list or revoke tokens.
 
-    The cluster keeps only its hash, so it cannot be shown again.
+    The cluster keeps only a token's hash, so it cannot be shown again.
 
     Example:
-      TOKEN=$(cloudcore token)
+      TOKEN=$(cloudcore token --uses 20 --label region=north)
+      cloudcore token --replace --node till-1
+      cloudcore token list
     """
     from cloudcore.kube.api import connect
     from cloudcore.trust.authority import load_authority
     from cloudcore.trust.tokens import create_token, sweep_tokens
 
-    async def work() -> None:
+    async def make() -> None:
+        lifetime, terms = parse_duration(ttl, "--ttl"), _terms(uses, node, label or [], replace)
         async with connect(kubeconfig) as api:
             await api.check()
             authority = await load_authority(api, system_namespace)
             await sweep_tokens(api, system_namespace)
-            print((await create_token(api, system_namespace, authority.pin)).reveal())
+            print((await create_token(api, system_namespace, authority.pin, lifetime, terms)).reveal())
 
-    asyncio.run(work())
+    async def look_after(unwanted: str | None) -> None:
+        async with connect(kubeconfig) as api:
+            await api.check()
+            await (
+                _revoke(api, system_namespace, unwanted) if unwanted else _list(api, system_namespace, output)
+            )
+
+    # No word is quoted in an error: it may be a token.
+    match words or []:
+        case []:
+            asyncio.run(make())
+        case ["list"]:
+            asyncio.run(look_after(None))
+        case ["revoke", text]:
+            if (unwanted := token_id(text)) is None:
+                raise UserError("that is neither a token nor its id", "`cloudcore token list` shows the ids")
+            asyncio.run(look_after(unwanted))
+        case _:
+            raise UserError(
+                "the arguments are not understood",
+                "write `cloudcore token`, `cloudcore token list` or `cloudcore token revoke ID`",
+            )
+
+
+def _terms(uses: int | None, node: str | None, labels: list[str], replace: bool) -> Terms:
+    from cloudcore.trust.tokens import Terms
+
+    if replace and node is None:
+        raise UserError("--replace needs --node", "name the Node whose device is replaced")
+    if node is not None and not is_node_name(node):
+        raise UserError(
+            f"--node {node[:260]!r} is not a valid Node name",
+            "give up to 253 lower-case letters, digits, and inner dashes or dots",
+        )
+    return Terms(uses or (1 if replace else None), node, _parse_labels(labels), replace)
+
+
+def _parse_labels(texts: list[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    remedy = "write it like region=north, with one --label for each"
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise UserError(f"--label {text[:80]!r} is not KEY=VALUE", remedy)
+        try:
+            Selector.from_spec({"matchLabels": {key: value}})
+        except ValueError as error:
+            raise UserError(f"--label: {error}", remedy) from None
+        if "/" in key and not is_node_name(key.partition("/")[0]):
+            raise UserError(f"--label: {key!r} is not a valid label key", remedy)
+        if key in _SET_AT_JOIN:
+            raise UserError(f"the label {key} is set by the join itself", "leave it out")
+        if labels.setdefault(key, value) != value:
+            raise UserError(f"the label {key} has two values", "keep one of them")
+    if len(labels) > _MAX_LABELS:
+        raise UserError(
+            f"a token holds at most {_MAX_LABELS} labels", "add the rest with `kubectl label node`"
+        )
+    return labels
+
+
+async def _revoke(api: Api, namespace: str, unwanted: str) -> None:
+    from cloudcore.trust.tokens import find_token, revoke_token
+
+    record = await find_token(api, namespace, unwanted)
+    if record is None:
+        raise UserError(
+            f"there is no token {unwanted} in {namespace}", "`cloudcore token list` shows the ids"
+        )
+    if not record.revoked:
+        await revoke_token(api, namespace, unwanted)
+    print(f"token {unwanted} is revoked; the devices that joined with it stay")
+
+
+async def _list(api: Api, namespace: str, output: Output) -> None:
+    from cloudcore.trust.tokens import list_tokens
+
+    records = sorted(
+        [record async for record in list_tokens(api, namespace)], key=lambda r: (r.expires, r.id)
+    )
+    entries = [_describe(record) for record in records]
+    if output is Output.json:
+        print(json.dumps({"tokens": entries}, indent=2))
+        return
+    if not entries:
+        print(f"No tokens in {namespace}.", file=sys.stderr)
+        return
+    rows = [["ID", "STATE", "EXPIRES", "USES", "NODE", "LABELS"], *map(_cells, entries)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _describe(record: TokenRecord) -> dict[str, Any]:
+    ends = {"Revoked": record.revoked, "Expired": record.expired, "UsedUp": record.used_up}
+    terms = record.terms
+    return {
+        "id": record.id,
+        "state": next((state for state, reached in ends.items() if reached), "Valid"),
+        "expires": f"{record.expires:%Y-%m-%dT%H:%M:%SZ}",
+        "uses": terms.uses,
+        "used": None if terms.uses is None else record.taken,
+        "node": terms.node,
+        "replace": terms.replace,
+        "labels": terms.labels,
+    }
+
+
+def _cells(entry: dict[str, Any]) -> list[str]:
+    uses = "unlimited" if entry["uses"] is None else f"{entry['used']}/{entry['uses']}"
+    node = (entry["node"] or "<any>") + (" (replace)" if entry["replace"] else "")
+    labels = ",".join(f"{key}={value}" for key, value in entry["labels"].items()) or "<none>"
+    cells = (entry["id"], entry["state"], entry["expires"], uses, node, labels)
+    return [printable(cell, _MAX_CELL_LENGTH) for cell in cells]

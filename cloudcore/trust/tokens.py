@@ -1,40 +1,116 @@
-"""Join tokens in the cluster: one Secret each, which holds a hash and an expiry, never the token."""
+"""Join tokens in the cluster: one Secret each, which holds a hash and what the token allows, never the token.
 
+A limited token's use is first reserved for one name and key, and counted once the Node bears that key. So
+a join that broke off can go on without a second use, and one that ended cannot be replayed. Each step names
+the Secret's version, which makes the count exact however many cloudcores there are.
+"""
+
+import base64
 import contextlib
 import hashlib
 import hmac
 import secrets
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-from cloudcore.kube.api import Api, ApiError
+import msgspec
+
+from cloudcore.kube.api import Api, ApiError, Json
 from cloudcore.kube.resources import SECRETS
 from cloudcore.trust.records import make_record, read_record
 from kubetether.errors import UserError
 from proto.token import ID_BYTES, SECRET_BYTES, Token
 
 _SECRET_TYPE = "kubetether.io/join-token"
+_NAME_PREFIX = "join-token-"
 _LIFETIME = timedelta(days=1)
 # For this long after its expiry a token is refused as expired, which tells more than unknown.
 _KEPT_AFTER_EXPIRY = timedelta(days=7)
-_MAX_SWEPT = 200
+_TOKENS_PER_PAGE = 200
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 
 
-async def create_token(api: Api, namespace: str, pin: str, lifetime: timedelta = _LIFETIME) -> Token:
+class Terms(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a token allows. An unknown field may be a restriction, so it voids the token."""
+
+    uses: int | None = None
+    node: str | None = None
+    labels: dict[str, str] = {}
+    replace: bool = False
+
+
+class Tally(msgspec.Struct, frozen=True):
+    used: int = 0
+    reserved: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class TokenRecord:
+    id: str
+    version: str
+    sha256: bytes = field(repr=False)
+    expires: datetime
+    revoked: bool
+    terms: Terms
+    tally: Tally
+
+    def matches(self, token: Token) -> bool:
+        return hmac.compare_digest(self.sha256, _hash(token))
+
+    @property
+    def expired(self) -> bool:
+        return self.expires <= datetime.now(UTC)
+
+    @property
+    def taken(self) -> int:
+        return self.tally.used + len(self.tally.reserved)
+
+    @property
+    def used_up(self) -> bool:
+        return self.terms.uses is not None and self.taken >= self.terms.uses
+
+
+async def create_token(
+    api: Api, namespace: str, pin: str, lifetime: timedelta = _LIFETIME, terms: Terms | None = None
+) -> Token:
     token = Token.from_random(secrets.token_bytes(ID_BYTES), secrets.token_bytes(SECRET_BYTES), pin)
-    expires = (datetime.now(UTC) + lifetime).strftime(_TIME_FORMAT)
-    fields = {"sha256": _hash(token), "expires": expires.encode()}
-    await api.create(SECRETS.path(namespace), make_record(_name(token), _SECRET_TYPE, fields))
+    fields = {
+        "sha256": _hash(token),
+        "expires": (datetime.now(UTC) + lifetime).strftime(_TIME_FORMAT).encode(),
+        "terms": msgspec.json.encode(terms or Terms()),
+    }
+    await api.create(SECRETS.path(namespace), make_record(_NAME_PREFIX + token.id, _SECRET_TYPE, fields))
     return token
 
 
-async def token_expiry(api: Api, namespace: str, token: Token) -> datetime | None:
-    """When the token ends or ended. None if this cluster does not know it."""
-    secret = await api.find(SECRETS.path(namespace, _name(token)))
-    if secret is None or secret.get("type") != _SECRET_TYPE:
-        return None
-    fields = read_record(secret)
-    return _expiry(fields) if hmac.compare_digest(fields.get("sha256", b""), _hash(token)) else None
+async def find_token(api: Api, namespace: str, token_id: str) -> TokenRecord | None:
+    secret = await api.find(_path(namespace, token_id))
+    return None if secret is None else _parse(secret)
+
+
+async def list_tokens(api: Api, namespace: str) -> AsyncIterator[TokenRecord]:
+    params = {"fieldSelector": f"type={_SECRET_TYPE}", "limit": str(_TOKENS_PER_PAGE)}
+    while True:
+        page = await api.get(SECRETS.path(namespace), **params)
+        for record in _readable(page):
+            yield record
+        if not page["metadata"].get("continue"):
+            return
+        params["continue"] = page["metadata"]["continue"]
+
+
+async def revoke_token(api: Api, namespace: str, token_id: str) -> None:
+    """The record stays, so that a device can be told why it is refused."""
+    now = datetime.now(UTC).strftime(_TIME_FORMAT).encode()
+    await api.patch(_path(namespace, token_id), {"data": {"revoked": base64.b64encode(now).decode()}})
+
+
+async def write_tally(api: Api, namespace: str, record: TokenRecord, tally: Tally) -> None:
+    """Raises 409 if the token has changed since `record` was read."""
+    data = {"tally": base64.b64encode(msgspec.json.encode(tally)).decode()}
+    change = {"metadata": {"resourceVersion": record.version}, "data": data}
+    await api.patch(_path(namespace, record.id), change)
 
 
 async def sweep_tokens(api: Api, namespace: str) -> None:
@@ -42,15 +118,14 @@ async def sweep_tokens(api: Api, namespace: str) -> None:
     cutoff = datetime.now(UTC) - _KEPT_AFTER_EXPIRY
     with contextlib.suppress(ApiError):
         selector = f"type={_SECRET_TYPE}"
-        page = await api.get(SECRETS.path(namespace), fieldSelector=selector, limit=str(_MAX_SWEPT))
-        for secret in page["items"]:
-            with contextlib.suppress(UserError):
-                if (expires := _expiry(read_record(secret))) and expires < cutoff:
-                    await api.delete(SECRETS.path(namespace, secret["metadata"]["name"]))
+        page = await api.get(SECRETS.path(namespace), fieldSelector=selector, limit=_TOKENS_PER_PAGE)
+        for record in _readable(page):
+            if record.expires < cutoff:
+                await api.delete(_path(namespace, record.id))
 
 
-def _name(token: Token) -> str:
-    return f"join-token-{token.id}"
+def _path(namespace: str, token_id: str) -> str:
+    return SECRETS.path(namespace, _NAME_PREFIX + token_id)
 
 
 def _hash(token: Token) -> bytes:
@@ -58,8 +133,30 @@ def _hash(token: Token) -> bytes:
     return hashlib.sha256(token.secret.encode()).hexdigest().encode()
 
 
-def _expiry(fields: dict[str, bytes]) -> datetime | None:
+def _readable(page: Json) -> list[TokenRecord]:
+    records = []
+    for secret in page["items"]:
+        with contextlib.suppress(UserError):
+            if record := _parse(secret):
+                records.append(record)
+    return records
+
+
+def _parse(secret: Json) -> TokenRecord | None:
+    """A damaged record admits nobody."""
+    metadata = secret["metadata"]
+    if secret.get("type") != _SECRET_TYPE or not metadata["name"].startswith(_NAME_PREFIX):
+        return None
+    fields = read_record(secret)
     try:
-        return datetime.strptime(fields["expires"].decode(), _TIME_FORMAT).replace(tzinfo=UTC)
-    except (KeyError, ValueError):
+        return TokenRecord(
+            id=metadata["name"].removeprefix(_NAME_PREFIX),
+            version=metadata["resourceVersion"],
+            sha256=fields["sha256"],
+            expires=datetime.strptime(fields["expires"].decode(), _TIME_FORMAT).replace(tzinfo=UTC),
+            revoked="revoked" in fields,
+            terms=msgspec.json.decode(fields.get("terms", b"{}"), type=Terms),
+            tally=msgspec.json.decode(fields.get("tally", b"{}"), type=Tally),
+        )
+    except (KeyError, ValueError, msgspec.DecodeError):
         return None

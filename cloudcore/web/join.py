@@ -1,56 +1,107 @@
-"""The routes that a device calls before it has an identity. Anyone may, so all input is bounded."""
+"""The routes that a device calls while it has no usable certificate. Anyone may, so all input is bounded."""
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 from prometheus_client import Counter
 
 from cloudcore.kube.api import Api, ApiError
-from cloudcore.trust.admission import Refused, admit, bad_request
+from cloudcore.trust.admission import Admission
 from cloudcore.trust.certificates import Authority
+from cloudcore.trust.refusals import Refused, bad_request
+from cloudcore.trust.turnstile import RETRY_AFTER_SECONDS
 from kubetether.errors import UserError
 from kubetether.logs import Fault
-from proto.join import CA_PATH, JOIN_PATH, MAX_REQUEST_BYTES, JoinReply, JoinRequest, Refusal
+from proto.join import (
+    CA_PATH,
+    JOIN_PATH,
+    MAX_REQUEST_BYTES,
+    RENEW_PATH,
+    JoinReply,
+    JoinRequest,
+    Refusal,
+    RenewReply,
+    RenewRequest,
+)
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
 _BODY_TIMEOUT_SECONDS = 30
 _JOINS = Counter("kubetether_joins", "Join requests, by how they ended.", ["outcome"])
+_RENEWALS = Counter("kubetether_https_renewals", "Renewals over HTTPS, by how they ended.", ["outcome"])
 
 
 def join_routes(
-    api: Api, authority: Authority, namespace: str, broker_urls: list[str], topic_prefix: str
+    api: Api,
+    authority: Callable[[], Authority],
+    namespace: str,
+    broker_urls: list[str],
+    topic_prefix: str,
+    cached_key: Callable[[str], str | None] = lambda node: None,
 ) -> list[web.RouteDef]:
-    fault = Fault(logger)
+    """`cached_key` gives a Node's fingerprint from memory, so that strangers cannot crowd out its renewal."""
+    admission = Admission(api, namespace, cached_key)
 
     async def bundle(request: web.Request) -> web.Response:
-        return web.Response(body=authority.bundle, content_type="application/x-pem-file")
+        return web.Response(body=authority().public_bundle, content_type="application/x-pem-file")
 
-    async def join(request: web.Request) -> web.Response:
+    async def join(request: web.Request) -> JoinReply:
+        asked = await _read(request, JoinRequest)
+        signer = authority()
+        certificate = await admission.join(signer, asked)
+        logger.info("node %s joined from %s", asked.node, request.remote)
+        return JoinReply(certificate.decode(), signer.bundle.decode(), broker_urls, topic_prefix)
+
+    async def renew(request: web.Request) -> RenewReply:
+        asked = await _read(request, RenewRequest)
+        signer = authority()
+        certificate = await admission.renew(signer, asked)
+        logger.info("node %s renewed its certificate from %s", asked.node, request.remote)
+        return RenewReply(certificate.decode(), signer.bundle.decode())
+
+    return [
+        web.get(CA_PATH, bundle),
+        web.post(JOIN_PATH, _answering(join, "enrol devices", _JOINS, "Joined")),
+        web.post(RENEW_PATH, _answering(renew, "renew certificates", _RENEWALS, "Renewed")),
+    ]
+
+
+def _answering(
+    serve: Callable[[web.Request], Awaitable[msgspec.Struct]], job: str, outcomes: Counter, success: str
+) -> Callable[[web.Request], Awaitable[web.Response]]:
+    fault = Fault(logger)
+
+    async def answer(request: web.Request) -> web.Response:
         try:
-            asked = await _read(request)
-            certificate = await admit(api, authority, namespace, asked)
-        except Refused as refused:
-            logger.debug("refused a join from %s: %s", request.remote, refused.code)
-            return _refuse(refused)
+            reply = await serve(request)
+        except Refused as error:
+            refused = error
         except (ApiError, UserError) as error:
             # The detail stays here: the caller may not have shown a valid token yet.
-            fault.report(f"cannot enrol devices: {error}")
-            cause = "cloudcore cannot record the join in its cluster"
-            return _refuse(Refused(503, "Unavailable", cause, "see cloudcore's log, then try again"))
-        fault.clear("devices can enrol again")
-        logger.info("node %s joined from %s", asked.node, request.remote)
-        _JOINS.labels("Joined").inc()
-        return _json(
-            200, JoinReply(certificate.decode(), authority.bundle.decode(), broker_urls, topic_prefix)
-        )
+            fault.report(f"cannot {job}: {error}")
+            cause = f"cloudcore cannot {job}, because of a fault in its cluster"
+            refused = Refused(503, "Unavailable", cause, "see cloudcore's log, then try again")
+        else:
+            fault.clear(f"can {job} again")
+            outcomes.labels(success).inc()
+            return _json(200, reply)
+        logger.debug("refused %s to %s: %s", request.path, request.remote, refused.code)
+        outcomes.labels(refused.code).inc()
+        response = _json(refused.status, Refusal(refused.code, refused.cause, refused.remedy))
+        if refused.status == 429:
+            response.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+        return response
 
-    return [web.get(CA_PATH, bundle), web.post(JOIN_PATH, join)]
+    return answer
 
 
-async def _read(request: web.Request) -> JoinRequest:
+async def _read(request: web.Request, shape: type[T]) -> T:
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
             body = await request.clone(client_max_size=MAX_REQUEST_BYTES).read()
@@ -60,14 +111,9 @@ async def _read(request: web.Request) -> JoinRequest:
     except (OSError, web.RequestPayloadError):
         raise Refused(408, "Unavailable", "the request did not arrive whole", "try again") from None
     try:
-        return msgspec.json.decode(body, type=JoinRequest)
+        return msgspec.json.decode(body, type=shape)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise bad_request(f"the request is not a join request: {error}") from None
-
-
-def _refuse(refused: Refused) -> web.Response:
-    _JOINS.labels(refused.code).inc()
-    return _json(refused.status, Refusal(refused.code, refused.cause, refused.remedy))
+        raise bad_request(f"the request is malformed: {error}") from None
 
 
 def _json(status: int, body: msgspec.Struct) -> web.Response:

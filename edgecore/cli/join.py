@@ -5,19 +5,19 @@ from typing import Annotated
 
 import typer
 
-from edgecore.cli.options import DEFAULT_DATA_DIR, DataDir
+from bus.flags import ProxyUrl
+from edgecore.cli.options import DEFAULT_DATA_DIR, DataDir, NodeName, TokenFile
+from kubetether.errors import UserError
 
 
 def join(
     url: Annotated[str, typer.Argument(metavar="URL", help="cloudcore's address, as https://HOST:PORT.")],
-    token: Annotated[str, typer.Option("--token", metavar="TOKEN", help="What `cloudcore token` printed.")],
-    node: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="The Node's name. Without it: the one it last joined as, else the lower-cased hostname.",
-        ),
+    token: Annotated[
+        str | None, typer.Option("--token", metavar="TOKEN", help="What `cloudcore token` printed.")
     ] = None,
+    token_file: TokenFile = None,
+    node: NodeName = None,
+    proxy: ProxyUrl = None,
     data_dir: DataDir = DEFAULT_DATA_DIR,
 ) -> None:
     """Enrol this device as a Node. Safe to repeat.
@@ -25,7 +25,15 @@ def join(
     Example:
       edgecore join https://cloud.example.com:8443 --token "$TOKEN" --node till-1
     """
+    from bus.proxy import check_proxy
     from edgecore.enrol import enrol
+    from edgecore.token_file import read_token_file
 
-    identity = asyncio.run(enrol(url, token, node, data_dir))
+    if token is not None and token_file is not None:
+        raise UserError("both --token and --token-file are set", "keep one of them")
+    if token_file is not None:
+        token = read_token_file(token_file)
+    if token is None:
+        raise UserError("no token is given", "give --token or --token-file what `cloudcore token` printed")
+    identity = asyncio.run(enrol(url, token, node, data_dir, check_proxy(proxy)))
     print(f"joined as {identity.node}; the identity is in {data_dir}")

@@ -14,6 +14,27 @@ DataDir = Annotated[
     ),
 ]
 
+JoinUrl = Annotated[
+    str | None,
+    typer.Option(
+        "--join", metavar="URL", help="Join at this address first, unless the data folder has an identity."
+    ),
+]
+
+TokenFile = Annotated[
+    Path | None,
+    typer.Option("--token-file", metavar="FILE", help="A file with what `cloudcore token` printed."),
+]
+
+NodeName = Annotated[
+    str | None,
+    typer.Option(
+        "--node",
+        metavar="NAME",
+        help="The name to join as. Without it: the one it last joined as, else the lower-cased hostname.",
+    ),
+]
+
 CriEndpoint = Annotated[
     str | None,
     typer.Option(

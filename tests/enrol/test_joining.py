@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from cloudcore.kube.api import connect
-from cloudcore.nodes.marks import EDGE_LABEL, KEY_ANNOTATION, NO_KUBELET_TAINT
+from cloudcore.nodes.marks import AUTHORITY_ANNOTATION, EDGE_LABEL, KEY_ANNOTATION, NO_KUBELET_TAINT
 from cloudcore.trust.authority import Authority, fingerprint, load_authority
 from cloudcore.trust.tokens import create_token
 from cloudcore.web.join import join_routes
@@ -45,7 +45,7 @@ async def cloud(installation, cluster):
     cluster.api.delete_all("Node")
     async with connect(cluster.kubeconfig) as api:
         authority = await load_authority(api, "kubetether")
-        routes = join_routes(api, authority, "kubetether", BROKERS, "prefix")
+        routes = join_routes(api, lambda: authority, "kubetether", BROKERS, "prefix")
         token = await create_token(api, "kubetether", authority.pin)
         async with serving(routes, authority) as url:
 
@@ -78,7 +78,8 @@ async def test_a_device_becomes_a_node(cloud, cluster, tmp_path, name):
 
     node = cluster.api.get("Node", name)
     assert node["metadata"]["annotations"] == {
-        KEY_ANNOTATION: fingerprint(certificate.public_bytes(Encoding.DER))
+        KEY_ANNOTATION: fingerprint(certificate.public_bytes(Encoding.DER)),
+        AUTHORITY_ANNOTATION: cloud.authority.pin,
     }
     assert node["metadata"]["labels"].keys() == {EDGE_LABEL} | {
         f"kubernetes.io/{key}" for key in ("hostname", "os", "arch")
@@ -156,7 +157,7 @@ async def test_wrong_tokens_are_refused_with_the_cause(cloud, cluster, tmp_path)
 async def test_only_the_pinned_ca_vouches_for_the_server(cloud, tmp_path):
     other = Authority.generate()
     both = dataclasses.replace(cloud.authority, bundle=other.bundle + cloud.authority.bundle)
-    routes = join_routes(cloud.api, both, "kubetether", BROKERS, "prefix")
+    routes = join_routes(cloud.api, lambda: both, "kubetether", BROKERS, "prefix")
     methods = []
 
     @web.middleware
@@ -182,7 +183,7 @@ async def test_the_wrong_port_is_told_apart(cloud, broker, tmp_path):
 
 async def test_a_cloudcore_without_permission_says_so_once(cloud, cluster, tmp_path, caplog):
     async with connect(cluster.kubeconfig_for("nobody")) as api:
-        routes = join_routes(api, cloud.authority, "kubetether", BROKERS, "prefix")
+        routes = join_routes(api, lambda: cloud.authority, "kubetether", BROKERS, "prefix")
         async with serving(routes, cloud.authority) as url:
             for _ in range(2):
                 with pytest.raises(UserError, match="cloudcore's log"):

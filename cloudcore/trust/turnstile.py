@@ -1,0 +1,129 @@
+"""How often those who join or renew may make cloudcore call the API server.
+
+Limits go by what a caller proves and not by its address, which a whole fleet may share with a stranger.
+Each real token and each known key has an allowance of its own, and all other callers share one small one.
+While that one is spent, the tokens are listed now and then, so a new token is known by its second try.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from cloudcore.kube.api import Api
+from cloudcore.trust.refusals import refuse_ended, too_many, unknown_token
+from cloudcore.trust.tokens import TokenRecord, find_token, list_tokens
+from kubetether.rates import Bucket
+from proto.token import Token
+
+T = TypeVar("T")
+
+RETRY_AFTER_SECONDS = 2
+
+# Each is (a second, at once).
+TOKEN_RATE = (100, 5000)
+USED_UP_RATE = (2, 50)
+RENEWAL_RATE = (0.2, 10)
+STRANGER_RATE = (10, 100)
+
+# A quarter of the connections to the API server, so that syncing goes on while a fleet joins.
+_MAX_AT_WORK = 16
+_MAX_WAIT_SECONDS = 20
+_MAX_REMEMBERED = 50_000
+_REST_PER_LISTING_SECOND = 10
+
+
+@dataclass(slots=True)
+class _Known:
+    record: TokenRecord
+    joins: Bucket = field(default_factory=lambda: Bucket(*TOKEN_RATE))
+    repeats: Bucket = field(default_factory=lambda: Bucket(*USED_UP_RATE))
+    counting: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Turnstile:
+    """`cached_key` gives a Node's fingerprint from memory. It picks an allowance, and admits nobody."""
+
+    def __init__(self, api: Api, namespace: str, cached_key: Callable[[str], str | None]) -> None:
+        self._api = api
+        self._namespace = namespace
+        self._cached_key = cached_key
+        self._tokens: dict[str, _Known] = {}
+        self._renewals: dict[str, Bucket] = {}
+        self._strangers = Bucket(*STRANGER_RATE)
+        self._at_work = asyncio.Semaphore(_MAX_AT_WORK)
+        self._next_listing_at = float("-inf")
+
+    @asynccontextmanager
+    async def joining(self, token: Token) -> AsyncIterator[None]:
+        known = self._tokens.get(token.id) or await self._meet(token)
+        if not known.record.matches(token):
+            raise unknown_token()
+        refuse_ended(known.record)
+        if not (known.repeats if known.record.used_up else known.joins).take(time.monotonic()):
+            raise too_many()
+        # Joins that count on one token would only undo each other's writes, so they go one by one.
+        async with self._turn(known.counting if known.record.terms.uses else None):
+            yield
+
+    @asynccontextmanager
+    async def renewing(self, node: str, fingerprint: str) -> AsyncIterator[None]:
+        allowance = self._strangers
+        if self._cached_key(node) == fingerprint:
+            allowance = _remember(self._renewals, node, Bucket(*RENEWAL_RATE))
+        if not allowance.take(time.monotonic()):
+            raise too_many()
+        async with self._turn(None):
+            yield
+
+    async def read(self, token: Token) -> TokenRecord | None:
+        """The token's record as it is now."""
+        record = await find_token(self._api, self._namespace, token.id)
+        if record is None:
+            self._tokens.pop(token.id, None)
+            return None
+        self._note(record)
+        return record if record.matches(token) else None
+
+    async def _meet(self, token: Token) -> _Known:
+        if self._strangers.take(time.monotonic()):
+            if record := await self.read(token):
+                return self._note(record)
+            raise unknown_token()
+        if (started := time.monotonic()) >= self._next_listing_at:
+            self._next_listing_at = float("inf")
+            try:
+                async for record in list_tokens(self._api, self._namespace):
+                    self._note(record)
+            finally:
+                now = time.monotonic()
+                rest_seconds = max(RETRY_AFTER_SECONDS, (now - started) * _REST_PER_LISTING_SECOND)
+                self._next_listing_at = now + rest_seconds
+        if known := self._tokens.get(token.id):
+            return known
+        raise too_many()
+
+    def _note(self, record: TokenRecord) -> _Known:
+        known = _remember(self._tokens, record.id, _Known(record))
+        known.record = record
+        return known
+
+    @asynccontextmanager
+    async def _turn(self, lock: asyncio.Lock | None) -> AsyncIterator[None]:
+        async with AsyncExitStack() as held:
+            try:
+                async with asyncio.timeout(_MAX_WAIT_SECONDS):
+                    if lock:
+                        await held.enter_async_context(lock)
+                    await held.enter_async_context(self._at_work)
+            except TimeoutError:
+                raise too_many() from None
+            yield
+
+
+def _remember(memory: dict[str, T], name: str, fresh: T) -> T:
+    if name not in memory and len(memory) >= _MAX_REMEMBERED:
+        del memory[next(iter(memory))]
+    return memory.setdefault(name, fresh)

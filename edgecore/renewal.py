@@ -1,0 +1,35 @@
+"""A new certificate for a device whose old one no longer gets it a session.
+
+The key is the only proof, so neither the device's clock nor the time that it was away matters.
+"""
+
+import dataclasses
+from pathlib import Path
+
+from bus.tls import Credentials, client_context
+from edgecore.apart import call_apart
+from edgecore.cloud_calls import Cloud
+from edgecore.identity import KEY_FILE, Identity, changing_identity, check_granted, save_identity
+from kubetether.errors import UserError
+from proto.join import RENEW_PATH, RenewReply, RenewRequest
+
+
+async def renew_over_https(identity: Identity, data_dir: Path, proxy: str | None) -> Identity:
+    if not identity.cloud_url:
+        raise UserError(f"{data_dir} does not hold cloudcore's address", "run `edgecore join` again")
+    old = identity.credentials
+    csr = await call_apart(
+        "edgecore.keys:certificate_request", old.key.decode(), str(data_dir / KEY_FILE), identity.node
+    )
+    reply = await Cloud(identity.cloud_url, proxy).ask(
+        RENEW_PATH,
+        RenewRequest(identity.node, csr),
+        RenewReply,
+        trust=client_context(old.bundle),
+        untrusted="from a CA that this device trusts",
+    )
+    credentials = check_granted(Credentials(reply.bundle.encode(), reply.certificate.encode(), old.key))
+    renewed = dataclasses.replace(identity, credentials=credentials)
+    with changing_identity(data_dir):
+        save_identity(data_dir, renewed)
+    return renewed
