@@ -8,7 +8,7 @@ from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNa
 def install(
     kubeconfig: Kubeconfig = None, system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE
 ) -> None:
-    """Put the CRDs, the namespace and the CA in the cluster. Safe to repeat.
+    """Put the CRDs, their admission policy, the namespace and the CA in the cluster. Safe to repeat.
 
     A CA that is already there is kept, and so are KubeEdge's CRDs.
 
@@ -17,6 +17,7 @@ def install(
     """
     from cloudcore.crds import install_crds
     from cloudcore.kube.api import connect
+    from cloudcore.policies import install_policies
     from cloudcore.trust.authority import install_authority
 
     async def work() -> None:
@@ -24,5 +25,6 @@ def install(
             await api.check()
             print(*await install_authority(api, system_namespace), sep="\n")
             print(*await install_crds(api), sep="\n")
+            print(*await install_policies(api), sep="\n")
 
     asyncio.run(work())

@@ -1,0 +1,40 @@
+"""Our admission policies and their bindings: every YAML file in this folder, with nothing to fill in.
+
+Only the API server knows who writes an object, so it is there that an author's rights are checked.
+"""
+
+from importlib.resources import files
+
+import yaml
+
+from cloudcore.kube.api import Api, Json
+from cloudcore.kube.discovery import served_kinds
+
+_API_VERSION = "admissionregistration.k8s.io/v1"
+_UNSUPPORTED = (
+    "Admission policies: skipped, as this cluster has no ValidatingAdmissionPolicy (Kubernetes 1.30 has). "
+    "Whoever may write an ObjectSync, a sync policy or an ImagePrePullJob can send Secrets to a node."
+)
+
+
+def load_policies() -> list[Json]:
+    found = sorted(files(__name__).iterdir(), key=lambda file: file.name)
+    texts = [file.read_bytes() for file in found if file.name.endswith(".yaml")]
+    return [manifest for text in texts for manifest in yaml.safe_load_all(text)]
+
+
+async def install_policies(api: Api) -> list[str]:
+    """Return the lines to print."""
+    served = {kind.resource.kind: kind.resource for kind in await served_kinds(api, _API_VERSION)}
+    manifests = load_policies()
+    if any(manifest["kind"] not in served for manifest in manifests):
+        return [_UNSUPPORTED]
+    lines = []
+    for manifest in manifests:
+        kind, name = manifest["kind"], manifest["metadata"]["name"]
+        path = served[kind].path(name=name)
+        found = await api.find(path)
+        applied = await api.patch(path, manifest, "apply")
+        outcome = "created" if not found else "unchanged" if found["spec"] == applied["spec"] else "upgraded"
+        lines.append(f"{kind} {name}: {outcome}")
+    return lines
