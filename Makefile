@@ -9,7 +9,7 @@ INSTALLED := $(VENV)/.installed
 # Tests spend much of their time waiting for other processes, so there are more workers than two cores.
 WORKERS ?= 3
 
-.PHONY: help demo test lint bench simulate
+.PHONY: help demo test lint bench simulate fuzz
 
 help:
 	@echo "make demo    start a cluster, cloudcore and three edges, and take a tour"
@@ -17,6 +17,7 @@ help:
 	@echo "make lint    run the linters alone"
 	@echo "make bench   measure bytes, speed and memory; ARGS=--help lists the options"
 	@echo "make simulate  run the protocol through 10,000 seeds of faults; ARGS='--first N --seeds 1' replays one"
+	@echo "make fuzz    fuzz the frame, message and token parsers for ten minutes each; ARGS=--seconds=N"
 
 demo: $(INSTALLED)
 	@exec $(BIN)/python -m lab demo
@@ -36,6 +37,10 @@ bench: $(INSTALLED)
 
 simulate: $(INSTALLED)
 	@exec $(BIN)/python -m lab simulate $(ARGS)
+
+fuzz: $(INSTALLED)
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[fuzz]'
+	@for target in frames messages token; do $(BIN)/python -m lab.fuzz $$target $(ARGS) || exit; done
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Found no Python 3.11 or later; install one, or pass PYTHON=/path/to/python" >&2; exit 1; }
