@@ -60,13 +60,8 @@ async def _tunnel(sock: socket.socket, target: str, proxy: Proxy) -> None:
     if not (line := re.match(rb"HTTP/1\.[01] (\d{3})", answer)):
         raise OSError(f"the proxy {proxy} did not answer in HTTP")
     status = int(line[1])
-    if status in (401, 407):
-        fault = "refused the login" if proxy.authorization else "wants a login"
-        raise ProxyRefusal(f"the proxy {proxy} {fault} ({status})")
-    if status >= 500:
-        raise OSError(f"the proxy {proxy} cannot reach it ({status})")
     if status // 100 != 2:
-        raise ProxyRefusal(f"the proxy {proxy} does not allow CONNECT to {target} ({status})")
+        raise (OSError if status >= 500 else ProxyRefusal)(proxy.refusal(status, target))
 
 
 async def _reach(host: str, port: int) -> socket.socket:

@@ -28,6 +28,14 @@ class Proxy(NamedTuple):
         headers = {"Proxy-Authorization": self.authorization} if self.authorization else None
         return {"proxy": str(self), "proxy_headers": headers}
 
+    def refusal(self, status: int, target: str) -> str:
+        """What it means that the proxy answered with this status. From 500 on, the fault may pass."""
+        if status in (401, 407):
+            fault = "refused the login" if self.authorization else "wants a login"
+        else:
+            fault = f"cannot reach {target}" if status >= 500 else f"does not allow connecting to {target}"
+        return f"the proxy {self} {fault} (HTTP {status})"
+
 
 def authority(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host.encode('idna').decode()}:{port}"

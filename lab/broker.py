@@ -10,6 +10,9 @@ from lab.ports import LOOPBACK, is_listening, reserved_port
 from lab.process import Process
 from lab.programs import program
 
+# conda-forge's build has no WebSockets.
+DEBIAN_MOSQUITTO = Path("/usr/sbin/mosquitto")
+
 
 def open_config(port: int) -> str:
     """Anyone may connect. Queue limits stay at their lossy defaults, which is what users will have."""
@@ -19,19 +22,24 @@ def open_config(port: int) -> str:
 class Broker(Process):
     """`config` gives the text of mosquitto.conf for the port that was reserved."""
 
-    def __init__(self, folder: Path, config: Callable[[int], str] = open_config) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: Callable[[int], str] = open_config,
+        *,
+        scheme: str = "mqtt",
+        binary: Path | None = None,
+    ) -> None:
         self.config_path = folder / "mosquitto.conf"
+        self.scheme = scheme
         self._config = config
-        super().__init__([program("mosquitto"), "-c", self.config_path], folder / "mosquitto.log")
+        super().__init__([binary or program("mosquitto"), "-c", self.config_path], folder / "mosquitto.log")
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self.port = stack.enter_context(reserved_port())
-            self.url = f"mqtt://{LOOPBACK}:{self.port}"
-            # Started as root, Mosquitto would become a user that cannot read the lab's folder.
-            user = "user root\n" if os.geteuid() == 0 else ""
-            self.config_path.parent.mkdir(parents=True, exist_ok=True)
-            self.config_path.write_text(user + self._config(self.port))
+            self.url = f"{self.scheme}://{LOOPBACK}:{self.port}"
+            self.configure()
             super().__enter__()
             self._stack = stack.pop_all()
         return self
@@ -40,5 +48,25 @@ class Broker(Process):
         self.kill()
         self._stack.close()
 
+    def configure(self) -> None:
+        """Writes the configuration afresh, for the next start."""
+        # Started as root, Mosquitto would become a user that cannot read the lab's folder.
+        user = "user root\n" if os.geteuid() == 0 else ""
+        self.config_path.parent.mkdir(parents=True, exist_ok=True)
+        self.config_path.write_text(user + self._config(self.port))
+
     def is_ready(self) -> bool:
         return is_listening(self.port)
+
+
+class GuardedBroker(Broker):
+    """Runs from what `cloudcore broker-config` writes. Through lab/proxy.py it is also `broker.test`."""
+
+    def __init__(self, folder: Path, cloudcore: Callable[..., object], *flags: str) -> None:
+        super().__init__(folder, scheme="mqtts")
+        self._cloudcore = cloudcore
+        self._flags = flags
+
+    def configure(self) -> None:
+        where = [f"--out={self.config_path.parent}", f"--bind={LOOPBACK}", f"--port={self.port}"]
+        self._cloudcore("broker-config", *where, f"--host={LOOPBACK}", "--host=broker.test", *self._flags)

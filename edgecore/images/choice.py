@@ -39,6 +39,7 @@ class ImageOptions(NamedTuple):
     plain_http: frozenset[str]
     pull_bytes_per_second: int | None
     max_used_percent: float
+    proxy: str | None = None  # --proxy; a runtime has its own setting
 
 
 def image_options(
@@ -47,6 +48,7 @@ def image_options(
     insecure_registry: Iterable[str] | None,
     pull_rate: str | None,
     max_used_percent: float = 80,
+    proxy: str | None = None,
 ) -> ImageOptions:
     """From the flags as they were typed. Raises UserError."""
     if not 0 <= max_used_percent <= 100:
@@ -57,13 +59,16 @@ def image_options(
         frozenset(_registry(text) for text in insecure_registry or ()),
         _bytes_per_second(pull_rate) if pull_rate else None,
         max_used_percent,
+        proxy,
     )
 
 
 def choose_backend(options: ImageOptions, sockets: Iterable[Path] = USUAL_SOCKETS) -> Backend:
     endpoint = options.cri_endpoint or find_runtime(options.data_dir, sockets)
     if endpoint == NO_RUNTIME:
-        return _embedded(options.data_dir / "images", options.plain_http, options.pull_bytes_per_second)
+        return _embedded(
+            options.data_dir / "images", options.plain_http, options.pull_bytes_per_second, options.proxy
+        )
     from edgecore.images.cri import CriBackend
 
     return CriBackend(endpoint)
@@ -82,11 +87,13 @@ def find_runtime(data_dir: Path, sockets: Iterable[Path] = USUAL_SOCKETS) -> str
 
 
 @functools.cache
-def _embedded(folder: Path, plain_http: frozenset[str], bytes_per_second: int | None) -> Backend:
+def _embedded(
+    folder: Path, plain_http: frozenset[str], bytes_per_second: int | None, proxy: str | None
+) -> Backend:
     """One for all jobs, which share its folder and its rate."""
     from edgecore.images.embedded import EmbeddedBackend
 
-    return EmbeddedBackend(folder, plain_http=plain_http, bytes_per_second=bytes_per_second)
+    return EmbeddedBackend(folder, plain_http=plain_http, bytes_per_second=bytes_per_second, proxy=proxy)
 
 
 def _is_socket(path: Path) -> bool:

@@ -22,10 +22,16 @@ class EmbeddedBackend:
     """Holds nothing open between calls. `plain_http` has registries, as HOST or HOST:PORT."""
 
     def __init__(
-        self, folder: Path, *, plain_http: frozenset[str] = frozenset(), bytes_per_second: int | None = None
+        self,
+        folder: Path,
+        *,
+        plain_http: frozenset[str] = frozenset(),
+        bytes_per_second: int | None = None,
+        proxy: str | None = None,
     ) -> None:
         self._layout = Layout(folder)
         self._plain_http = frozenset(normal_registry(registry) for registry in plain_http)
+        self._proxy = proxy
         self._pace = Pace(bytes_per_second)
 
     async def name(self) -> str:
@@ -63,7 +69,7 @@ class EmbeddedBackend:
             await on_thread(self._layout.remove, str(reference))
 
     async def _fetch(self, reference: Reference, login: RegistryLogin | None) -> None:
-        async with Transport(self._plain_http) as transport:
+        async with Transport(self._plain_http, self._proxy) as transport:
             repository = Repository(transport, reference, login)
             image = await repository.resolve(native_platforms())
             with contextlib.ExitStack() as pulling:

@@ -16,6 +16,7 @@ from typing import Self
 import aiohttp
 from yarl import URL
 
+from bus.proxy import Proxy, proxy_for
 from edgecore.images.backend import ImageError
 from edgecore.images.embedded.documents import printable
 from edgecore.images.embedded.threads import on_thread
@@ -34,7 +35,8 @@ class LinkError(ImageError):
 
 
 class Transport:
-    def __init__(self, plain_http: frozenset[str]) -> None:
+    def __init__(self, plain_http: frozenset[str], proxy: str | None = None) -> None:
+        self._chosen_proxy = proxy
         self._plain_http = plain_http
         self._tls: ssl.SSLContext | None = None
 
@@ -90,15 +92,23 @@ class Transport:
         if url.scheme == "https" and self._tls is None:
             # Read for each pull, so that a CA added to the system counts without a restart.
             self._tls = await on_thread(ssl.create_default_context)
-        with _plain_causes(url):
-            return await self._session.request(
+        proxy = proxy_for(url.raw_host or "", url.port or 0, self._chosen_proxy)
+        if proxy and proxy.authorization and url.scheme == "http":  # there is no CONNECT to carry it
+            headers = {**headers, "Proxy-Authorization": proxy.authorization}
+        with _plain_causes(url, proxy):
+            response = await self._session.request(
                 "POST" if form else "GET",
                 url,
                 headers=headers,
                 data=form,
                 allow_redirects=False,
                 ssl=self._tls or True,
+                **(proxy.aiohttp_options() if proxy else {}),
             )
+        if proxy and response.status == 407:
+            response.close()
+            raise _proxy_fault(proxy, url, response.status)
+        return response
 
 
 def parse_url(text: str, what: str) -> URL:
@@ -132,10 +142,17 @@ def _address(url: URL) -> str:
     return printable(url.host_port_subcomponent or "")
 
 
+def _proxy_fault(proxy: Proxy, url: URL, status: int) -> ImageError:
+    return (LinkError if status >= 500 else ImageError)(proxy.refusal(status, _address(url)))
+
+
 @contextlib.contextmanager
-def _plain_causes(url: URL) -> Iterator[None]:
+def _plain_causes(url: URL, proxy: Proxy | None = None) -> Iterator[None]:
     try:
         yield
+    except aiohttp.ClientHttpProxyError as error:
+        assert proxy
+        raise _proxy_fault(proxy, url, error.status) from None
     except aiohttp.ClientConnectorCertificateError as error:
         fault = error.certificate_error
         cause = f"the certificate of {_address(url)} is refused: {getattr(fault, 'verify_message', fault)}"
@@ -150,7 +167,8 @@ def _plain_causes(url: URL) -> Iterator[None]:
         ) from None
     except aiohttp.ClientConnectorError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.os_error)
-        raise LinkError(f"cannot reach {_address(url)}: {printable(cause).lower() or 'it hung up'}") from None
+        whom = f"the proxy {proxy}" if proxy and (error.host, error.port) == proxy[:2] else _address(url)
+        raise LinkError(f"cannot reach {whom}: {printable(cause).lower() or 'it hung up'}") from None
     except aiohttp.ConnectionTimeoutError:
         raise LinkError(f"cannot reach {_address(url)}: no answer in {_CONNECT_SECONDS:g} s") from None
     except TimeoutError:

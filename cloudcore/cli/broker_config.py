@@ -1,0 +1,153 @@
+"""`cloudcore broker-config`."""
+
+import asyncio
+import grp
+import ipaddress
+import os
+import pwd
+import re
+import shlex
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bus.flags import TopicPrefix
+from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
+from kubetether.errors import UserError
+
+if TYPE_CHECKING:
+    from bus.tls import Credentials
+    from cloudcore.trust.mosquitto import Owner, Setup
+
+_HOST_NAME = re.compile(r"[a-z0-9_][a-z0-9_-]*(?:\.[a-z0-9_][a-z0-9_-]*)*")
+_ID = re.compile(r"[0-9]{1,9}")
+
+
+def broker_config(
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to write the files.")],
+    host: Annotated[
+        list[str],
+        typer.Option(metavar="NAME", help="A name or address that reaches the broker. Repeat for several."),
+    ],
+    port: Annotated[int, typer.Option(min=1, max=65535, metavar="PORT", help="The broker's port.")] = 8883,
+    bind: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="The one address to listen on. Without it: all.")
+    ] = None,
+    topic_prefix: TopicPrefix = None,
+    path_in_broker: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="Where Mosquitto will see the folder, as in a container."),
+    ] = None,
+    owner: Annotated[
+        str | None,
+        typer.Option(
+            metavar="USER[:GROUP]", help="Give the files to the user that Mosquitto runs as. It needs root."
+        ),
+    ] = None,
+    kubeconfig: Kubeconfig = None,
+    system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
+) -> None:
+    """Write a Mosquitto configuration that admits only cloudcore and the nodes, each to its own topics.
+
+    It is safe to repeat, and never writes the CA's key.
+
+    Example:
+      cloudcore broker-config --out broker --host broker.example.com
+      mosquitto -c broker/mosquitto.conf
+    """
+    from bus.topics import parse_topics
+    from cloudcore.trust.mosquitto import Setup, write_folder
+
+    hosts = [_host(name, "--host") for name in host]
+    address = _host(bind, "--bind") if bind else None
+    topics = parse_topics(topic_prefix)
+    inside = _folder_in_broker(path_in_broker or str(out.absolute()))
+    chosen = _chosen_owner(owner) if owner else None
+    credentials = asyncio.run(_issue(kubeconfig, system_namespace, hosts))
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        if chosen and chosen.uid != out.stat().st_uid:
+            os.chown(out, chosen.uid, chosen.gid)
+        setup = Setup(inside, port, address, topics, chosen or _usual_owner(out))
+        write_folder(out, setup, credentials)
+    except OSError as error:
+        raise UserError(f"cannot write to {out}: {error.strerror}", "give another --out") from None
+    _print_next_steps(out, hosts[0], setup)
+
+
+async def _issue(kubeconfig: Path | None, namespace: str, hosts: list[str]) -> "Credentials":
+    from cloudcore.kube.api import connect
+    from cloudcore.trust.authority import load_authority
+
+    async with connect(kubeconfig) as api:
+        await api.check()
+        return (await load_authority(api, namespace)).issue_broker(hosts)
+
+
+def _host(text: str, flag: str) -> str:
+    with suppress(ValueError):
+        if "%" not in text:  # an IPv6 zone may be any text
+            return str(ipaddress.ip_address(text.strip("[]")))
+    with suppress(ValueError):
+        name = text.lower().removesuffix(".").encode("idna").decode()
+        if len(name) <= 253 and _HOST_NAME.fullmatch(name):
+            return name
+    raise UserError(f"{flag} {text!r} is no host name or IP address", "give it without a scheme or a port")
+
+
+def _folder_in_broker(text: str) -> PurePosixPath:
+    if not text.startswith("/") or not text.isprintable():
+        raise UserError(
+            f"Mosquitto's configuration cannot name the folder {text!r}",
+            "give --path-in-broker as an absolute path on one line",
+        )
+    return PurePosixPath(text)
+
+
+def _chosen_owner(text: str) -> "Owner":
+    from cloudcore.trust.mosquitto import Owner
+
+    user, _, group = text.partition(":")
+    try:
+        if _ID.fullmatch(user):  # a user of the broker's container, whom this system need not know
+            owner = Owner(int(user), int(user), None if int(user) else "root")
+        else:
+            entry = pwd.getpwnam(user)
+            owner = Owner(entry.pw_uid, entry.pw_gid, entry.pw_name)
+        if group:
+            owner = owner._replace(gid=int(group) if _ID.fullmatch(group) else grp.getgrnam(group).gr_gid)
+    except KeyError:
+        raise UserError(f"--owner {text!r} is unknown here", "give numbers, as in 1883:1883") from None
+    if os.geteuid() not in (0, owner.uid):
+        raise UserError("only root can give files away", f"run this as root, or as {user} without --owner")
+    return owner
+
+
+def _usual_owner(folder: Path) -> "Owner":
+    """Root writes as the folder's owner, so that a repeat does not lock Mosquitto out."""
+    from cloudcore.trust.mosquitto import Owner
+
+    if os.geteuid() != 0:
+        return Owner(os.geteuid(), os.getegid())
+    status = folder.stat()
+    return Owner(status.st_uid, status.st_gid, None if status.st_uid else "root")
+
+
+def _print_next_steps(out: Path, host: str, setup: "Setup") -> None:
+    from bus.address import BrokerAddress
+    from bus.topics import Topics
+    from cloudcore.trust.mosquitto import CONFIG_NAME
+
+    run = ["cloudcore", "run", "--broker", str(BrokerAddress("mqtts", host, setup.port, ""))]
+    if setup.topics != Topics():
+        run += ["--topic-prefix", setup.topics.prefix]
+    print(f"Wrote Mosquitto's configuration, certificate, key and ACL to {out}.")
+    if setup.owner.uid == 0:
+        print("They are root's, so Mosquitto will stay root. To avoid that, repeat with --owner mosquitto.")
+    else:
+        print(f"Only user {setup.owner.name or setup.owner.uid} can read them; for another, use --owner.")
+    print("Next, start or restart the broker, and run cloudcore:")
+    print(f"  {shlex.join(['mosquitto', '-c', str(setup.folder_in_broker / CONFIG_NAME)])}")
+    print(f"  {shlex.join(run)}")
