@@ -6,9 +6,7 @@ import dataclasses
 import json
 import socket
 import stat
-from contextlib import asynccontextmanager
 from datetime import timedelta
-from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -16,46 +14,18 @@ from aiohttp import web
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID
+from join_server import BROKERS, lose_reply, serving
 
 from cloudcore.kube.api import connect
 from cloudcore.nodes.marks import AUTHORITY_ANNOTATION, EDGE_LABEL, KEY_ANNOTATION, NO_KUBELET_TAINT
-from cloudcore.trust.authority import Authority, fingerprint, load_authority
+from cloudcore.trust.authority import Authority, fingerprint
 from cloudcore.trust.tokens import create_token
 from cloudcore.web.join import join_routes
 from cloudcore.web.server import health_routes, serve_https
-from edgecore.enrol import enrol
 from edgecore.identity import load_identity, lock_data_dir
 from edgecore.keys import certificate_request, ensure_key
 from kubetether.errors import UserError
 from proto.names import CLOUD_NAME, node_id
-
-BROKERS = ["mqtt://127.0.0.1:1"]
-
-
-@asynccontextmanager
-async def serving(routes, authority, middlewares=()):
-    app = web.Application(middlewares=middlewares)
-    app.add_routes(routes)
-    async with serve_https(app, ("127.0.0.1", 0), authority.issue_cloud(CLOUD_NAME)) as (host, port):
-        yield f"https://{host}:{port}"
-
-
-@pytest.fixture
-async def cloud(installation, cluster):
-    cluster.api.delete_all("Node")
-    async with connect(cluster.kubeconfig) as api:
-        authority = await load_authority(api, "kubetether")
-        routes = join_routes(api, lambda: authority, "kubetether", BROKERS, "prefix")
-        token = await create_token(api, "kubetether", authority.pin)
-        async with serving(routes, authority) as url:
-
-            def join(node, folder, token=token, url=url):
-                return enrol(url, token.reveal(), node, folder)
-
-            yield SimpleNamespace(
-                api=api, authority=authority, routes=routes, token=token, url=url, join=join
-            )
-    cluster.api.delete_all("Node")
 
 
 @pytest.mark.parametrize(
@@ -94,13 +64,6 @@ async def test_the_name_is_the_hostname_and_then_outlasts_it(cloud, tmp_path, mo
 
 
 async def test_a_join_whose_reply_was_lost_can_be_repeated(cloud, cluster, tmp_path):
-    @web.middleware
-    async def lose_reply(request, handler):
-        response = await handler(request)
-        if request.method == "POST":
-            request.transport.abort()
-        return response
-
     async with serving(cloud.routes, cloud.authority, [lose_reply]) as url:
         with pytest.raises(UserError, match="try again"):
             await cloud.join("till", tmp_path / "a", url=url)
