@@ -104,6 +104,7 @@ class Link:
         address = next(addresses)
         while True:
             while (rest_seconds := self._rest_until - loop.time()) > 0:
+                self.problem = "staying off the broker for a while"
                 await asyncio.sleep(rest_seconds)
             self._start_over.clear()
             mqtt5 = self._mqtt5
@@ -125,8 +126,7 @@ class Link:
                     self.on_refused()
                 wait_seconds = (turned_away if failure.refused else unreachable).next()
             else:
-                if self._start_over.is_set():
-                    self.problem = f"reconnecting to the broker at {address}"
+                if self._start_over.is_set():  # no problem, unless the next try fails
                     continue
                 self.problem = f"lost the broker at {address}: {error}"
                 self._fault.report(self.problem)

@@ -64,13 +64,16 @@ class HttpProxy:
         if self._login:
             token = base64.b64encode(":".join(self._login).encode()).decode()
             if f"Proxy-Authorization: Basic {token}" not in headers:
-                return _answer(client, "407 Proxy Authentication Required")
+                _answer(client, "407 Proxy Authentication Required")
+                return
         if host not in (LOOPBACK, "localhost") and not host.endswith(".test"):
-            return _answer(client, "403 Forbidden")
+            _answer(client, "403 Forbidden")
+            return
         try:
             server = socket.create_connection((LOOPBACK, url.port or 80), _PATIENCE_SECONDS)
         except OSError:
-            return _answer(client, "502 Bad Gateway")
+            _answer(client, "502 Bad Gateway")
+            return
         with server:
             self.requests.append(f"{method} {url.netloc}")
             if method == "CONNECT":

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
-from lab.broker import Broker
+from lab.broker import Broker, GuardedBroker
 from lab.client import Client
 from lab.cluster import Cluster, kubectl
 from lab.manifests import is_ready
@@ -97,7 +97,7 @@ class Edge(Process):
         self._relay = relay
         self._api: Client | None = None
         self._stale_kubeconfig = 0
-        broker_url = f"mqtt://{LOOPBACK}:{relay.port}" if relay else site.broker.url
+        broker_url = f"{site.broker.scheme}://{LOOPBACK}:{relay.port}" if relay else site.broker.url
         own_flags = [f"--data-dir={self.data_dir}", f"--broker={broker_url}", f"--listen={LOOPBACK}:0"]
         # Left to itself, edgecore would find and use this machine's own runtime.
         self._runtime_flag = next(
@@ -171,6 +171,7 @@ class Site:
     """A broker and a cloudcore, to which edges are added. `api` and each edge's `api` assume `namespace`.
 
     cloudcore runs as the administrator, unless it is given a `kubeconfig` from `Cluster.kubeconfig_for`.
+    The broker is that of `cloudcore broker-config`, unless it is an `open_broker` or a `broker` not yet started.
     """
 
     def __init__(
@@ -181,6 +182,8 @@ class Site:
         namespace: str = "default",
         kubeconfig: Path | None = None,
         cloudcore_flags: Sequence[str] = (),
+        open_broker: bool = False,
+        broker: Broker | None = None,
     ) -> None:
         self.installation = installation
         self.cluster = installation.cluster
@@ -188,6 +191,9 @@ class Site:
         self.namespace = namespace
         self.api = self.cluster.api.within(namespace)
         self.edges: dict[str, Edge] = {}
+        self.broker = broker or (
+            Broker(folder) if open_broker else GuardedBroker(folder / "broker", self.cloudcore)
+        )
         self._kubeconfig = kubeconfig or self.cluster.kubeconfig
         self._cloudcore_flags = cloudcore_flags
 
@@ -199,7 +205,7 @@ class Site:
         with ExitStack() as stack:
             self.installation.in_use = True
             stack.callback(setattr, self.installation, "in_use", False)
-            self.broker = stack.enter_context(Broker(self.folder))
+            stack.enter_context(self.broker)
             port = stack.enter_context(reserved_port())
             self.cloud = Cloud(self.folder, port, self._kubeconfig, self.broker.url, self._cloudcore_flags)
             stack.enter_context(self.cloud)
@@ -252,6 +258,11 @@ class Site:
 
     def cloudcore(self, *arguments: str | Path, check: bool = True) -> subprocess.CompletedProcess[str]:
         return self.installation.cloudcore(*arguments, check=check)
+
+    def reconfigure_broker(self) -> None:
+        """What an administrator does after a change of CA."""
+        self.broker.configure()
+        self.broker.restart()
 
     def logs(self) -> dict[str, str]:
         """All that the product's processes have logged, by process."""

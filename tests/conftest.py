@@ -107,6 +107,13 @@ def site(make_site):
 
 
 @pytest.fixture
+def open_site(make_site):
+    """A site whose broker lets anyone read and write anything, so that only the session protects."""
+    with make_site(open_broker=True) as site:
+        yield site
+
+
+@pytest.fixture
 def private_site(private_cluster, tmp_path):
     """A site whose API server and etcd the test may kill."""
     with Site(Installation(private_cluster), tmp_path / "private-site") as site:

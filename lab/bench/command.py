@@ -87,7 +87,7 @@ def _run_group(names: Sequence[str]) -> Outcomes:
         # Unlike an executor's, these threads are daemons, so Ctrl-C does not wait for a scenario to end.
         with (
             Cluster(folder) as cluster,
-            Site(Installation(cluster), folder) as site,
+            Site(Installation(cluster), folder, open_broker=True) as site,  # bytes are defined over mqtt://
             ThreadPool(len(names)) as threads,
         ):
             outcomes = dict(zip(names, threads.map(lambda name: _run(name, site), names), strict=True))

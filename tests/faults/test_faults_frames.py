@@ -43,7 +43,8 @@ def dropped(metrics):
 
 
 @pytest.mark.parametrize("direction", ["up", "down"])
-def test_bad_frames_are_counted_and_dropped(site, direction):
+def test_bad_frames_are_counted_and_dropped(open_site, direction):
+    site = open_site
     edge = site.add_edge("till")
     site.api.create(sync_policy("all"))
     topic = getattr(Topics(), direction)(node_id("till"))
