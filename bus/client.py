@@ -1,4 +1,4 @@
-"""One MQTT connection: aiomqtt, and the only file that reaches below its public surface.
+"""One MQTT connection: aiomqtt. Only this file and websocket.py reach below its public surface.
 
 The subclass mends what matters on a bad link. It dials its own socket, so that connecting can be cancelled
 at any point; it reports a refusal as what it is and not as a time-out; and it hands frames over without
@@ -8,7 +8,6 @@ a queue in either direction, so that nothing grows without bound or is lost to a
 import asyncio
 import logging
 import socket
-import ssl
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from bus.dial import dial
 from bus.failures import LinkError, login_failure, socket_failure
 from bus.proxy import proxy_for
 from bus.tls import Credentials
+from bus.websocket import mend
 from proto.limits import MIB
 
 _CONNECT_SECONDS = 15.0
@@ -156,7 +156,12 @@ class Client(aiomqtt.Client):
 
     async def establish(self, filters: Sequence[str]) -> None:
         await self._loop.run_in_executor(None, self._client_connect)  # TLS and WebSocket handshakes block
+        # Only now may the loop touch the socket: a refusal could otherwise close it under that thread.
         self._up = True
+        if sock := self._client.socket():
+            self._loop.add_reader(sock.fileno(), self._read)
+            self._misc_task = self._loop.create_task(self._misc_loop(), name="mqtt-keepalive")
+            self._write()
         try:
             await asyncio.shield(self._connected)
         except aiomqtt.MqttError as error:
@@ -199,16 +204,11 @@ class Client(aiomqtt.Client):
         self._loop.call_soon_threadsafe(self._end)
 
     def _on_socket_open(self, client: Any, userdata: Any, sock: Any) -> None:
-        def watch() -> None:
-            if not self._ended.is_set() and self._client.socket():
-                self._loop.add_reader(sock.fileno(), self._read)
-                self._misc_task = self._loop.create_task(self._misc_loop(), name="mqtt-keepalive")
-
-        self._loop.call_soon_threadsafe(watch)
+        """Called on the handshake's thread. The loop watches the socket only once that has let go of it."""
 
     def _on_socket_close(self, client: Any, userdata: Any, sock: Any) -> None:
         if self._up:
-            if not self._connected.done() and not isinstance(self._log.error_seen, ssl.SSLError):
+            if not self._connected.done():
                 self._read_alert(sock)
             super()._on_socket_close(client, userdata, sock)
 
@@ -222,7 +222,8 @@ class Client(aiomqtt.Client):
 
     def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
         # Nearly always the socket has room, so try it before asking the event loop to watch it.
-        (self._loop.call_soon if self._up else self._loop.call_soon_threadsafe)(self._write)
+        if self._up:
+            self._loop.call_soon(self._write)
 
     def _on_socket_unregister_write(self, client: Any, userdata: Any, sock: Any) -> None:
         if self._waiting_to_write:

@@ -259,11 +259,6 @@ class Site:
     def cloudcore(self, *arguments: str | Path, check: bool = True) -> subprocess.CompletedProcess[str]:
         return self.installation.cloudcore(*arguments, check=check)
 
-    def reconfigure_broker(self) -> None:
-        """What an administrator does after a change of CA."""
-        self.broker.configure()
-        self.broker.restart()
-
     def logs(self) -> dict[str, str]:
         """All that the product's processes have logged, by process."""
         processes = [self.cloud, *self.edges.values()]
