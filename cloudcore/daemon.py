@@ -62,7 +62,12 @@ async def run_cloud(settings: Settings) -> None:
         advertised = [str(address) for address in settings.advertised]
         app.add_routes(
             join_routes(
-                api, lambda: keyring.authority, settings.namespace, advertised, settings.topics.prefix
+                api,
+                lambda: keyring.authority,
+                settings.namespace,
+                advertised,
+                settings.topics.prefix,
+                cached_key=fleet.key_of,
             )
         )
         async with (

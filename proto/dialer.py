@@ -204,6 +204,7 @@ class Dialer:
     def _open(self, session: Session, messages: list[Message], now: float) -> None:
         first = messages[0]
         if isinstance(first, Close):
+            self.session = None  # a cloud that refuses us holds no session of ours
             self._give_up(first.reason, first.message, now)
             return
         if not isinstance(first, Welcome) or not 1 <= first.protocol <= PROTOCOL_VERSION:

@@ -20,6 +20,20 @@ log = logging.getLogger(__name__)
 _MAX_WAITING_HELLOS = 8192
 
 
+class _Rations:
+    def __init__(self, fleet: Fleet) -> None:
+        self.own: dict[str, Bucket] = {}
+        self._fleet = fleet
+        self._strangers = Bucket(per_second=20, burst=50)
+
+    def allow(self, node_id: str, now: float) -> bool:
+        if node_id not in self._fleet.names_by_id:
+            return self._strangers.take(now)
+        if node_id not in self.own:
+            self.own[node_id] = Bucket(per_second=2, burst=12)
+        return self.own[node_id].take(now)
+
+
 class Gate:
     def __init__(self, fleet: Fleet, keyring: Keyring, reply: Callable[[str, bytes], None]) -> None:
         self._keyring = keyring
@@ -31,15 +45,16 @@ class Gate:
         self._listener = Listener(lambda: TlsCipher(self._context))
         self._hellos: OrderedDict[str, Frame] = OrderedDict()  # the latest of each node
         self._waiting = asyncio.Event()
-        self._rations: dict[str, Bucket] = {}
-        self._strangers = Bucket(per_second=20, burst=50)
+        # Apart, so that junk cannot use up a node's right to a handshake.
+        self._handshakes, self._resets = _Rations(fleet), _Rations(fleet)
         self._fault = Fault(log)
 
     def _follow_keyring(self) -> None:
         self._context = session_context(self._keyring.credentials, cloud=True)
 
     def forget(self, node_id: str) -> None:
-        self._rations.pop(node_id, None)
+        self._handshakes.own.pop(node_id, None)
+        self._resets.own.pop(node_id, None)
 
     def receive(self, node_id: str, frame: Frame) -> Proven | None:
         """Take a frame that belongs to no open session."""
@@ -47,12 +62,11 @@ class Gate:
         if frame.type is FrameType.FINISH:
             return self._finish(node_id, frame, now)
         if frame.sealed:
-            if self._allowed(node_id, now):
-                self._reset(node_id, frame)
+            self._reset(node_id, frame, now)
             raise BadFrame("unknown-session")
         if frame.type is not FrameType.HELLO:
             raise BadFrame("unexpected")
-        if len(self._hellos) >= _MAX_WAITING_HELLOS or not self._allowed(node_id, now):
+        if len(self._hellos) >= _MAX_WAITING_HELLOS or not self._handshakes.allow(node_id, now):
             raise BadFrame("rate-limited")
         self._hellos[node_id] = frame
         self._waiting.set()
@@ -77,8 +91,7 @@ class Gate:
         try:
             outcome = self._listener.finish(node_id, frame, now)
         except BadFrame:
-            if self._allowed(node_id, now):
-                self._reset(node_id, frame)
+            self._reset(node_id, frame, now)
             raise
         if isinstance(outcome, Proven):
             return outcome
@@ -87,12 +100,6 @@ class Gate:
             self._fault.report(f"a handshake as {node_id} failed: {printable(outcome.cause)}")
         raise BadFrame("bad-handshake")
 
-    def _reset(self, node_id: str, frame: Frame) -> None:
-        self._reply(node_id, Frame(FrameType.RESET, frame.session).encode())
-
-    def _allowed(self, node_id: str, now: float) -> bool:
-        if node_id not in self._fleet.names_by_id:
-            return self._strangers.take(now)
-        if node_id not in self._rations:
-            self._rations[node_id] = Bucket(per_second=2, burst=12)
-        return self._rations[node_id].take(now)
+    def _reset(self, node_id: str, frame: Frame, now: float) -> None:
+        if self._resets.allow(node_id, now):
+            self._reply(node_id, Frame(FrameType.RESET, frame.session).encode())

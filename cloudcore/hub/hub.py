@@ -302,7 +302,8 @@ class Hub:
             self._end(peer, message)
             return
         self._expel(peer, message)
-        peer.ends_at = self._loop.time() + _LINGER_SECONDS
+        # A twin is thrown off the broker again and again, so it takes longer to reach.
+        peer.ends_at = self._loop.time() + _LINGER_SECONDS * (5 if reason is Reason.TWIN else 1)
         peer.session.send_last(Close(reason, message))
         self._wake(peer)
 

@@ -70,6 +70,9 @@ class Fleet:
     def exists(self, name: str) -> bool:
         return ("", name) in self.informer.objects
 
+    def key_of(self, name: str) -> str | None:
+        return node.fingerprint if (node := self.edges.get(name)) else None
+
     def is_connected(self, name: str) -> bool:
         return (device := self.devices.get(name)) is not None and device.connected
 

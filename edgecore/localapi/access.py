@@ -9,21 +9,18 @@ import logging
 import re
 import secrets
 import ssl
-import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from edgecore.apart import call_apart
 from edgecore.localapi import certificate
 from kubetether.addresses import format_address
-from kubetether.errors import UserError
 from kubetether.files import write_private
 
 log = logging.getLogger(__name__)
 
 _TOKEN = re.compile(rb"[0-9a-f]{64}")
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_MAKE_TIMEOUT_SECONDS = 120
 
 
 class Access(NamedTuple):
@@ -32,14 +29,14 @@ class Access(NamedTuple):
     token: str
 
 
-def load_access(data_dir: Path) -> Access:
+async def load_access(data_dir: Path) -> Access:
     """Read the certificate and the token, making whichever is missing or damaged."""
     pem_path, token_path = data_dir / "local-api.pem", data_dir / "local-api.token"
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(pem_path)
     except (FileNotFoundError, ssl.SSLError):
-        _renew(pem_path, _new_certificate())
+        _renew(pem_path, (await call_apart(f"{certificate.__name__}:make_certificate")).encode())
         context.load_cert_chain(pem_path)
     if not token_path.exists() or not _TOKEN.fullmatch(token_path.read_bytes().strip()):
         _renew(token_path, secrets.token_hex(32).encode())
@@ -80,12 +77,3 @@ def _renew(path: Path, content: bytes) -> None:
     if path.exists():
         log.warning("%s is damaged and is made anew; local clients must read the kubeconfig again", path)
     write_private(path, content)
-
-
-def _new_certificate() -> bytes:
-    command = [sys.executable, "-P", certificate.__file__]
-    made = subprocess.run(command, capture_output=True, timeout=_MAKE_TIMEOUT_SECONDS, check=False)
-    if made.returncode:
-        cause = made.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise UserError(f"cannot make the local API's certificate: {cause}", "reinstall kubetether")
-    return made.stdout

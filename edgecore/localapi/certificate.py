@@ -1,17 +1,16 @@
-"""Prints a new key and self-signed serving certificate, as PEM.
+"""Makes a new key and self-signed serving certificate, as PEM.
 
-This runs once in a device's life, as a script of its own, because Python never unloads a library and
+This runs once in a device's life, in a process of its own, because Python never unloads a library and
 edgecore would carry `cryptography` in memory until its next restart.
 """
 
 import ipaddress
-import sys
 from datetime import UTC, datetime
 
 HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
-def make_certificate() -> bytes:
+def make_certificate() -> str:
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -37,8 +36,4 @@ def make_certificate() -> bytes:
     )
     pem = serialization.Encoding.PEM
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return private + certificate.public_bytes(pem)
-
-
-if __name__ == "__main__":
-    sys.stdout.buffer.write(make_certificate())
+    return (private + certificate.public_bytes(pem)).decode()

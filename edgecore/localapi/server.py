@@ -1,6 +1,5 @@
 """The listener. The kubeconfig is written last, so a client that finds one can connect."""
 
-import asyncio
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -23,7 +22,7 @@ async def serve_local_api(
 ) -> AsyncIterator[tuple[str, int]]:
     """Serve until the block ends. Gives the address, with the port that was picked for port 0."""
     with _folder_errors(data_dir):
-        access = await asyncio.to_thread(load_access, data_dir)
+        access = await load_access(data_dir)
     routes = Routes(store, access.token)
     app = web.Application()
     app.router.add_route("*", r"/{path:[\s\S]*}", routes.handle)

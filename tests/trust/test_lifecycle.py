@@ -22,6 +22,11 @@ def trusted(edge):
     return identity(edge)["bundle"].count("BEGIN CERTIFICATE")
 
 
+def reconfigure_broker(site):
+    site.broker.configure()
+    site.broker.restart()
+
+
 def delivers(site, name, *edges):
     site.api.create(config_map(name, {}))
     for edge in edges:
@@ -42,6 +47,7 @@ def test_a_certificate_renews_in_the_session_and_after_expiry_over_https(make_si
         last = certificate(edge)
         until(lambda: (datetime.now(UTC) - last.not_valid_after_utc).total_seconds() > 1, "it to expire")
         edge.start()
+        edge.wait_for_log("the certificate is renewed(?s:.*)the certificate is renewed")
         delivers(site, "revived", edge)
         assert "expired" in edge.log()
         assert (edge.data_dir / "node.key").read_bytes() == key
@@ -65,12 +71,12 @@ def test_a_fleet_moves_to_a_new_ca(private_site):
     assert "late, straggler" in refused.stderr
 
     # A node that trusts only the old CA still gets in, through a broker that has already moved.
-    site.reconfigure_broker()
+    reconfigure_broker(site)
     late.start()
     until(lambda: "2 of 3 nodes" in site.cloudcore("ca", "status").stdout, "the late node to move")
     site.cloudcore("ca", "rotate", "--finish", "--force")
     until_equal(lambda: (trusted(online), trusted(late)), (1, 1), "the old CA to be dropped")
-    site.reconfigure_broker()
+    reconfigure_broker(site)
     straggler.start()
     delivers(site, "afterwards", online, late, straggler)
     assert (trusted(straggler), certificate(straggler).issuer != old) == (1, True)
