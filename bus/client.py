@@ -205,6 +205,7 @@ class Client(aiomqtt.Client):
 
     def _on_socket_open(self, client: Any, userdata: Any, sock: Any) -> None:
         """Called on the handshake's thread. The loop watches the socket only once that has let go of it."""
+        mend(sock)
 
     def _on_socket_close(self, client: Any, userdata: Any, sock: Any) -> None:
         if self._up:

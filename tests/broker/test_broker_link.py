@@ -39,11 +39,13 @@ async def eventually(condition):
 
 
 @asynccontextmanager
-async def linked(url, access=NO_ACCESS, credentials=node_credentials, name="till", will=None):
+async def linked(
+    url, access=NO_ACCESS, credentials=node_credentials, name="till", will=None, filters=("in",)
+):
     frames, connections, refusals = [], [], []
     login = Login(name, credentials, access, will)
     link = Link(
-        [parse_broker(url)], login, ["in"], lambda _, f: frames.append(f), lambda: connections.append(1)
+        [parse_broker(url)], login, filters, lambda _, f: frames.append(f), lambda: connections.append(1)
     )
     link.frames, link.connections, link.refusals = frames, connections, refusals
     link.on_refused = lambda: refusals.append(1)
@@ -57,11 +59,10 @@ async def assert_echoes(url, access=NO_ACCESS):
     async with linked(url, access) as link:
         await eventually(lambda: link.connected or "cannot" in link.problem)
         assert link.problem is None
-        frames = [bytes([n]) * 90_000 for n in range(5)]
-        # One at a time: Debian's Mosquitto stalls on a burst to a WebSocket.
+        frames = [b"small", bytes(range(256)) * 350]
         for frame in frames:
             link.send("in", frame)
-            await eventually(lambda frame=frame: frame in link.frames)
+        await eventually(lambda: len(link.frames) == len(frames))
         assert link.frames == frames
 
 
@@ -171,6 +172,26 @@ async def test_websockets_work_directly_and_through_a_proxy(tmp_path, scheme):
     ):
         await assert_echoes(broker.url)
         await assert_echoes(f"{scheme}://broker.test:{broker.port}", BrokerAccess(proxy=proxy.url))
+
+
+async def test_a_full_websocket_loses_nothing(tmp_path):
+    frames = [bytes([n]) * 90_000 for n in range(100)]
+    with reserved_port() as plain:
+        lines = f"protocol websockets\nsocket_domain ipv4\nlistener {plain} {LOOPBACK}\n"
+        with broker_with(tmp_path, lines, scheme="ws", binary=debian_mosquitto()) as broker:
+            await eventually(lambda: is_listening(plain))
+            async with (
+                linked(broker.url, filters=["nothing"]) as link,
+                linked(f"mqtt://{LOOPBACK}:{plain}", name="witness") as witness,
+            ):
+                await eventually(lambda: link.connected and witness.connected)
+                broker.pause()
+                for frame in frames:
+                    link.send("in", frame)
+                await asyncio.sleep(0)  # the turn in which the socket fills
+                broker.resume()
+                await eventually(lambda: len(witness.frames) == len(frames))
+                assert witness.frames == frames
 
 
 async def test_the_environment_names_the_proxy_and_its_faults_are_told_apart(broker, monkeypatch, caplog):
