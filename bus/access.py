@@ -30,7 +30,7 @@ class BrokerAccess(NamedTuple):
         return "BrokerAccess(...)"
 
     def tls_context(self, own: Credentials) -> ssl.SSLContext:
-        context = client_context(self.ca or own.bundle)
+        context = client_context(own.bundle + b"\n" + (self.ca or b""))  # ours may be rotated
         if not self.ca:
             _trust_system(context)
         if self.certificate:

@@ -35,10 +35,14 @@ def socket_failure(error: OSError, *, reached: bool = True) -> LinkError:
         remedy = (
             "use a name that it holds, or add this one with `cloudcore broker-config --host`"
             if error.verify_code in _WRONG_NAME_CODES
-            else "give its CA with --broker-ca"
+            else "run `cloudcore broker-config` again if the CA was rotated, or give its own CA with --broker-ca"
         )
         why = error.verify_message.rstrip(".")
-        return LinkError(f"the broker's certificate is not trusted ({why}); {remedy}", certificate=True)
+        return LinkError(
+            f"the broker's certificate is not trusted ({why}); {remedy}",
+            refused=True,
+            certificate=error.verify_code not in _WRONG_NAME_CODES,
+        )
     if isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError):
         return LinkError("the broker closed the connection")
     if isinstance(error, ssl.SSLError):

@@ -22,7 +22,7 @@ from proto.session import Session
 
 _BROKER_PATIENCE_SECONDS = 3.0
 _DIAGNOSIS_GAP_SECONDS = 1800.0
-_TWIN_REST_SECONDS = 120.0  # each visit to the broker throws the other device off it
+_REST_SECONDS = 120.0  # each visit to the broker throws off the device that has the name
 
 
 class Uplink:
@@ -125,7 +125,7 @@ class Uplink:
         if self._dialer.unanswered and self.link.connected:
             self._unanswered.set()
         for event in self._dialer.take_events():
-            if isinstance(event, Ended) and event.reason == Reason.TWIN:
-                self.link.rest(_TWIN_REST_SECONDS)
+            if isinstance(event, Ended) and event.reason in (Reason.TWIN, Reason.WRONG_KEY):
+                self.link.rest(_REST_SECONDS)
             for listener in self.on_event:
                 listener(event)

@@ -29,11 +29,12 @@ _CHECK_SECONDS = 2.0
 _CLOCK_JUMP_SECONDS = 60
 _MAX_WAITING = 64  # the cloud has one batch and one question out at a time
 _REJOIN = "run `edgecore join` again with a new token"
+_RESET = "run `edgecore reset`, and join it under a name of its own"
 _ENDINGS = {
     Reason.NODE_DELETED: f"this node was deleted from the cluster, and its objects are removed; {_REJOIN}",
     Reason.NODE_MISSING: f"cloudcore has no Node for this device, which keeps its data; {_REJOIN}",
-    Reason.TWIN: "another device has this identity; run `edgecore reset` on one, and join it under its own name",
-    Reason.WRONG_KEY: f"this Node now belongs to another key, and this device keeps its data; {_REJOIN}",
+    Reason.TWIN: f"another device has this identity; on one of the two, {_RESET}",
+    Reason.WRONG_KEY: f"this Node now belongs to another key, and this device keeps its data; {_RESET}",
 }
 
 

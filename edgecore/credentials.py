@@ -7,11 +7,13 @@ away past its expiry or through a rotation, asks over HTTPS. Its own clock decid
 import asyncio
 import dataclasses
 import logging
-from pathlib import Path
+import math
+import time
 
-from bus.tls import client_context
 from bus.uplink import Uplink
-from edgecore.identity import Identity, save_identity
+from edgecore.identity import Identity, load_identity
+from edgecore.renewal import keep_renewal, renew_over_https
+from edgecore.settings import Settings
 from kubetether.backoff import Backoff
 from kubetether.errors import UserError
 from kubetether.logs import Fault
@@ -20,53 +22,53 @@ from proto.messages import Renewal
 
 log = logging.getLogger(__name__)
 
+_FUTILE_SECONDS = 3600  # after a renewal that brought no session: the fault is elsewhere
+
 
 class CredentialKeeper:
-    def __init__(self, identity: Identity, data_dir: Path, uplink: Uplink, proxy: str | None) -> None:
-        self._identity = identity
-        self._data_dir = data_dir
+    def __init__(self, settings: Settings, uplink: Uplink) -> None:
+        self._settings = settings
         self._uplink = uplink
-        self._proxy = proxy
         self._refused = asyncio.Event()
+        self._futile_until = -math.inf
         self._backoff = Backoff(4, 300)
         self._fault = Fault(log)
         uplink.on_event.append(self._on_event)
-        uplink.link.on_refused = self._refused.set
+        uplink.link.on_refused = self._on_refused
 
     async def run(self) -> None:
+        data_dir, join_url = self._settings.data_dir, self._settings.join_url
         while await self._refused.wait():
-            from edgecore.renewal import renew_over_https
-
             try:
-                self._use(await renew_over_https(self._identity, self._data_dir, self._proxy))
+                identity = load_identity(data_dir)
+                identity = dataclasses.replace(identity, cloud_url=join_url or identity.cloud_url)
+                self._use(await renew_over_https(identity, data_dir, self._settings.proxy))
             except UserError as error:
                 self._fault.report(f"cannot renew the certificate: {error}")
+                await asyncio.sleep(self._backoff.next())
             else:
-                self._uplink.link.reconnect()
+                self._futile_until = time.monotonic() + _FUTILE_SECONDS
                 self._refused.clear()
-            await asyncio.sleep(self._backoff.next())
+                self._uplink.link.reconnect()
+
+    def _on_refused(self) -> None:
+        if time.monotonic() > self._futile_until:
+            self._refused.set()
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Opened):
             self._refused.clear()
+            self._futile_until = -math.inf
             self._backoff.reset()
         elif isinstance(event, Ended) and event.reason == HANDSHAKE_FAILED:
-            self._refused.set()
+            self._on_refused()
         elif isinstance(event, Renewal):
-            credentials = self._identity.credentials._replace(
-                bundle=event.bundle, certificate=event.certificate
-            )
-            identity = dataclasses.replace(self._identity, credentials=credentials)
             try:
-                client_context(credentials.bundle, credentials)  # what cannot be loaded must not be saved
-                save_identity(self._data_dir, identity)
-            except (OSError, ValueError) as error:
+                self._use(keep_renewal(self._settings.data_dir, event.bundle, event.certificate))
+            except UserError as error:
                 self._fault.report(f"cannot keep the new certificate: {error}")
-            else:
-                self._use(identity)
 
     def _use(self, identity: Identity) -> None:
-        self._identity = identity
         self._fault.clear("the certificate can be renewed again")
         log.info("the certificate is renewed")
         self._uplink.use(identity.credentials)

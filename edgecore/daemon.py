@@ -31,7 +31,7 @@ async def run_edge(settings: Settings) -> None:
         topics = settings.topics or Topics(identity.topic_prefix)
         with open_store(data_dir) as store:
             uplink = Uplink(identity.node, identity.credentials, brokers, topics, settings.broker_access)
-            keeper = CredentialKeeper(identity, data_dir, uplink, settings.proxy)
+            keeper = CredentialKeeper(settings, uplink)
             puller = PrePuller(lambda: choose_backend(images), images.max_used_percent)
             agent = Agent(uplink, store, puller.workers())
             async with (

@@ -8,6 +8,7 @@ import asyncio
 import platform
 import re
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 from bus.tls import Credentials, client_context
@@ -27,6 +28,7 @@ from kubetether.errors import UserError
 from proto.join import CA_PATH, JOIN_PATH, JoinReply, JoinRequest
 from proto.token import Token
 
+_START_AFRESH = "use another --data-dir, or clear this one with `edgecore reset`"
 _GO_ARCHITECTURES = {
     "x86_64": "amd64",
     "aarch64": "arm64",
@@ -50,11 +52,11 @@ async def enrol(
         raise UserError(
             f"the token is not valid: {error}", "give --token the whole line that `cloudcore token` printed"
         ) from None
-    _choose_name(node, token, data_dir)
-    ca = await _fetch_ca(cloud, token)
+    _choose_name(node, data_dir)
+    ca = await _fetch_ca(cloud, token, data_dir)
     with changing_identity(data_dir):
         # Asked again under the lock, since another join may have ended meanwhile.
-        node = _choose_name(node, token, data_dir)
+        node = _choose_name(node, data_dir)
         key = ensure_key(data_dir / KEY_FILE)
         csr = certificate_request(key, data_dir / KEY_FILE, node)
         request = JoinRequest(token.reveal(), node, csr, platform.system().lower(), _architecture())
@@ -76,21 +78,17 @@ def enrol_now(url: str, token_text: str, node: str | None, data_dir: str, proxy:
     return asyncio.run(enrol(url, token_text, node, Path(data_dir), proxy)).node
 
 
-def _choose_name(asked: str | None, token: Token, data_dir: Path) -> str:
-    """A folder's store holds one node's Secrets, so it never passes to another name or cluster."""
+def _choose_name(asked: str | None, data_dir: Path) -> str:
+    """A folder's store holds one node's Secrets, so it never passes to another name."""
     try:
         grant = load_grant(data_dir)
-        same_cluster = pinned_ca(grant.bundle.encode(), token.pin) is not None
-    except (NoIdentity, ValueError):
+    except NoIdentity:
         return (
             check_name(socket.gethostname().lower(), "the hostname ") if asked is None else check_name(asked)
         )
-    start_afresh = "use another --data-dir, or clear this one with `edgecore reset`"
-    if not same_cluster:
-        raise UserError(f"{data_dir} has joined another cluster than the token's", start_afresh)
     if asked not in (None, grant.node):
         raise UserError(
-            f"{data_dir} has already joined as {grant.node}", f"keep --node {grant.node}, {start_afresh}"
+            f"{data_dir} has already joined as {grant.node}", f"keep --node {grant.node}, {_START_AFRESH}"
         )
     return grant.node
 
@@ -100,12 +98,18 @@ def _architecture() -> str:
     return _GO_ARCHITECTURES.get(machine) or re.sub("[^a-z0-9]", "", machine) or "unknown"
 
 
-async def _fetch_ca(cloud: Cloud, token: Token) -> bytes:
+async def _fetch_ca(cloud: Cloud, token: Token, data_dir: Path) -> bytes:
     answer = await cloud.fetch_unverified(CA_PATH)
     try:
         ca = pinned_ca(answer.body, token.pin)
     except ValueError:
         raise cloud.not_cloudcore(answer.status) from None
+    with suppress(NoIdentity, ValueError):
+        own = load_grant(data_dir).bundle.encode()
+        # After a rotation, the folder and the token may know the cluster by different CAs.
+        related = ca and any(pem in answer.body for pem in re.findall(rb"(?s)-----BEGIN.*?-----END", own))
+        if not (related or pinned_ca(own, token.pin)):
+            raise UserError(f"{data_dir} has joined another cluster than the token's", _START_AFRESH)
     if ca is None:
         raise UserError(
             f"the server at {cloud.origin} does not have the CA that the token pins",

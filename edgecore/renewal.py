@@ -9,7 +9,14 @@ from pathlib import Path
 from bus.tls import Credentials, client_context
 from edgecore.apart import call_apart
 from edgecore.cloud_calls import Cloud
-from edgecore.identity import KEY_FILE, Identity, changing_identity, check_granted, save_identity
+from edgecore.identity import (
+    KEY_FILE,
+    Identity,
+    changing_identity,
+    check_granted,
+    load_identity,
+    save_identity,
+)
 from kubetether.errors import UserError
 from proto.join import RENEW_PATH, RenewReply, RenewRequest
 
@@ -28,8 +35,14 @@ async def renew_over_https(identity: Identity, data_dir: Path, proxy: str | None
         trust=client_context(old.bundle),
         untrusted="from a CA that this device trusts",
     )
-    credentials = check_granted(Credentials(reply.bundle.encode(), reply.certificate.encode(), old.key))
-    renewed = dataclasses.replace(identity, credentials=credentials)
+    return keep_renewal(data_dir, reply.bundle.encode(), reply.certificate.encode())
+
+
+def keep_renewal(data_dir: Path, bundle: bytes, certificate: bytes) -> Identity:
+    """The rest is read afresh, since a join may have changed it while edgecore ran."""
     with changing_identity(data_dir):
+        stored = load_identity(data_dir)
+        credentials = check_granted(Credentials(bundle, certificate, stored.credentials.key))
+        renewed = dataclasses.replace(stored, credentials=credentials)
         save_identity(data_dir, renewed)
     return renewed

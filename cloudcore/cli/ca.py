@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
-from kubetether.errors import UserError
 
 app = typer.Typer(help="Show or replace the CA that every node trusts.", rich_markup_mode=None)
 
@@ -29,9 +28,7 @@ def rotate(
     finish: Annotated[
         bool, typer.Option("--finish", help="Drop the old CA, once every node has the new.")
     ] = False,
-    force: Annotated[
-        bool, typer.Option("--force", help="Finish although some nodes lack the new CA.")
-    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Go on although some nodes lack the CA.")] = False,
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:
@@ -41,8 +38,6 @@ def rotate(
       cloudcore ca rotate
       cloudcore ca rotate --finish
     """
-    if force and not finish:
-        raise UserError("--force goes only with --finish", "add --finish, or leave it out")
     asyncio.run(_step("finish" if finish else "begin", kubeconfig, system_namespace, force=force))
 
 
@@ -55,7 +50,7 @@ async def _step(
     async with connect(kubeconfig) as api:
         await api.check()
         if step == "begin":
-            await rotation.begin(api, namespace)
+            await rotation.begin(api, namespace, force=force)
         elif step == "finish":
             await rotation.finish(api, namespace, force=force)
         authority, nodes, lacking = await rotation.read_progress(api, namespace)
@@ -63,6 +58,8 @@ async def _step(
     print(f"{nodes - len(lacking)} of {nodes} nodes have it" + (". These lack it:" if lacking else "."))
     for name in lacking:
         print(f"  {name}")
+    if step != "show":
+        print(f"Back up the Secret {namespace}/kubetether-ca again: an older copy would strand the fleet.")
     renew_broker = "run `cloudcore broker-config` again and restart the broker, if it uses our certificates"
     if authority.rotating:
         print(f"The old CA is still trusted. Next, {renew_broker}.")

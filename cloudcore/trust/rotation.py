@@ -31,8 +31,19 @@ async def read_progress(api: Api, namespace: str) -> Progress:
     return Progress(authority, len(marks), [name for name, pin in marks.items() if pin != authority.pin])
 
 
-async def begin(api: Api, namespace: str) -> None:
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+async def begin(api: Api, namespace: str, *, force: bool) -> None:
     """Does nothing while a rotation is under way."""
+    seen, _, lacking = await read_progress(api, namespace)
+    if seen.retired and lacking and not force:
+        raise UserError(
+            f"the last rotation has not reached {_listed(lacking)}, and another would strand them",
+            "wait until they connect, or add --force, and they will have to be reset and replaced",
+        )
     await update_authority(api, namespace, lambda old: old if old.rotating else old.successor())
 
 
@@ -41,9 +52,8 @@ async def finish(api: Api, namespace: str, *, force: bool) -> None:
     if not seen.rotating:
         raise UserError("no rotation is under way", "start one with `cloudcore ca rotate`")
     if lacking and not force:
-        more = f" and {len(lacking) - _NAMES_SHOWN} more" if len(lacking) > _NAMES_SHOWN else ""
         raise UserError(
-            f"the new CA has not reached {', '.join(lacking[:_NAMES_SHOWN])}{more}",
+            f"the new CA has not reached {_listed(lacking)}",
             "wait until they connect, or add --force, and they will have to renew over HTTPS",
         )
 

@@ -77,10 +77,12 @@ def test_a_fleet_moves_to_a_new_ca(private_site):
     site.cloudcore("ca", "rotate", "--finish", "--force")
     until_equal(lambda: (trusted(online), trusted(late)), (1, 1), "the old CA to be dropped")
     reconfigure_broker(site)
+    assert "would strand" in site.cloudcore("ca", "rotate", check=False).stderr
     straggler.start()
     delivers(site, "afterwards", online, late, straggler)
     assert (trusted(straggler), certificate(straggler).issuer != old) == (1, True)
     # The site's token pins the old CA.
+    online.join()
     delivers(site, "for-all", site.add_edge("newcomer"))
 
     site.api.delete("Secret", "kubetether-ca", "kubetether")
@@ -144,9 +146,9 @@ def test_a_replaced_or_deleted_key_loses_its_session_and_opens_no_other(site):
     spare.edgecore("join", site.cloud.url, f"--token={token}", "--node=till")
     old.wait_for_log("belongs to another key")
     assert site.cloud.metric("kubetether_sessions") == 0
-    old.stop()
     spare.start()
     delivers(site, "after", spare)
+    assert "WARNING" not in spare.log()
     assert spare.api.get("Node", "till")["metadata"]["labels"]["region"] == "north"
 
     site.api.delete("Node", "till")
