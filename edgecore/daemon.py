@@ -25,8 +25,6 @@ async def run_edge(settings: Settings) -> None:
         await ensure_joined(settings.join_url, settings.token_file, settings.node, data_dir, settings.proxy)
     with lock_data_dir(data_dir):
         identity = load_identity(data_dir)
-        if not images.cri_endpoint:
-            log.info("container runtime: %s", find_runtime(data_dir))
         brokers = settings.brokers or [parse_broker(url) for url in identity.brokers]
         topics = settings.topics or Topics(identity.topic_prefix)
         with open_store(data_dir) as store:
@@ -39,5 +37,7 @@ async def run_edge(settings: Settings) -> None:
                 asyncio.TaskGroup() as tasks,
             ):
                 log.info("node %s serves its local API on %s port %d", identity.node, host, port)
+                if not images.cri_endpoint:
+                    log.info("container runtime: %s", find_runtime(data_dir))
                 tasks.create_task(agent.run(), name="agent")
                 tasks.create_task(keeper.run(), name="credentials")
