@@ -13,6 +13,7 @@ class Settings(NamedTuple):
     kubeconfig: Path | None
     namespace: str
     listen: tuple[str, int]
+    hosts: list[str]
     brokers: list[BrokerAddress]
     advertised: list[BrokerAddress]
     topics: Topics

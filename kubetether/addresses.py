@@ -1,10 +1,13 @@
 """Addresses as people type them."""
 
+import ipaddress
 import re
+from contextlib import suppress
 
 from kubetether.errors import UserError
 
 _LISTEN = re.compile(r"(?:\[(?P<v6>[0-9A-Za-z:.%]+)\]|(?P<host>[A-Za-z0-9._-]*)):(?P<port>[0-9]{1,5})")
+_HOST_NAME = re.compile(r"[a-z0-9_][a-z0-9_-]*(?:\.[a-z0-9_][a-z0-9_-]*)*")
 
 
 def parse_listen(text: str) -> tuple[str, int]:
@@ -21,3 +24,14 @@ def parse_listen(text: str) -> tuple[str, int]:
 def format_address(host: str, port: int) -> str:
     """HOST:PORT as it stands in a URL."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def parse_host(text: str, flag: str) -> str:
+    with suppress(ValueError):
+        if "%" not in text:  # an IPv6 zone may be any text
+            return str(ipaddress.ip_address(text.strip("[]")))
+    with suppress(ValueError):
+        name = text.lower().removesuffix(".").encode("idna").decode()
+        if len(name) <= 253 and _HOST_NAME.fullmatch(name):
+            return name
+    raise UserError(f"{flag} {text!r} is no host name or IP address", "give it without a scheme or a port")

@@ -206,6 +206,8 @@ class Site:
             self.installation.in_use = True
             stack.callback(setattr, self.installation, "in_use", False)
             stack.enter_context(self.broker)
+            # The last site's cloudcore was killed, and this one need not wait for its Lease to run out.
+            self.cluster.api.delete_all("Lease", "kubetether")
             port = stack.enter_context(reserved_port())
             self.cloud = Cloud(self.folder, port, self._kubeconfig, self.broker.url, self._cloudcore_flags)
             stack.enter_context(self.cloud)

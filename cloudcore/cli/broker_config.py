@@ -2,12 +2,10 @@
 
 import asyncio
 import grp
-import ipaddress
 import os
 import pwd
 import re
 import shlex
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,13 +13,13 @@ import typer
 
 from bus.flags import TopicPrefix
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
+from kubetether.addresses import parse_host
 from kubetether.errors import UserError
 
 if TYPE_CHECKING:
     from bus.tls import Credentials
     from cloudcore.trust.mosquitto import Owner, Setup
 
-_HOST_NAME = re.compile(r"[a-z0-9_][a-z0-9_-]*(?:\.[a-z0-9_][a-z0-9_-]*)*")
 _ID = re.compile(r"[0-9]{1,9}")
 
 
@@ -60,8 +58,8 @@ def broker_config(
     from bus.topics import parse_topics
     from cloudcore.trust.mosquitto import Setup, write_folder
 
-    hosts = [_host(name, "--host") for name in host]
-    address = _host(bind, "--bind") if bind else None
+    hosts = [parse_host(name, "--host") for name in host]
+    address = parse_host(bind, "--bind") if bind else None
     topics = parse_topics(topic_prefix)
     inside = _folder_in_broker(path_in_broker or str(out.absolute()))
     chosen = _chosen_owner(owner) if owner else None
@@ -84,17 +82,6 @@ async def _issue(kubeconfig: Path | None, namespace: str, hosts: list[str]) -> "
     async with connect(kubeconfig) as api:
         await api.check()
         return (await load_authority(api, namespace)).issue_broker(hosts)
-
-
-def _host(text: str, flag: str) -> str:
-    with suppress(ValueError):
-        if "%" not in text:  # an IPv6 zone may be any text
-            return str(ipaddress.ip_address(text.strip("[]")))
-    with suppress(ValueError):
-        name = text.lower().removesuffix(".").encode("idna").decode()
-        if len(name) <= 253 and _HOST_NAME.fullmatch(name):
-            return name
-    raise UserError(f"{flag} {text!r} is no host name or IP address", "give it without a scheme or a port")
 
 
 def _folder_in_broker(text: str) -> PurePosixPath:

@@ -14,7 +14,7 @@ from bus.flags import (
     TopicPrefix,
 )
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
-from kubetether.addresses import parse_listen
+from kubetether.addresses import parse_host, parse_listen
 from kubetether.cli import serve
 from kubetether.durations import parse_duration
 
@@ -29,6 +29,10 @@ def run(
     listen: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Where to serve join, health and metrics over HTTPS.")
     ] = "0.0.0.0:8443",
+    host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A further name for the HTTPS certificate. Repeat for several."),
+    ] = None,
     advertise_broker: Annotated[
         list[str] | None,
         typer.Option(metavar="URL", help="The broker's address for devices, where it differs from --broker."),
@@ -61,6 +65,7 @@ def run(
         kubeconfig=kubeconfig,
         namespace=system_namespace,
         listen=parse_listen(listen),
+        hosts=[parse_host(name, "--host") for name in host or ()],
         brokers=[parse_broker(url) for url in broker],
         advertised=[parse_broker(url) for url in advertise_broker or broker],
         topics=parse_topics(topic_prefix),

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from prometheus_client import Gauge
 
@@ -57,7 +57,10 @@ _RENEWAL_RETRY_SECONDS = 600.0
 
 
 class Hub:
-    def __init__(self, fleet: Fleet, wanted: Wanted, keyring: Keyring, settings: Settings) -> None:
+    def __init__(
+        self, fleet: Fleet, wanted: Wanted, keyring: Keyring, settings: Settings, leads: Callable[[], bool]
+    ) -> None:
+        self._leads = leads
         topics = settings.topics
         login = Login(keyring.user, lambda: keyring.credentials, settings.broker_access)
         filters = [topics.shard(shard) for shard in range(SHARDS)]
@@ -98,7 +101,8 @@ class Hub:
             self._undiagnosed.clear()
 
     def _publish(self, to_id: str, frame: bytes) -> None:
-        self.link.send(self._topics.down(to_id), frame)
+        if self._leads():
+            self.link.send(self._topics.down(to_id), frame)
 
     def _on_connect(self) -> None:
         """Nodes that found no cloud are backing off. Tell them that there is one."""

@@ -5,9 +5,10 @@ the pool nor inherits a connection that has gone silent. Every failure is an Api
 """
 
 import asyncio
+import copy
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -86,6 +87,13 @@ class Api:
         self._credential = credential
         self._loaded_at = time.monotonic()
         self._refreshing = asyncio.Lock()
+        self._may_write: Callable[[], bool] = lambda: True
+
+    def writing_while(self, may_write: Callable[[], bool]) -> "Api":
+        """The same connection, on which a write fails as a passing fault unless `may_write`."""
+        guarded = copy.copy(self)
+        guarded._may_write = may_write
+        return guarded
 
     async def get(self, path: str, **params: str | int) -> Json:
         return await self._call("GET", path, params=params)
@@ -181,6 +189,8 @@ class Api:
         params: Mapping[str, str | int] | None = None,
         content_type: str = "application/json",
     ) -> Json:
+        if method != "GET" and not self._may_write():
+            raise ApiError(0, "NotLeading", "this replica cannot be sure that it still leads")
         data = None if body is None else msgspec.json.encode(body)
         with self._reaching():
             response = await self._send(self._pooled, _CALL_TIMEOUT, method, path, params, data, content_type)

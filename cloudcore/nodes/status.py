@@ -6,13 +6,12 @@ Heartbeats go to the Lease because the Node is synced to its device, where each 
 import asyncio
 import random
 import time
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import msgspec
 
 from cloudcore.kube.api import Api, ApiError, PatchKind
-from cloudcore.kube.conditions import timestamp
+from cloudcore.kube.conditions import micro_timestamp, timestamp
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import LEASES, NODES
 from cloudcore.nodes.fleet import Device, Fleet, Node
@@ -154,7 +153,7 @@ class NodeStatus:
             "spec": {
                 "holderIdentity": name,
                 "leaseDurationSeconds": _LEASE_SECONDS,
-                "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+                "renewTime": micro_timestamp(),
             },
         }
         await self._write(LEASES.path(_LEASE_NAMESPACE, name), lease, "apply")
