@@ -83,11 +83,13 @@ class ApiServer(Process):
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-cluster-ip-range=10.96.0.0/16",
             "--authorization-mode=Node,RBAC",
-            "--disable-admission-plugins=ServiceAccount",
             # A loopback address is not allowed in Endpoints.
             "--endpoint-reconciler-type=none",
             "--profiling=false",
         ]
+        # This flag adds up when it is repeated, so a later one could not undo it.
+        if not any(flag.startswith("--enable-admission") and "ServiceAccount" in flag for flag in flags):
+            own_flags.append("--disable-admission-plugins=ServiceAccount")
         # Much of the start is spent collecting garbage.
         environment = {"GOGC": "300"}
         super().__init__(
@@ -103,10 +105,12 @@ class ApiServer(Process):
 class Cluster:
     """`apiserver` and `etcd` can be killed and started again; they keep their ports and data."""
 
-    def __init__(self, folder: Path, *, apiserver_flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, *, apiserver_flags: Sequence[str] = (), authority: Authority | None = None
+    ) -> None:
         self.folder = folder
         self._apiserver_flags = apiserver_flags
-        self._authority = Authority()
+        self._authority = authority or Authority()
 
     def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -35,7 +35,7 @@ address = {socket}
 [plugins."io.containerd.grpc.v1.cri"]
 restrict_oom_score_adj = true
 disable_apparmor = true
-containerd.snapshotter = "native"
+containerd.snapshotter = {snapshotter}
 cni.conf_dir = {cni}
 registry.config_path = {hosts}
 """
@@ -66,10 +66,8 @@ class Containerd(Process):
             short_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="cri-", dir="/tmp"))
             self.socket = Path(short_folder, "containerd.sock")
             self.endpoint = f"unix://{self.socket}"
-            paths = {name: self.folder / name for name in ("root", "state", "cni", "hosts")}
-            quoted = {name: json.dumps(str(path)) for name, path in (paths | {"socket": self.socket}).items()}
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._config_path.write_text(_CONFIG.format(**quoted))
+            self._config_path.write_text(self._config())
             stack.callback(shutil.rmtree, self.root, ignore_errors=True)
             super().__enter__()
             self._stack = stack.pop_all()
@@ -100,6 +98,11 @@ class Containerd(Process):
     def images(self) -> list[str]:
         """Every name that containerd itself lists. A pull adds the tag, the digest and the id."""
         return self.ctr("images", "list", "--quiet").stdout.split()
+
+    def _config(self, **changes: object) -> str:
+        paths = {name: self.folder / name for name in ("root", "state", "cni", "hosts")}
+        settings = {**paths, "socket": self.socket, "snapshotter": "native", **changes}
+        return _CONFIG.format(**{name: json.dumps(str(value)) for name, value in settings.items()})
 
     def _server_pid(self) -> int | None:
         with socket.socket(socket.AF_UNIX) as probe:

@@ -40,10 +40,16 @@ class Program:
 PROGRAMS = {
     "etcd": Program("servers", "etcd", "3.4.16"),
     "kube-apiserver": Program("servers", "kubernetes-server", "1.34.3"),
+    "kube-controller-manager": Program("servers", "kubernetes-server", "1.34.3"),
+    "kube-scheduler": Program("servers", "kubernetes-server", "1.34.3"),
+    "kubelet": Program("servers", "kubernetes-server", "1.34.3"),
+    "kube-proxy": Program("servers", "kubernetes-server", "1.34.3"),
     "kubectl": Program("servers", "kubernetes-client", "1.34.3", ("version", "--client")),
     "mosquitto": Program("servers", "mosquitto", "2.0.20", ("-h",)),
     "crane": Program("images", "crane", "0.21.6", ("version",)),
     "skopeo": Program("images", "skopeo", "1.22.0"),
+    "docker-compose": Program("compose", "docker-compose", "2.32.4", ("version",)),
+    "helm": Program("helm", "kubernetes-helm", "4.2.0", ("version", "--short")),
 }
 
 

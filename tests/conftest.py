@@ -7,15 +7,19 @@ tests/proto would be imported in place of proto.
 import os
 import secrets
 import shutil
+import sys
 from contextlib import contextmanager
+from functools import partial
+from xml.etree import ElementTree
 
 import pytest
 
-from lab import manifests, process
+from lab import manifests, namespaces, process
 from lab.broker import Broker
 from lab.cluster import Cluster
 from lab.containerd import Containerd, why_unavailable
 from lab.site import Installation, Site
+from lab.world import World, fetch_programs, why_no_world
 
 LOG_LINES_SHOWN = 60
 SERVER_LOG_LINES_SHOWN = 8
@@ -118,6 +122,53 @@ def private_site(private_cluster, tmp_path):
     """A site whose API server and etcd the test may kill."""
     with Site(Installation(private_cluster), tmp_path / "private-site") as site:
         yield site
+
+
+@pytest.fixture
+def world(tmp_path):
+    """A whole control plane, to which machines are added. A test that uses it is `isolated`."""
+    with World(tmp_path / "world") as world:
+        yield world
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "isolated(*programs): run the test and its fixtures in private namespaces, "
+        "having fetched a World's programs and these",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if namespaces.is_isolated():
+        return
+    for item in items:
+        if item.get_closest_marker("isolated") or "world" in item.fixturenames:
+            limit = item.get_closest_marker("timeout")
+            seconds = float(limit.args[0] if limit else config.getini("timeout"))
+            # The inner run must time out first, because it has the logs to show.
+            item.add_marker(pytest.mark.timeout(seconds + 120), append=False)
+            item.fixturenames = ["tmp_path"]
+            item.runtest = partial(run_isolated, item, seconds + 60)
+
+
+def run_isolated(item, timeout_seconds):
+    """Runs one test in a pytest of its own, and takes on its output and its outcome."""
+    if reason := why_no_world():
+        pytest.skip(reason)
+    fetch_programs(*(name for marker in item.iter_markers("isolated") for name in marker.args))
+    folder = item.funcargs["tmp_path"]
+    test = f"{item.path}::{item.nodeid.partition('::')[2]}"
+    flags = ["-q", "-rP", "-pno:cacheprovider", f"--basetemp={folder / 'in'}", f"--junitxml={folder / 'xml'}"]
+    with namespaces.isolated([sys.executable, "-m", "pytest", *flags, test]) as command:
+        result = process.run(
+            command, check=False, environment={"PYTEST_ADDOPTS": ""}, timeout_seconds=timeout_seconds
+        )
+    if result.returncode:
+        pytest.fail(result.stdout + result.stderr, pytrace=False)
+    print(result.stdout + result.stderr)
+    if (skipped := ElementTree.parse(folder / "xml").find(".//skipped")) is not None:
+        pytest.skip(skipped.get("message"))
 
 
 @pytest.hookimpl(tryfirst=True)

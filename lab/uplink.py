@@ -1,0 +1,118 @@
+"""A machine's network namespace, and the veth pair that joins it to the world's.
+
+The lab's servers listen on the world's loopback, and their URLs and certificates say so. So that these hold
+on a machine too, the lab's range of ports on its loopback leads to the world's. A pod, which has a loopback of
+its own, finds the same ports at `WORLD_ADDRESS`.
+"""
+
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from lab.ports import _PORTS, LOOPBACK
+from lab.process import Command, run
+
+WORLD_ADDRESS = "10.200.0.1"
+_LAB_PORTS = f"-p tcp --dport {_PORTS[0]}:{_PORTS[-1]}"
+_ROUTER = "echo 1 > /proc/sys/net/ipv4/ip_forward; echo 1 > /proc/sys/net/ipv4/conf/all/route_localnet"
+
+
+def prepare_world() -> None:
+    _script(
+        _ROUTER,
+        f"ip address add {WORLD_ADDRESS}/32 dev lo",
+        f"iptables -t nat -A PREROUTING -d {WORLD_ADDRESS} {_LAB_PORTS} -j DNAT --to-destination {LOOPBACK}",
+    )
+
+
+class Uplink:
+    """The rules are on the world's side, so a cut or a limit lasts through the machine's power cut."""
+
+    def __init__(self, number: int) -> None:
+        self.address = f"10.200.{number}.2"
+        self.pod_range = f"10.244.{number}.0/24"
+        self.interface = f"machine{number}"
+        self._gateway = f"10.200.{number}.1"
+        self._namespace = Path("/run/netns", self.interface)
+        self.enter: Command = ["nsenter", f"--net={self._namespace}"]
+        self._ports: Sequence[int] | None = None
+        self._is_cut = False
+        name = self.interface
+        _script(
+            f"iptables -t mangle -N from-{name}",
+            f"iptables -t mangle -N to-{name}",
+            f"iptables -t mangle -A PREROUTING -i {name} -j from-{name}",
+            f"iptables -t mangle -A POSTROUTING -o {name} -j to-{name}",
+        )
+
+    def plug(self) -> None:
+        name = self.interface
+        _script(
+            f"ip netns add {name}",
+            f"ip link add {name} type veth peer name eth0 netns {name}",
+            f"ip address add {self._gateway}/24 dev {name}",
+            f"ip link set {name} up",
+            f"ip route add {self.pod_range} via {self.address}",
+        )
+        _script(
+            _ROUTER,
+            "ip link set lo up",
+            f"ip address add {self.address}/24 dev eth0",
+            "ip link set eth0 up",
+            f"ip route add default via {self._gateway}",
+            f"iptables -t nat -A OUTPUT -d {LOOPBACK} {_LAB_PORTS} -j DNAT --to-destination {WORLD_ADDRESS}",
+            f"iptables -t nat -A POSTROUTING -s {LOOPBACK} -o eth0 -j MASQUERADE",
+            within=self.enter,
+        )
+
+    def unplug(self) -> None:
+        """Discards the machine's whole network state. Peers hear nothing of it."""
+        if self._namespace.exists():
+            _script(f"ip link delete {self.interface}", f"ip netns delete {self.interface}")
+
+    def cut(self) -> None:
+        """Drops every packet, both ways, in silence."""
+        self._is_cut = True
+        self._write_rules()
+
+    def mend(self) -> None:
+        self._is_cut = False
+        self._write_rules()
+
+    def limit(self, ports: Sequence[int] | None) -> None:
+        """The only TCP ports that the machine and its pods may call, anywhere outside. None lifts the limit."""
+        self._ports = ports
+        self._write_rules()
+
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        """Sockets that this thread opens within the block belong to the machine, and stay there."""
+        with open("/proc/thread-self/ns/net") as world, self._namespace.open() as machine:
+            _join(machine.fileno())
+            try:
+                yield
+            finally:
+                _join(world.fileno())
+
+    def _write_rules(self) -> None:
+        outward, inward = f"from-{self.interface}", f"to-{self.interface}"
+        rules = [f":{outward} -", f":{inward} -"]
+        if self._is_cut:
+            rules += [f"-A {outward} -j DROP", f"-A {inward} -j DROP"]
+        elif self._ports is not None:
+            rules.append(f"-A {outward} -m conntrack --ctdir REPLY -j RETURN")
+            rules += [f"-A {outward} -p tcp --dport {port} -j RETURN" for port in self._ports]
+            rules.append(f"-A {outward} -j DROP")
+        run(["iptables-restore", "--noflush"], stdin="\n".join(["*mangle", *rules, "COMMIT", ""]))
+
+
+def _script(*lines: str, within: Command = ()) -> None:
+    run([*within, "sh", "-e"], stdin="\n".join(lines))
+
+
+def _join(namespace_descriptor: int) -> None:
+    # os.setns needs Python 3.12.
+    if ctypes.CDLL(None, use_errno=True).setns(namespace_descriptor, 0):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
