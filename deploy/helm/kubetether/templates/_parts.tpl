@@ -1,0 +1,97 @@
+{{/*
+Names do not depend on the release. Two cloudcores would undo each other's work, and with fixed names Helm
+refuses a second release in the same cluster.
+
+A part that takes a list gets the root context first.
+*/}}
+
+{{- define "kubetether.selector" -}}
+app.kubernetes.io/name: kubetether
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{- define "kubetether.labels" -}}
+{{- $root := first . -}}
+{{ include "kubetether.selector" (last .) }}
+app.kubernetes.io/instance: {{ $root.Release.Name | quote }}
+app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- end }}
+
+{{- define "kubetether.clusterMetadata" -}}
+name: kubetether-{{ last . }}
+labels: {{- include "kubetether.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "kubetether.metadata" -}}
+namespace: {{ (first .).Release.Namespace | quote }}
+{{ include "kubetether.clusterMetadata" . }}
+{{- end }}
+
+{{/* The body of a binding: root, Role or ClusterRole, component. */}}
+{{- define "kubetether.binding" -}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ index . 1 }}, name: kubetether-{{ last . }}}
+subjects:
+  - {kind: ServiceAccount, name: kubetether-{{ last . }}, namespace: {{ (first .).Release.Namespace | quote }}}
+{{- end }}
+
+{{- define "kubetether.pod" -}}
+{{- $values := (first .).Values -}}
+serviceAccountName: kubetether-{{ last . }}
+# A Service's variables could be taken for CLOUDCORE_* settings.
+enableServiceLinks: false
+securityContext: {{- toYaml $values.podSecurityContext | nindent 2 }}
+{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- with get $values $field }}
+{{ $field }}: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* What every container has: root, image, resources. */}}
+{{- define "kubetether.container" -}}
+{{- $image := index . 1 -}}
+image: {{ printf "%s:%s" $image.repository ($image.tag | default (first .).Chart.AppVersion) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+resources: {{- toYaml (last . | default dict) | nindent 2 }}
+{{- end }}
+
+{{/* A Service: root, component, port name. */}}
+{{- define "kubetether.service" -}}
+{{- $component := index . 1 -}}
+{{- $service := (get (first .).Values $component).service -}}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "kubetether.metadata" (list (first .) $component) | nindent 2 }}
+  {{- with $service.annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ $service.type }}
+  selector: {{- include "kubetether.selector" $component | nindent 4 }}
+  ports:
+    - name: {{ last . }}
+      port: {{ $service.port }}
+      targetPort: {{ last . }}
+      {{- if and $service.nodePort (ne $service.type "ClusterIP") }}
+      nodePort: {{ $service.nodePort }}
+      {{- end }}
+{{- end }}
+
+{{/* The --host flags of a certificate: root, component, advertised URLs. */}}
+{{- define "kubetether.hosts" -}}
+{{- $root := first . -}}
+{{- $names := list (printf "kubetether-%s.%s.svc" (index . 1) $root.Release.Namespace) -}}
+{{- range compact (last .) }}
+{{- $names = append $names (urlParse .).hostname }}
+{{- end }}
+{{- range concat $names ($root.Values.certificateNames | default list) | uniq }}
+- {{ printf "--host=%s" . | quote }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,24 @@
+{{- /* Rules that span several values, where the schema's message would not say what to do. */ -}}
+{{- $secret := .Values.broker.secret }}
+{{- $keys := compact (list $secret.password $secret.ca $secret.cert $secret.key) }}
+{{- if .Values.mosquitto.enabled }}
+  {{- if or .Values.broker.urls .Values.broker.username $secret.name }}
+    {{- fail "broker.* is for your own broker: set mosquitto.enabled=false, or leave it out" }}
+  {{- end }}
+  {{- if not .Values.advertise.brokers }}
+    {{- fail "devices need the broker's address: add --set 'advertise.brokers={mqtts://HOST:PORT}'" }}
+  {{- end }}
+  {{- range .Values.advertise.brokers }}
+    {{- if not (hasPrefix "mqtts://" .) }}
+      {{- fail (printf "the bundled Mosquitto speaks only mqtts://, so advertise.brokers cannot have %s" .) }}
+    {{- end }}
+  {{- end }}
+{{- else if not .Values.broker.urls }}
+  {{- fail "without the bundled Mosquitto, cloudcore needs a broker: set broker.urls" }}
+{{- end }}
+{{- if ne (empty $keys) (empty $secret.name) }}
+  {{- fail "broker.secret needs both a name and at least one of password, ca, cert and key" }}
+{{- end }}
+{{- if ne (empty $secret.cert) (empty $secret.key) }}
+  {{- fail "broker.secret.cert and broker.secret.key go together" }}
+{{- end }}

@@ -1,0 +1,124 @@
+{{- $me := list . "cloudcore" }}
+{{- $own := .Values.cloudcore }}
+{{- $secret := .Values.broker.secret }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "kubetether.metadata" $me | nindent 2 }}
+spec:
+  replicas: {{ $own.replicas }}
+  selector:
+    matchLabels: {{- include "kubetether.selector" "cloudcore" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "kubetether.labels" $me | nindent 8 }}
+      {{- with $own.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "kubetether.pod" $me | nindent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "kubetether.selector" "cloudcore" | nindent 14 }}
+      containers:
+        - name: cloudcore
+          {{- include "kubetether.container" (list . .Values.image $own.resources) | nindent 10 }}
+          command: [cloudcore, run]
+          args:
+            - --listen=0.0.0.0:8443
+            - --log-level={{ $own.logLevel }}
+            - --certificate-lifetime={{ $own.certificateLifetime }}
+            - {{ printf "--topic-prefix=%s" .Values.topicPrefix | quote }}
+            {{- include "kubetether.hosts" (list . "cloudcore" (list .Values.advertise.join)) | trim | nindent 12 }}
+            {{- if .Values.mosquitto.enabled }}
+            - --broker=mqtts://kubetether-mosquitto.{{ .Release.Namespace }}.svc:{{ .Values.mosquitto.service.port }}
+            {{- end }}
+            {{- range .Values.broker.urls }}
+            - {{ printf "--broker=%s" . | quote }}
+            {{- end }}
+            {{- range .Values.advertise.brokers }}
+            - {{ printf "--advertise-broker=%s" . | quote }}
+            {{- end }}
+            {{- with .Values.broker.username }}
+            - {{ printf "--broker-username=%s" . | quote }}
+            {{- end }}
+            {{- range $field, $flag := dict "password" "password-file" "ca" "ca" "cert" "cert" "key" "key" }}
+            {{- with get $secret $field }}
+            - --broker-{{ $flag }}=/etc/kubetether/broker/{{ . }}
+            {{- end }}
+            {{- end }}
+            {{- range $own.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            # Not a flag, so that it also holds for `kubectl exec ... cloudcore token`.
+            - {name: CLOUDCORE_SYSTEM_NAMESPACE, value: {{ .Release.Namespace | quote }}}
+            {{- with $own.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: https, containerPort: 8443}
+          startupProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          readinessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /readyz}
+            periodSeconds: 3
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 10
+            failureThreshold: 6
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- if $secret.name }}
+            - {name: broker, mountPath: /etc/kubetether/broker, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        {{- with $secret.name }}
+        - name: broker
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+---
+{{ include "kubetether.service" (list . "cloudcore" "https") }}
+{{- if $own.disruptionBudget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "kubetether.metadata" $me | nindent 2 }}
+spec:
+  maxUnavailable: {{ $own.disruptionBudget.maxUnavailable }}
+  # A broker that is down makes cloudcore unready, which must not block a drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "kubetether.selector" "cloudcore" | nindent 6 }}
+{{- end }}
+{{- if .Values.serviceMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  namespace: {{ .Release.Namespace | quote }}
+  name: kubetether-cloudcore
+  labels:
+    {{- merge (dict) (.Values.serviceMonitor.labels | default dict) (include "kubetether.labels" $me | fromYaml) | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "kubetether.selector" "cloudcore" | nindent 6 }}
+  endpoints:
+    - port: https
+      scheme: https
+      path: /metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      tlsConfig:
+        serverName: cloudcore.kubetether.internal
+        ca:
+          secret: {name: kubetether-ca, key: bundle.crt}
+{{- end }}

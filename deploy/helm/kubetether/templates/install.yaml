@@ -1,0 +1,106 @@
+{{- /*
+The chart holds no CRD, admission policy or CA: this Job makes them from the image. So they have one source,
+Helm never deletes them, and KubeEdge's CRDs are spared even under `helm template`, which cannot see the cluster.
+*/ -}}
+
+{{- define "kubetether.hook" -}}
+annotations:
+  helm.sh/hook: pre-install,pre-upgrade,pre-rollback
+  helm.sh/hook-weight: {{ quote . }}
+  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+{{- end }}
+
+{{- define "kubetether.installPod" -}}
+{{- $me := list . "install" -}}
+metadata:
+  labels: {{- include "kubetether.labels" $me | nindent 4 }}
+spec:
+  {{- include "kubetether.pod" $me | nindent 2 }}
+  restartPolicy: Never
+  # Once there is a CA, `install` does not try to make the namespace, which this account may not.
+  initContainers:
+    - name: ca
+      {{- include "kubetether.container" (list . .Values.image .Values.installJob.resources) | nindent 6 }}
+      command: [cloudcore, install, --ca-only, --system-namespace={{ .Release.Namespace }}]
+  containers:
+    - name: install
+      {{- include "kubetether.container" (list . .Values.image .Values.installJob.resources) | nindent 6 }}
+      command: [cloudcore, install, --system-namespace={{ .Release.Namespace }}]
+{{- end }}
+
+{{- if .Values.installJob.enabled }}
+{{- $me := list . "install" }}
+{{- $pod := include "kubetether.installPod" . }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "kubetether.metadata" $me | nindent 2 }}
+  {{- include "kubetether.hook" 0 | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "kubetether.clusterMetadata" $me | nindent 2 }}
+  {{- include "kubetether.hook" 0 | nindent 2 }}
+rules:
+  # A server-side apply names what it creates, so even `create` is limited to these.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [get, create, patch]
+    resourceNames:
+      - clusterobjectsyncs.reliablesyncs.kubeedge.io
+      - clustersyncpolicies.kubetether.io
+      - imageprepulljobs.operations.kubeedge.io
+      - objectsyncs.reliablesyncs.kubeedge.io
+      - syncpolicies.kubetether.io
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    verbs: [get, create, patch]
+    resourceNames:
+      - secret-readers.kubetether.io
+  # To refuse a new CA while devices depend on a lost one.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "kubetether.clusterMetadata" $me | nindent 2 }}
+  {{- include "kubetether.hook" 1 | nindent 2 }}
+{{ include "kubetether.binding" (list . "ClusterRole" "install") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "kubetether.metadata" $me | nindent 2 }}
+  {{- include "kubetether.hook" 0 | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [kubetether-ca]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "kubetether.metadata" $me | nindent 2 }}
+  {{- include "kubetether.hook" 1 | nindent 2 }}
+{{ include "kubetether.binding" (list . "Role" "install") }}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  namespace: {{ .Release.Namespace | quote }}
+  # A Job's pod cannot be changed, so `kubectl apply` needs a new name for a new one.
+  name: kubetether-install-{{ sha256sum $pod | trunc 8 }}
+  labels: {{- include "kubetether.labels" $me | nindent 4 }}
+  {{- include "kubetether.hook" 2 | nindent 2 }}
+spec:
+  backoffLimit: 2
+  ttlSecondsAfterFinished: 3600
+  template: {{- $pod | nindent 4 }}
+{{- end }}

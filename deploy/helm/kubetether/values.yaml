@@ -1,0 +1,96 @@
+# The addresses at which devices reach this cluster.
+advertise:
+  # Such as [mqtts://edge.example.com:8883]. A device stores these as it joins. Required with the bundled
+  # Mosquitto, whose certificate gets their host names. With your own broker the default is broker.urls.
+  brokers: []
+  # Such as https://edge.example.com:8443. It goes into cloudcore's certificate and the printed join command.
+  join: ""
+
+# More names or IP addresses for the certificates of cloudcore and Mosquitto.
+certificateNames: []
+
+# What policies and pins may send. cloudcore gets get, list and watch on these, in all namespaces.
+syncedKinds:
+  - apiGroup: ""
+    resources: [configmaps, secrets]
+
+image:
+  repository: kubetether
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+
+cloudcore:
+  # One is active. The others serve joins, and stand by.
+  replicas: 2
+  logLevel: info
+  certificateLifetime: 365d
+  extraArgs: []
+  extraEnv: []
+  podAnnotations: {}
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 1Gi}
+  service:
+    type: ClusterIP
+    port: 8443
+    nodePort: 0  # 0 lets the cluster choose
+    annotations: {}
+  disruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+
+mosquitto:
+  enabled: true
+  image:
+    repository: eclipse-mosquitto
+    tag: 2.0.20
+    pullPolicy: IfNotPresent
+  podAnnotations: {}
+  resources:
+    requests: {cpu: 50m, memory: 96Mi}
+    limits: {memory: 512Mi}
+  service:
+    type: ClusterIP
+    port: 8883
+    nodePort: 0
+    annotations: {}
+
+# Your own broker, with mosquitto.enabled=false.
+broker:
+  urls: []
+  username: ""
+  # A Secret in the release's namespace, and which of its keys hold what. Leave out those that you do not need.
+  secret:
+    name: ""
+    password: ""
+    ca: ""
+    cert: ""
+    key: ""
+
+topicPrefix: kubetether
+
+# A Job runs `cloudcore install` before each install, upgrade and rollback. Without it, run that yourself.
+installJob:
+  enabled: true
+  resources:
+    requests: {cpu: 50m, memory: 96Mi}
+    limits: {memory: 256Mi}
+
+# Needs the Prometheus Operator's CRDs.
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+
+# For every pod. Where the platform assigns users, as OpenShift does, set the three numbers to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  seccompProfile: {type: RuntimeDefault}
+imagePullSecrets: []
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""

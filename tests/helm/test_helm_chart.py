@@ -1,0 +1,182 @@
+"""What the chart renders and refuses, and what a real API server makes of it."""
+
+import pytest
+import yaml
+
+from cloudcore.crds import load_crds
+from cloudcore.policies import load_policies
+from kubetether import __version__
+from lab import manifests
+from lab.cluster import kubectl
+from lab.helm import CHART, Helm
+from lab.process import run
+from lab.site import CLOUDCORE
+from lab.waiting import until
+
+BUNDLED = {"advertise": {"brokers": ["mqtts://edge.example.com:8883"]}}
+OWN_BROKER = {
+    "mosquitto": {"enabled": False},
+    "broker": {
+        "urls": ["wss://mqtt.example.com/mqtt"],
+        "username": "cloud: 1",
+        "secret": {"name": "login", "password": "pass", "ca": "ca.crt", "cert": "tls.crt", "key": "tls.key"},
+    },
+    "cloudcore": {
+        "service": {"type": "LoadBalancer", "annotations": {"example.com/public": "true"}},
+        "extraEnv": [{"name": "NO_PROXY", "value": "*"}],
+        "podAnnotations": {"example.com/note": "1"},
+    },
+    "syncedKinds": [],
+    "nodeSelector": {"pool": "system"},
+    "tolerations": [{"operator": "Exists"}],
+    "imagePullSecrets": [{"name": "registry"}],
+}
+
+
+@pytest.fixture
+def helm(tmp_path):
+    return Helm(tmp_path, "kubetether")
+
+
+def one(rendered, kind, name):
+    (found,) = (m for m in rendered if (m["kind"], m["metadata"]["name"]) == (kind, f"kubetether-{name}"))
+    return found
+
+
+def pod_of(rendered, name):
+    return one(rendered, "Deployment", name)["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize("values", [BUNDLED, OWN_BROKER])
+def test_it_passes_lint(helm, values):
+    helm("lint", "--strict", CHART, values=values)
+
+
+def test_its_versions_are_the_package_s():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == __version__
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({}, "devices need the broker's address"),
+        ({"advertise": {"brokers": ["edge.example.com"]}}, "advertise/brokers/0"),
+        ({"advertise": {"brokers": ["mqtt://edge.example.com"]}}, "speaks only mqtts://"),
+        ({"mosquitto": {"enabled": False}}, "set broker.urls"),
+        (BUNDLED | {"broker": {"urls": ["mqtt://other"]}}, "mosquitto.enabled=false"),
+        (BUNDLED | {"replicaCount": 2}, "replicaCount"),
+        (BUNDLED | {"cloudcore": {"replicas": "two"}}, "cloudcore/replicas"),
+        (BUNDLED | {"certificateNames": ["host:8883"]}, "certificateNames/0"),
+        (BUNDLED | {"topicPrefix": "shops/#"}, "topicPrefix"),
+        (BUNDLED | {"syncedKinds": [{"apiGroup": "", "resources": ["ConfigMap"]}]}, "resources/0"),
+        (BUNDLED | {"syncedKinds": [{"apiGroup": "", "resources": ["nodes/proxy"]}]}, "resources/0"),
+        (BUNDLED | {"syncedKinds": [{"apiGroup": "", "resources": ["*"]}]}, "resources/0"),
+        (OWN_BROKER | {"broker": {"urls": ["mqtt://b"], "secret": {"name": "s"}}}, "needs both a name"),
+        (OWN_BROKER | {"broker": {"urls": ["mqtt://b"], "secret": {"name": "s", "key": "k"}}}, "go together"),
+    ],
+)
+def test_a_bad_value_is_named(helm, values, said):
+    result = helm("template", "kubetether", CHART, values=values, check=False)
+    assert result.returncode == 1
+    assert said in result.stderr
+
+
+def test_advertised_names_reach_the_certificates(helm):
+    advertise = {"brokers": ["mqtts://[fd00::1]:8883", "mqtts://b.example"], "join": "https://c.example:443"}
+    rendered = helm.template({"advertise": advertise, "certificateNames": ["10.0.0.1", "b.example"]})
+
+    def hosts(container):
+        return [arg.removeprefix("--host=") for arg in container["args"] if arg.startswith("--host=")]
+
+    broker, cloud = pod_of(rendered, "mosquitto")["initContainers"][0], pod_of(rendered, "cloudcore")
+    assert hosts(broker) == ["kubetether-mosquitto.kubetether.svc", "fd00::1", "b.example", "10.0.0.1"]
+    assert hosts(cloud["containers"][0])[1:] == ["c.example", "10.0.0.1", "b.example"]
+
+
+def test_an_own_broker_replaces_mosquitto(helm):
+    rendered = helm.template(OWN_BROKER)
+    assert "mosquitto" not in yaml.safe_dump(rendered)
+    arguments = pod_of(rendered, "cloudcore")["containers"][0]["args"]
+    assert "--broker-username=cloud: 1" in arguments
+    # The real program knows every flag, and gets as far as the first mounted file.
+    result = run([*CLOUDCORE, "run", *arguments, "--kubeconfig=/nonexistent"], check=False)
+    assert result.returncode == 1
+    assert "/etc/kubetether/broker/" in result.stderr
+
+
+def test_the_service_monitor_selects_cloudcore_s_service(helm):
+    rendered = helm.template(BUNDLED | {"serviceMonitor": {"enabled": True, "labels": {"release": "p"}}})
+    monitor, service = one(rendered, "ServiceMonitor", "cloudcore"), one(rendered, "Service", "cloudcore")
+    assert monitor["metadata"]["labels"]["release"] == "p"
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["spec"]["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
+
+
+def test_the_install_job_may_write_exactly_what_we_ship(helm):
+    rules = one(helm.template(BUNDLED), "ClusterRole", "install")["rules"]
+    allowed = {name for rule in rules for name in rule.get("resourceNames", ())}
+    assert allowed == {manifest["metadata"]["name"] for manifest in (*load_crds(), *load_policies())}
+    assert [rule["verbs"] for rule in rules if "resourceNames" not in rule] == [["list"]]
+
+
+@pytest.mark.parametrize("values", [BUNDLED, OWN_BROKER])
+def test_the_plain_manifests_pass_the_restricted_level(cluster, namespace, tmp_path, values):
+    level = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    cluster.api.patch("Namespace", namespace, {"metadata": {"labels": level}})
+    dry_run = ("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-")
+    lax = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "lax", "namespace": namespace}}
+    lax["spec"] = {"containers": [{"name": "lax", "image": "lax"}]}
+    until(
+        lambda: (
+            "PodSecurity"
+            in kubectl(cluster.kubeconfig, *dry_run, stdin=yaml.safe_dump(lax), check=False).stderr
+        ),
+        "the level to be enforced",
+    )
+    cluster.kubectl(*dry_run, stdin=yaml.safe_dump_all(Helm(tmp_path, namespace).template(values)))
+
+
+def test_plain_manifests_grant_enough_to_install_and_little_else(private_cluster, helm):
+    cluster = private_cluster
+    cluster.api.create(manifests.namespace("kubetether"))
+    # Without our label, as KubeEdge's is.
+    foreign = next(crd for crd in load_crds() if crd["spec"]["names"]["kind"] == "ObjectSync")
+    foreign = cluster.api.create(foreign | {"metadata": {"name": foreign["metadata"]["name"]}})
+    values = BUNDLED | {"syncedKinds": [{"apiGroup": "apps", "resources": ["deployments"]}]}
+    for tag in ("first", "second"):
+        rendered = helm.template(values | {"image": {"tag": tag}})
+        cluster.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(rendered))
+
+    def account(name):
+        return f"system:serviceaccount:kubetether:kubetether-{name}"
+
+    job = next(m for m in rendered if m["kind"] == "Job")["spec"]["template"]["spec"]
+    for container in (*job["initContainers"], *job["containers"]):
+        run(
+            [
+                *CLOUDCORE,
+                *container["command"][1:],
+                "--kubeconfig",
+                cluster.kubeconfig_for(account("install")),
+            ]
+        )
+    assert cluster.api.names("CustomResourceDefinition") == {crd["metadata"]["name"] for crd in load_crds()}
+    assert (
+        "labels" not in cluster.api.get("CustomResourceDefinition", foreign["metadata"]["name"])["metadata"]
+    )
+
+    def may(name, question):
+        asked = ("auth", "can-i", *question.split(), f"--as={account(name)}")
+        return {"yes": True, "no": False}[kubectl(cluster.kubeconfig, *asked, check=False).stdout.split()[0]]
+
+    assert may("cloudcore", "watch deployments.apps -A")
+    for name, question in [
+        ("cloudcore", "get secrets -n default"),
+        ("cloudcore", "delete nodes"),
+        ("cloudcore", "patch customresourcedefinitions"),
+        ("cloudcore", "patch leases -n kube-system"),
+        ("mosquitto", "list secrets -n kubetether"),
+        ("install", "create customresourcedefinitions"),
+    ]:
+        assert not may(name, question), (name, question)
