@@ -20,7 +20,9 @@ COPY --from=build /opt/kubetether /opt/kubetether
 # A new volume takes the owner of the folder that it is mounted on.
 RUN echo 'kubetether:x:10001:10001::/var/lib/kubetether:/usr/sbin/nologin' >>/etc/passwd \
  && echo 'kubetether:x:10001:' >>/etc/group \
- && install -d -o 10001 -g 10001 -m 0700 /var/lib/kubetether
+ && mkdir -p /var/lib/kubetether && chmod 0700 /var/lib/kubetether && chown 10001:10001 /var/lib/kubetether
 ENV PATH=/opt/kubetether/bin:$PATH
+# The base image has no compiled standard library, and our user may not write one. These runs compile much of it.
+RUN cloudcore --help >/dev/null && edgecore --help >/dev/null
 USER 10001:10001
 CMD ["cloudcore", "--help"]
