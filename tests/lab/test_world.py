@@ -38,13 +38,15 @@ def test_pods_serve_call_the_api_and_come_back_after_a_power_cut(world):
     assert world.cluster.kubectl("exec", pod, "--", "wget", "-qO-", "http://web").strip() == pod
 
     # kubectl with no kubeconfig uses the service account and the `kubernetes` Service, and checks the server.
+    lent = {path: path for path in ("/lib", "/lib64") if Path(path).exists()}  # for its loader
+    lent["/host/kubectl"] = str(program("kubectl"))
     container = {
         "name": "ask",
         "image": world.busybox_image,
         "command": ["/host/kubectl", "auth", "whoami", "--output=json"],
-        "volumeMounts": [{"name": "kubectl", "mountPath": "/host/kubectl", "readOnly": True}],
+        "volumeMounts": [{"name": Path(path).name, "mountPath": path, "readOnly": True} for path in lent],
     }
-    volumes = [{"name": "kubectl", "hostPath": {"path": str(program("kubectl"))}}]
+    volumes = [{"name": Path(path).name, "hostPath": {"path": source}} for path, source in lent.items()]
     spec = {"restartPolicy": "Never", "containers": [container], "volumes": volumes}
     world.api.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ask"}, "spec": spec})
     until(lambda: world.api.get("Pod", "ask")["status"]["phase"] in ("Succeeded", "Failed"), "the pod to end")
