@@ -1,0 +1,217 @@
+# A small cluster, cloudcore and three edges on one machine. docs/compose.md tells more.
+#   docker compose up --detach --wait
+#   docker compose run --rm tour
+name: kubetether
+
+x-confined: &confined
+  user: "10001:10001"
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging: {driver: json-file, options: {max-size: 10m}}
+
+x-ours: &ours
+  <<: *confined
+  image: kubetether:0.1.0
+  pull_policy: never  # the service keys builds it
+  init: true
+  tmpfs: [/tmp]
+  working_dir: /opt
+
+x-lab: &lab ./lab:/opt/lab:ro,z
+
+x-probe: &probe {interval: 5s, timeout: 20s, retries: 5, start_period: 3m}
+
+# /readyz is public and on loopback, so the certificate is not checked.
+x-readyz: &readyz |
+  import http.client, ssl, sys
+  connection = http.client.HTTPSConnection(sys.argv[1], context=ssl._create_unverified_context())
+  connection.request("GET", "/readyz")
+  sys.exit(connection.getresponse().status != 200)
+
+x-edge: &edge
+  <<: *ours
+  command: [edgecore, run]
+  restart: unless-stopped
+  networks: [edge]
+  depends_on:
+    cloudcore: {condition: service_healthy}
+    registry: {condition: service_healthy}
+  healthcheck:
+    <<: *probe
+    test: [CMD, python, -c, *readyz, "127.0.0.1:10550"]
+
+x-edge-settings: &edge-settings
+  EDGECORE_JOIN: https://cloudcore:8443
+  EDGECORE_TOKEN_FILE: /token/token
+  EDGECORE_CRI_ENDPOINT: none
+  EDGECORE_INSECURE_REGISTRY: registry:5000
+  EDGECORE_PROXY: none  # Docker hands the host's proxy to every container
+
+services:
+  # Makes the cluster's keys on the first start, and ends. It is root in order to hand over the volumes.
+  keys:
+    <<: *ours
+    build: .
+    user: "0:0"
+    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
+    network_mode: none
+    command: [python, -m, lab.compose.keys, "${KUBETETHER_API_PORT:-16443}"]
+    volumes:
+      - *lab
+      - ./deploy/compose:/host:z
+      - etcd-keys:/volumes/etcd-keys
+      - etcd-data:/volumes/etcd-data
+      - apiserver-keys:/volumes/apiserver-keys
+      - admin:/volumes/admin
+      - broker:/volumes/broker
+      - token:/volumes/token
+      - registry:/volumes/registry
+
+  etcd:
+    <<: *confined
+    image: registry.k8s.io/etcd:3.6.5-0
+    entrypoint: [/usr/local/bin/etcd]
+    command:
+      - --data-dir=/data/etcd
+      - --listen-client-urls=https://0.0.0.0:2379
+      - --advertise-client-urls=https://etcd:2379
+      - --client-cert-auth
+      - --trusted-ca-file=/keys/ca.crt
+      - --cert-file=/keys/etcd.crt
+      - --key-file=/keys/etcd.key
+    environment: {NO_PROXY: "*"}
+    restart: unless-stopped
+    networks: [store]
+    volumes: ["etcd-keys:/keys:ro", "etcd-data:/data"]
+    depends_on:
+      keys: {condition: service_completed_successfully}
+    healthcheck:
+      <<: *probe
+      test: [CMD, etcdctl, "--endpoints=https://127.0.0.1:2379", --cacert=/keys/ca.crt, --cert=/keys/etcd.crt,
+             --key=/keys/etcd.key, endpoint, health]
+
+  # Its image has no shell or client to run a health check with, so setup waits for its /readyz.
+  apiserver:
+    <<: *confined
+    image: registry.k8s.io/kube-apiserver:v1.34.3
+    cap_add: [NET_BIND_SERVICE]  # the program's file carries this capability, and cannot be run without it
+    entrypoint: [/usr/local/bin/kube-apiserver]
+    command:
+      - --etcd-servers=https://etcd:2379
+      - --etcd-cafile=/keys/etcd-ca.crt
+      - --etcd-certfile=/keys/etcd-client.crt
+      - --etcd-keyfile=/keys/etcd-client.key
+      - --tls-cert-file=/keys/apiserver.crt
+      - --tls-private-key-file=/keys/apiserver.key
+      - --client-ca-file=/keys/ca.crt
+      - --service-account-key-file=/keys/accounts.key
+      - --service-account-signing-key-file=/keys/accounts.key
+      - --service-account-issuer=https://kubernetes.default.svc
+      - --service-cluster-ip-range=10.96.0.0/16
+      - --authorization-mode=Node,RBAC
+      - --disable-admission-plugins=ServiceAccount  # no controller manager runs to make them
+      - --profiling=false
+    environment: {NO_PROXY: "*"}
+    restart: unless-stopped
+    networks: [store, cloud]
+    ports: ["127.0.0.1:${KUBETETHER_API_PORT:-16443}:6443"]
+    volumes: ["apiserver-keys:/keys:ro"]
+    depends_on:
+      etcd: {condition: service_healthy}
+
+  # Runs cloudcore install, broker-config and token, and ends.
+  setup:
+    <<: *ours
+    command: [python, -m, lab.compose.setup]
+    environment: {KUBECONFIG: /admin/kubeconfig}
+    networks: [cloud]
+    volumes: [*lab, "admin:/admin:ro", "broker:/broker", "token:/token"]
+    depends_on: [apiserver]
+
+  broker:
+    <<: *confined
+    image: eclipse-mosquitto:2.0.20
+    command: [mosquitto, -c, /broker/mosquitto.conf]
+    restart: unless-stopped
+    networks: [cloud, edge]
+    volumes: ["broker:/broker:ro"]
+    tmpfs: [/mosquitto/data, /mosquitto/log]
+    depends_on:
+      setup: {condition: service_completed_successfully}
+    healthcheck:
+      <<: *probe
+      # A probe that connected would need a certificate, or fill the log with failed handshakes.
+      test: [CMD-SHELL, "netstat -ltn | grep -q ':8883 '"]
+
+  registry:
+    <<: *confined
+    image: registry:2.8.3
+    environment: {REGISTRY_LOG_ACCESSLOG_DISABLED: "true", REGISTRY_LOG_LEVEL: error}
+    restart: unless-stopped
+    networks: [cloud, edge]
+    ports: ["127.0.0.1:${KUBETETHER_REGISTRY_PORT:-15000}:5000"]
+    volumes:
+      - {type: volume, source: registry, target: /var/lib/registry, volume: {nocopy: true}}
+    depends_on:
+      keys: {condition: service_completed_successfully}
+    healthcheck:
+      <<: *probe
+      test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:5000/v2/"]
+
+  cloudcore:
+    <<: *ours
+    command: [cloudcore, run, "--broker=mqtts://broker:8883"]
+    environment: {KUBECONFIG: /admin/kubeconfig, NO_PROXY: "*", no_proxy: "*"}
+    restart: unless-stopped
+    networks: [cloud, edge]
+    volumes: ["admin:/admin:ro"]
+    depends_on:
+      setup: {condition: service_completed_successfully}
+      broker: {condition: service_started}
+    healthcheck:
+      <<: *probe
+      test: [CMD, python, -c, *readyz, "127.0.0.1:8443"]
+
+  # This edge reaches the broker through a relay in its own container, which the tour can cut.
+  edge-1:
+    <<: *edge
+    command: [sh, -c, "python -m lab.compose.link & exec edgecore run --broker=mqtts://127.0.0.1:8883"]
+    environment: {<<: *edge-settings, EDGECORE_NODE: edge-1}
+    volumes: ["edge-1:/var/lib/kubetether", "token:/token:ro", *lab]
+
+  edge-2:
+    <<: *edge
+    environment: {<<: *edge-settings, EDGECORE_NODE: edge-2}
+    volumes: ["edge-2:/var/lib/kubetether", "token:/token:ro"]
+
+  edge-3:
+    <<: *edge
+    environment: {<<: *edge-settings, EDGECORE_NODE: edge-3}
+    volumes: ["edge-3:/var/lib/kubetether", "token:/token:ro"]
+
+  # It reads what each edge holds from that edge's own disk.
+  tour:
+    <<: *ours
+    profiles: [tour]
+    command: [python, -m, lab.compose.stage]
+    environment: {KUBECONFIG: /admin/kubeconfig}
+    networks: [cloud]
+    volumes: [*lab, "admin:/admin:ro", "edge-1:/edges/edge-1", "edge-2:/edges/edge-2", "edge-3:/edges/edge-3"]
+
+networks:
+  store: {internal: true}
+  cloud:
+  edge: {internal: true}
+
+volumes:
+  etcd-keys:
+  etcd-data:
+  apiserver-keys:
+  admin:
+  broker:
+  token:
+  registry:
+  edge-1:
+  edge-2:
+  edge-3:

@@ -1,0 +1,149 @@
+"""The commands of docs/compose.md, on the real Dockerfile and docker-compose.yml under a real engine."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lab.docker import Docker, why_unavailable
+from lab.docker_images import load_stand_ins
+from lab.programs import program
+from lab.waiting import until
+
+CHECKOUT = Path(__file__).parents[2]
+EDGES = {"edge-1", "edge-2", "edge-3"}
+SERVERS = {"etcd", "apiserver", "broker", "registry", "cloudcore", *EDGES}
+OWNER = 4242
+
+REACH = """
+import socket, sys
+for address in sys.argv[1:]:
+    try:
+        socket.create_connection(address.split(":"), 2).close()
+        print(address)
+    except OSError:
+        pass
+"""
+
+
+class Project:
+    def __init__(self, docker, folder):
+        self.docker = docker
+        self.folder = folder
+        self.kubeconfig = folder / "deploy/compose/kubeconfig"
+
+    def compose(self, *arguments, check=True):
+        return self.docker.compose(self.folder, *arguments, check=check)
+
+    def kubectl(self, *arguments):
+        flags = (f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder / 'kubectl-cache'}")
+        return self.docker.in_network(program("kubectl"), *flags, *arguments).stdout
+
+    def on(self, service, *command):
+        return self.compose("exec", "-T", service, *command).stdout
+
+    def containers(self):
+        ids = self.compose("ps", "--all", "--quiet").stdout.split()
+        found = json.loads(self.docker.docker("inspect", *ids).stdout)
+        return {each["Config"]["Labels"]["com.docker.compose.service"]: each for each in found}
+
+    def identities(self):
+        return {
+            node["metadata"]["name"]: (
+                node["metadata"]["uid"],
+                node["metadata"]["annotations"]["kubetether.io/key-fingerprint"],
+            )
+            for node in json.loads(self.kubectl("get", "nodes", "-o", "json"))["items"]
+        }
+
+
+@pytest.fixture
+def project(tmp_path):
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    # A copy, because the first start writes a kubeconfig into the checkout.
+    folder = tmp_path / "checkout"
+    shutil.copytree(
+        CHECKOUT, folder, ignore=shutil.ignore_patterns(".?*_cache", ".venv", ".git", "kubeconfig")
+    )
+    os.chown(folder / "deploy/compose", OWNER, OWNER)
+    with Docker(tmp_path) as docker:
+        load_stand_ins(docker)
+        project = Project(docker, folder)
+        yield project
+        print(project.compose("logs", "--tail=25", check=False).stdout)
+
+
+@pytest.mark.timeout(1200)
+def test_compose_comes_up_takes_the_tour_and_keeps_its_state(project):
+    project.compose("up", "--detach", "--wait")
+    containers = project.containers()
+    assert {name for name, each in containers.items() if each["State"]["Running"]} == SERVERS
+    assert not re.search("warning|error", project.compose("logs", "cloudcore", *EDGES).stdout, re.I)
+    check_confinement(project, containers)
+    check_isolation(project, containers)
+    assert (project.kubeconfig.stat().st_uid, project.kubeconfig.stat().st_mode & 0o777) == (OWNER, 0o600)
+
+    assert "The tour held." in project.compose("run", "--rm", "tour").stdout
+
+    identities, kubeconfig = project.identities(), project.kubeconfig.read_text()
+    assert set(identities) == EDGES
+    project.compose("down")
+    assert not project.docker.docker("ps", "--all", "--quiet").stdout
+    project.compose("up", "--detach", "--wait")
+    assert (project.identities(), project.kubeconfig.read_text()) == (identities, kubeconfig)
+    assert "registry:5000/till:2" in project.on("edge-2", "edgecore", "images")
+    project.kubectl("-n", "shop", "create", "configmap", "hello", "--from-literal=greeting=hi")
+    project.kubectl("-n", "shop", "label", "configmap", "hello", "app=till")
+    for edge in EDGES:
+        until(
+            lambda edge=edge: "hello" in project.on(edge, "edgecore", "get", "configmaps"), f"hello on {edge}"
+        )
+
+    assert "The tour held." in project.compose("run", "--rm", "tour").stdout
+
+    project.compose("stop", "apiserver")
+    failed = project.compose("run", "--rm", "tour", check=False)
+    assert (failed.returncode, "The tour failed" in failed.stdout) == (1, True)
+
+
+def check_confinement(project, containers):
+    for name, container in containers.items():
+        settings = container["HostConfig"]
+        assert (settings["Privileged"], settings["CapDrop"]) == (False, ["ALL"]), name
+        assert all(
+            port["HostIp"] == "127.0.0.1" for ports in settings["PortBindings"].values() for port in ports
+        )
+    for name in SERVERS:
+        assert containers[name]["Config"]["User"] == "10001:10001", name
+    for name in SERVERS - {"apiserver"}:
+        assert containers[name]["State"]["Health"]["Status"] == "healthy", name
+    assert (
+        project.docker.docker("run", "--rm", "--network=none", "kubetether:0.1.0", "id", "-u").stdout
+        == "10001\n"
+    )
+
+
+def check_isolation(project, containers):
+    def addresses(name, port):
+        return {
+            f"{on['IPAddress']}:{port}" for on in containers[name]["NetworkSettings"]["Networks"].values()
+        }
+
+    def reached_from(name, targets):
+        return set(project.on(name, "python", "-c", REACH, *targets).split())
+
+    apiserver, etcd = addresses("apiserver", 6443), addresses("etcd", 2379)
+    allowed = {"broker:8883", "registry:5000", "cloudcore:8443"}
+    assert reached_from("edge-2", allowed | apiserver | etcd) == allowed
+    # The same probe finds the API server from where it may be reached.
+    from_cloud = reached_from("cloudcore", apiserver | etcd)
+    assert from_cloud and from_cloud <= apiserver
+
+    for edge in EDGES:
+        assert set(containers[edge]["NetworkSettings"]["Networks"]) == {"kubetether_edge"}
+        mounted = {mount.get("Name") or mount["Source"] for mount in containers[edge]["Mounts"]}
+        assert mounted - {str(project.folder / "lab")} == {f"kubetether_{edge}", "kubetether_token"}
