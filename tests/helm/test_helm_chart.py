@@ -180,3 +180,15 @@ def test_plain_manifests_grant_enough_to_install_and_little_else(private_cluster
         ("install", "create customresourcedefinitions"),
     ]:
         assert not may(name, question), (name, question)
+
+
+def test_a_second_release_is_refused(cluster, namespace, tmp_path):
+    first = Helm(tmp_path, namespace, cluster.kubeconfig)
+    first("install", "one", CHART, values=BUNDLED | {"installJob": {"enabled": False}})
+    try:
+        second = Helm(tmp_path, "default", cluster.kubeconfig)
+        result = second("install", "two", CHART, "--timeout=5s", values=BUNDLED, check=False)
+        assert 'ClusterRole "kubetether-cloudcore"' in result.stderr
+        assert not cluster.api.names("Job", "default")
+    finally:
+        first("uninstall", "one")
