@@ -1,19 +1,12 @@
 """`cloudcore install`."""
 
 import asyncio
-from typing import Annotated
-
-import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
 
 
 def install(
-    ca_only: Annotated[
-        bool, typer.Option("--ca-only", help="Leave the CRDs and the policy to Helm.")
-    ] = False,
-    kubeconfig: Kubeconfig = None,
-    system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
+    kubeconfig: Kubeconfig = None, system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE
 ) -> None:
     """Put the CRDs, their admission policy, the namespace and the CA in the cluster. Safe to repeat.
 
@@ -30,9 +23,7 @@ def install(
     async def work() -> None:
         async with connect(kubeconfig) as api:
             await api.check()
-            print(*await install_authority(api, system_namespace, make_namespace=not ca_only), sep="\n")
-            if ca_only:
-                return
+            print(*await install_authority(api, system_namespace), sep="\n")
             print(*await install_crds(api), sep="\n")
             print(*await install_policies(api), sep="\n")
 

@@ -65,7 +65,7 @@ def _record(authority: Authority) -> dict[str, Any]:
     return make_record(CA_SECRET, _CA_SECRET_TYPE, {name: pem for name, pem in fields.items() if pem})
 
 
-async def install_authority(api: Api, namespace: str, *, make_namespace: bool = True) -> list[str]:
+async def install_authority(api: Api, namespace: str) -> list[str]:
     """Make the namespace and the CA unless they are there. Returns lines to print."""
     # Nodes are read first: had a rival install and a join both just happened, we would see its CA too.
     joined = await anext(joined_nodes(api), None)
@@ -74,7 +74,12 @@ async def install_authority(api: Api, namespace: str, *, make_namespace: bool = 
         return [f"namespace {namespace} kept", f"CA {namespace}/{CA_SECRET} kept"]
     _refuse_to_strand(joined, namespace)
     home = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}
-    made_home = await _create(api, NAMESPACES.path(), home) if make_namespace else "kept"
+    try:
+        made_home = await _create(api, NAMESPACES.path(), home)
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        made_home = "kept"  # An account that may not make it was given one, or the next step fails.
     made_ca = await _create(api, SECRETS.path(namespace), _record(Authority.generate()))
     return [f"namespace {namespace} {made_home}", f"CA {namespace}/{CA_SECRET} {made_ca}"]
 

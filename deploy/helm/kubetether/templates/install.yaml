@@ -17,11 +17,6 @@ metadata:
 spec:
   {{- include "kubetether.pod" $me | nindent 2 }}
   restartPolicy: Never
-  # Once there is a CA, `install` does not try to make the namespace, which this account may not.
-  initContainers:
-    - name: ca
-      {{- include "kubetether.container" (list . .Values.image .Values.installJob.resources) | nindent 6 }}
-      command: [cloudcore, install, --ca-only, --system-namespace={{ .Release.Namespace }}]
   containers:
     - name: install
       {{- include "kubetether.container" (list . .Values.image .Values.installJob.resources) | nindent 6 }}
