@@ -2,6 +2,10 @@
 
 import asyncio
 import logging
+import threading
+from concurrent.futures import Future
+from contextlib import ExitStack
+from pathlib import Path
 
 from bus.address import parse_broker
 from bus.topics import Topics
@@ -14,20 +18,30 @@ from edgecore.images.choice import choose_backend, find_runtime
 from edgecore.images.prepull import PrePuller
 from edgecore.localapi import serve_local_api
 from edgecore.settings import Settings
-from edgecore.store import open_store
+from edgecore.store import Store, open_store
+from edgecore.systemd import Notifier, notify_systemd
 
 log = logging.getLogger(__name__)
 
 
 async def run_edge(settings: Settings) -> None:
+    async with notify_systemd() as systemd:
+        await _run(settings, systemd)
+
+
+async def _run(settings: Settings, systemd: Notifier) -> None:
     data_dir, images = settings.data_dir, settings.images
     if settings.join_url:
-        await ensure_joined(settings.join_url, settings.token_file, settings.node, data_dir, settings.proxy)
+        with systemd.ready_if_waiting("joining"):
+            await ensure_joined(
+                settings.join_url, settings.token_file, settings.node, data_dir, settings.proxy
+            )
     with lock_data_dir(data_dir):
         identity = load_identity(data_dir)
         brokers = settings.brokers or [parse_broker(url) for url in identity.brokers]
         topics = settings.topics or Topics(identity.topic_prefix)
-        with open_store(data_dir) as store:
+        store, closing_store = await _open_store_aside(data_dir)
+        with closing_store:
             uplink = Uplink(identity.node, identity.credentials, brokers, topics, settings.broker_access)
             keeper = CredentialKeeper(settings, uplink)
             puller = PrePuller(lambda: choose_backend(images), images.max_used_percent)
@@ -39,5 +53,25 @@ async def run_edge(settings: Settings) -> None:
                 log.info("node %s serves its local API on %s port %d", identity.node, host, port)
                 if not images.cri_endpoint:
                     log.info("container runtime: %s", find_runtime(data_dir))
+                systemd.ready(f"serving as {identity.node}")
                 tasks.create_task(agent.run(), name="agent")
                 tasks.create_task(keeper.run(), name="credentials")
+
+
+async def _open_store_aside(data_dir: Path) -> tuple[Store, ExitStack]:
+    """Opening checks every object, which can take minutes. The loop stays free for the watchdog and SIGTERM.
+
+    Exit does not wait for the thread, as it would for an executor's: the store survives an end at any point.
+    """
+    opened: Future[tuple[Store, ExitStack]] = Future()
+
+    def open_it() -> None:
+        if opened.set_running_or_notify_cancel():
+            stack = ExitStack()
+            try:
+                opened.set_result((stack.enter_context(open_store(data_dir)), stack))
+            except Exception as error:
+                opened.set_exception(error)
+
+    threading.Thread(target=open_it, name="store check", daemon=True).start()
+    return await asyncio.wrap_future(opened)

@@ -31,7 +31,12 @@ def get(
     ] = Output.table,
     data_dir: DataDir = DEFAULT_DATA_DIR,
 ) -> None:
-    """Print what this node holds, whether or not edgecore is running."""
+    """Print what this node holds, whether or not edgecore is running.
+
+    Example:
+      edgecore get
+      edgecore get configmap/prices -n shop -o yaml
+    """
     from edgecore.localapi.printing import Query, print_objects
     from edgecore.store.snapshot import open_snapshot
 
