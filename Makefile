@@ -9,7 +9,10 @@ INSTALLED := $(VENV)/.installed
 # Tests spend much of their time waiting for other processes, so there are more workers than two cores.
 WORKERS ?= 3
 
-.PHONY: help demo test lint bench simulate fuzz
+ARCH ?= $(shell uname -m)
+DIST ?= dist
+
+.PHONY: help demo test lint bench simulate fuzz dist bundle
 
 help:
 	@echo "make demo    start a cluster, cloudcore and three edges, and take a tour"
@@ -18,6 +21,8 @@ help:
 	@echo "make bench   measure bytes, speed and memory; ARGS=--help lists the options"
 	@echo "make simulate  run the protocol through 10,000 seeds of faults; ARGS='--first N --seeds 1' replays one"
 	@echo "make fuzz    fuzz the frame, message and token parsers for ten minutes each; ARGS=--seconds=N"
+	@echo "make dist    build the wheel and the sdist into dist/"
+	@echo "make bundle  gather the wheels for an offline install; ARCH=x86_64 or arm64, DEVICE_PYTHON=3.11 or later"
 
 demo: $(INSTALLED)
 	@exec $(BIN)/python -m lab demo
@@ -41,6 +46,12 @@ simulate: $(INSTALLED)
 fuzz: $(INSTALLED)
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[fuzz]'
 	@for target in frames messages token; do $(BIN)/python -m lab.fuzz $$target $(ARGS) || exit; done
+
+dist: $(INSTALLED)
+	@$(BIN)/python -m hatchling build --directory="$(DIST)"
+
+bundle: $(INSTALLED)
+	@$(BIN)/python -m lab.bundle --arch="$(ARCH)" --python="$(DEVICE_PYTHON)" --out="$(DIST)"
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Found no Python 3.11 or later; install one, or pass PYTHON=/path/to/python" >&2; exit 1; }
