@@ -1,0 +1,12 @@
+# Cluster-scoped objects for the other examples to send.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: checkout
+value: 1000
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: signage
+value: 10
