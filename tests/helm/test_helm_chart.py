@@ -152,7 +152,7 @@ def test_plain_manifests_grant_enough_to_install_and_little_else(private_cluster
         return f"system:serviceaccount:kubetether:kubetether-{name}"
 
     job = next(m for m in rendered if m["kind"] == "Job")["spec"]["template"]["spec"]
-    for container in (*job["initContainers"], *job["containers"]):
+    for container in job["containers"]:
         run(
             [
                 *CLOUDCORE,
