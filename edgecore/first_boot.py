@@ -20,12 +20,8 @@ log = logging.getLogger(__name__)
 _MAX_MESSAGE_LENGTH = 1000
 
 
-async def ensure_joined(
-    url: str | None, token_file: Path | None, node: str | None, data_dir: Path, proxy: str | None
-) -> None:
-    """Return once the folder has an identity, or at once if there is no `url` to join."""
-    if url is None or _has_identity(data_dir):
-        return
+def check_joining(url: str, token_file: Path | None, node: str | None) -> tuple[str, Path]:
+    """The mistakes that no retry will mend."""
     from edgecore.cloud_calls import parse_url
 
     origin = parse_url(url)
@@ -33,6 +29,16 @@ async def ensure_joined(
         raise UserError("--join needs --token-file", "name the file that holds, or will hold, the token")
     if node is not None:
         check_name(node)
+    return origin, token_file
+
+
+async def ensure_joined(
+    url: str | None, token_file: Path | None, node: str | None, data_dir: Path, proxy: str | None
+) -> None:
+    """Return once the folder has an identity, or at once if there is no `url` to join."""
+    if url is None or _has_identity(data_dir):
+        return
+    origin, token_file = check_joining(url, token_file, node)
     backoff, fault = Backoff(0.5, 30), Fault(log)
     while not _has_identity(data_dir):
         try:

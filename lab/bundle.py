@@ -35,6 +35,7 @@ shift
 [ "$(uname -m)" = {machine} ] || fail "this bundle is for {machine}; make one with ARCH=$(uname -m)"
 "$python" -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "{python}")' 2>/dev/null ||
     fail "this bundle needs Python {python}; set PYTHON to it, or make a bundle with another DEVICE_PYTHON"
+[ ! -f "$target/pyvenv.cfg" ] || rm -f "$target"/bin/python*  # they may lead to a Python that is gone
 "$python" -m venv --without-pip "$target"
 PIP_CONFIG_FILE=/dev/null "$target/bin/python" "$wheels/{pip}/pip" --isolated install \\
     --quiet --no-index --no-cache-dir --force-reinstall --find-links "$wheels" "$@" "$wheels/{ours}"

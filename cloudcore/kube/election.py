@@ -61,13 +61,15 @@ class Election:
 
     async def win(self, identity: str) -> None:
         version, unchanged_since = None, 0.0
+        spec: Json = {}
         while True:
             try:
                 async with asyncio.timeout(_CALL_SECONDS):
                     lease = await self._api.find(self._path)
+                    # A Lease that was deleted still binds, since its holder may not have noticed.
                     if lease and lease["metadata"]["resourceVersion"] != version:
                         version, unchanged_since = lease["metadata"]["resourceVersion"], time.monotonic()
-                    spec = (lease or {}).get("spec") or {}
+                        spec = lease.get("spec") or {}
                     holder = spec.get("holderIdentity")
                     duration_seconds = spec.get("leaseDurationSeconds") or _DURATION_SECONDS
                     if (

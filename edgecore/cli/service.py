@@ -84,7 +84,7 @@ def service(
 def _checked(context: Any, typed: list[str]) -> list[str]:
     """The flags as `--name=value`, with absolute paths, since a service starts in /."""
     run = context.parent.command.commands["run"]
-    run.make_context("run", list(typed), parent=context.parent)
+    _check_values(run.make_context("run", list(typed), parent=context.parent).params)
     values = run.make_parser(context).parse_args(list(typed))[0]
     flags = []
     for flag in run.params:
@@ -95,8 +95,31 @@ def _checked(context: Any, typed: list[str]) -> list[str]:
             for value in given if flag.multiple else [given]:
                 if not value.isprintable():
                     raise UserError(f"{name} holds a character that cannot be printed", "leave it out")
+                if flag.name == "proxy" and "@" in value:
+                    raise UserError(
+                        "--proxy holds a login, and anyone can read a unit", "put it in `-- --config FILE`"
+                    )
                 flags.append(f"{name}={Path(value).absolute() if flag.type.name == 'path' else value}")
     return flags
+
+
+def _check_values(values: dict[str, Any]) -> None:
+    """A unit that can never start would be restarted for ever. Files are not read: they may come later."""
+    from bus.address import parse_broker
+    from bus.proxy import check_proxy
+    from bus.topics import parse_topics
+    from edgecore.first_boot import check_joining
+    from edgecore.images.choice import image_options
+    from kubetether.addresses import parse_listen
+
+    for url in values["broker"] or ():
+        parse_broker(url)
+    parse_listen(values["listen"])
+    parse_topics(values["topic_prefix"])
+    check_proxy(values["proxy"])
+    image_options(Path(), values["cri_endpoint"], values["insecure_registry"], values["pull_rate"])
+    if values["join"]:
+        check_joining(values["join"], values["token_file"], values["node"])
 
 
 def _quoted(word: str) -> str:

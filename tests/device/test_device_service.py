@@ -138,3 +138,17 @@ async def test_a_socket_that_is_gone_is_said_once(monkeypatch, caplog):
     async with notify_systemd() as systemd:
         systemd.ready("up")
     assert len(caplog.messages) == 1 and "cannot notify systemd" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--join=https://127.0.0.1:1"], "--token-file"),
+        (["--broker=nonsense"], "broker URL"),
+        (["--proxy=http://user:hunter2@127.0.0.1:1"], "--config"),
+    ],
+)
+def test_a_unit_that_could_never_start_or_would_show_a_password_is_refused(flags, cause):
+    done = run([*EDGECORE, "service", "--", *flags], check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert cause in done.stderr and "hunter2" not in done.stderr
