@@ -6,8 +6,10 @@ adds --config and --log-level, and turns whatever a person can mend into one lin
 
 import asyncio
 import gc
+import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Coroutine, Iterator
 from enum import StrEnum
 from pathlib import Path
@@ -22,6 +24,7 @@ from kubetether.logs import printable, setup_logging
 
 _MAX_ERROR_LENGTH = 1000
 _USAGE_EXIT_CODE = 2
+_STOP_SECONDS = 4.0
 
 Explain = Callable[[BaseException], UserError | None]
 
@@ -107,6 +110,10 @@ async def _until_signalled(main: Coroutine[Any, Any, object]) -> None:
         nonlocal signalled
         signalled = True
         task.cancel()
+        # A name lookup cannot be cancelled, and exit would wait for its thread. Every write survives an end.
+        deadline = threading.Timer(_STOP_SECONDS, os._exit, [0])
+        deadline.daemon = True
+        deadline.start()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop)

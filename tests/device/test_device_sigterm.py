@@ -1,6 +1,7 @@
 """SIGTERM ends either program with 0 within 5 s, whichever peer has gone silent."""
 
 import socket
+import sys
 
 import pytest
 
@@ -51,3 +52,19 @@ def test_cloudcore_in_the_middle_of_a_handshake(installation, tmp_path, peer):
             link.settimeout(60)
             assert link.recv(1)
             assert_stops_cleanly(cloud)
+
+
+def test_a_thread_that_cannot_be_cancelled_does_not_hold_up_the_end(tmp_path):
+    program = """
+import asyncio, threading
+from kubetether.cli import serve
+
+def hang():
+    print("hanging", flush=True)
+    threading.Event().wait()
+
+serve(asyncio.to_thread(hang))
+"""
+    with Process([sys.executable, "-c", program], tmp_path / "hung.log") as hung:
+        until(lambda: "hanging" in hung.log(), "the thread to start")
+        assert_stops_cleanly(hung)
