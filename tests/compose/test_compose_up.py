@@ -98,11 +98,14 @@ def test_compose_comes_up_takes_the_tour_and_keeps_its_state(project):
     assert "registry:5000/till:2" in project.on("edge-2", "edgecore", "images")
     project.kubectl("-n", "shop", "create", "configmap", "hello", "--from-literal=greeting=hi")
     project.kubectl("-n", "shop", "label", "configmap", "hello", "app=till")
-    until(lambda: "hello" in project.on("edge-2", "edgecore", "get", "configmaps"), "hello to arrive")
+    for edge in EDGES:
+        until(
+            lambda edge=edge: "hello" in project.on(edge, "edgecore", "get", "configmaps"), f"hello on {edge}"
+        )
 
     assert "The tour held." in project.compose("run", "--rm", "tour").stdout
 
-    project.compose("kill", "apiserver")
+    project.compose("stop", "apiserver")
     failed = project.compose("run", "--rm", "tour", check=False)
     assert (failed.returncode, "The tour failed" in failed.stdout) == (1, True)
 
