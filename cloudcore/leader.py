@@ -12,6 +12,7 @@ from cloudcore.kube.election import Election
 from cloudcore.kube.events import Events
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.nodes.status import NodeStatus
+from cloudcore.pods.statuses import Statuses
 from cloudcore.prepull.errand import PrePull
 from cloudcore.rollout.engine import Engine
 from cloudcore.settings import Settings
@@ -32,6 +33,7 @@ class Leader:
         self._hub = Hub(fleet, wanted, keyring, settings, election.leads)
         self._sync = SyncController(api, fleet, wanted, self._events, namespace)
         self._status = NodeStatus(api, fleet)
+        self._statuses = Statuses(api, fleet, wanted)
         self._prepull = Engine(PrePull(api, namespace), api, fleet, wanted, self._events, namespace)
         self._caches = [fleet.informer.loaded, self._sync.loaded, self._prepull.loaded]
 
@@ -54,3 +56,4 @@ class Leader:
                 await cache.wait()
             tasks.create_task(self._hub.run(), name="hub")
             tasks.create_task(self._status.run(), name="node-status")
+            tasks.create_task(self._statuses.run(), name="kubelet-status")

@@ -19,7 +19,7 @@ from proto.changes import Changes
 from proto.dialer import Ended, Event, Opened
 from proto.edge_sync import EdgeSync
 from proto.errors import ProtocolError
-from proto.messages import Batch, Health, Inspect, Reason
+from proto.messages import Batch, Health, Inspect, Kubelet, Reason
 from proto.session import Session
 from proto.work import is_work
 
@@ -58,6 +58,7 @@ class Agent:
         self._session: Session | None = None  # the one that the work in hand belongs to
         self._work: asyncio.Queue[_Work] = asyncio.Queue()
         self._store_error = ""
+        self._kubelet = ""
         self._clock_offset = 0.0  # of the wall clock from the monotonic one, as last told
         self._corrupt = False
         self._emptied = False  # since the last session opened
@@ -72,6 +73,11 @@ class Agent:
             tasks.create_task(self._serve(), name="sync")
             tasks.create_task(self._guard(), name="store-guard")
             tasks.create_task(self._foreman.run(), name="work")
+
+    def tell_of_kubelet(self, kubelet: Kubelet) -> None:
+        if kubelet != self._kubelet:
+            self._kubelet = kubelet
+            self._send_health()
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Ended):
@@ -179,4 +185,4 @@ class Agent:
     def _send_health(self) -> None:
         self._clock_offset = time.time() - time.monotonic()
         if session := self._uplink.session:
-            self._uplink.send(session, Health(self._store_error, int(time.time())))
+            self._uplink.send(session, Health(self._store_error, int(time.time()), self._kubelet))

@@ -21,6 +21,7 @@ class Channel(IntEnum):
     CONTROL = 0
     REPORTS = 1
     SYNC = 2
+    STREAMS = 3
 
 
 class Part(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
@@ -69,11 +70,17 @@ class Close(Message, frozen=True, tag=3):
     message: str = ""
 
 
+class Kubelet(StrEnum):
+    ALIVE = "alive"
+    SILENT = "silent"
+
+
 class Health(Message, frozen=True, tag=4):
     """How the device is. Sent when a session opens, and when it changes."""
 
     store_error: str = ""
     clock: int | None = None  # its wall clock as this was sent, in seconds since 1970
+    kubelet: str = ""  # a `Kubelet`, or empty while none is known of
 
 
 class Report(Message, frozen=True, tag=5):
@@ -92,6 +99,38 @@ class Renewal(Message, frozen=True, tag=6):
 
     bundle: bytes
     certificate: bytes
+
+
+class Request(Message, frozen=True, tag=7):
+    """A call that needs the cloud's answer. The edge numbers its calls, and `body` is JSON."""
+
+    channel = Channel.REPORTS
+
+    number: int
+    call: str
+    body: bytes = b""
+
+
+class Reply(Message, frozen=True, tag=8):
+    """`code` is an HTTP status. `body` is JSON below 300, and otherwise the cause as text."""
+
+    channel = Channel.REPORTS
+
+    number: int
+    code: int
+    body: bytes = b""
+
+
+class Status(Message, frozen=True, tag=9):
+    """The kubelet's latest word on its Node or a pod. `data` is as in `proto.status.pack_claim`."""
+
+    channel = Channel.REPORTS
+
+    kind: str
+    namespace: str
+    name: str
+    uid: str
+    data: bytes
 
 
 class SyncMessage(Message, frozen=True):
@@ -174,6 +213,41 @@ class Ack(SyncMessage, frozen=True, tag=14):
     rejected: tuple[int, ...] = ()
 
 
+class OpenLog(Message, frozen=True, tag=20):
+    """Asks for a container's log. The edge may send `credit_bytes` of it before it hears a StreamCredit."""
+
+    stream: int
+    credit_bytes: int
+    namespace: str
+    pod: str
+    uid: str
+    container: str
+    tail: int | None = None
+    follow: bool = False
+    previous: bool = False
+
+
+class StreamCredit(Message, frozen=True, tag=21):
+    stream: int
+    credit_bytes: int
+
+
+class StreamData(Message, frozen=True, tag=22):
+    channel = Channel.STREAMS
+
+    stream: int
+    data: bytes
+
+
+class StreamEnd(Message, frozen=True, tag=23):
+    """From either side."""
+
+    channel = Channel.STREAMS
+
+    stream: int
+    error: str = ""
+
+
 MESSAGE_TYPES: tuple[type[Message], ...] = (
     Hello,
     Welcome,
@@ -181,9 +255,16 @@ MESSAGE_TYPES: tuple[type[Message], ...] = (
     Health,
     Report,
     Renewal,
+    Request,
+    Reply,
+    Status,
     Summary,
     Inspect,
     Branches,
     Batch,
     Ack,
+    OpenLog,
+    StreamCredit,
+    StreamData,
+    StreamEnd,
 )

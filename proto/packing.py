@@ -24,7 +24,7 @@ def _dictionary(base: bytes) -> zstandard.ZstdCompressionDict:
     return zstandard.ZstdCompressionDict(base, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
 
 
-def _compress(body: bytes, base: bytes | None) -> bytes:
+def compress(body: bytes, base: bytes | None = None) -> bytes:
     if base is None:
         return zstandard.ZstdCompressor(level=6).compress(body)
     # The default tables index only the end of a large base, and the delta would be most of the body.
@@ -36,20 +36,25 @@ def _compress(body: bytes, base: bytes | None) -> bytes:
     return zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=parameters).compress(body)
 
 
-def unpack(put: Put, held: bytes | None) -> Item:
-    """Raises ValueError unless the result is exactly what the cloud hashed."""
-    decompressor = _decompressor
-    if put.base:
-        if held is None or not hashlib.sha256(held).digest().startswith(put.base):
-            raise ValueError("the delta's base is not held")
-        decompressor = zstandard.ZstdDecompressor(_dictionary(held), _MAX_WINDOW_BYTES)
+def decompress(data: bytes, base: bytes | None = None) -> bytes:
+    """Raises ValueError."""
+    decompressor = (
+        _decompressor if base is None else zstandard.ZstdDecompressor(_dictionary(base), _MAX_WINDOW_BYTES)
+    )
     try:
         # The decompressor allocates the declared size, and refuses a frame that exceeds it.
-        if not 0 <= zstandard.frame_content_size(put.data) <= MAX_OBJECT_BYTES:
+        if not 0 <= zstandard.frame_content_size(data) <= MAX_OBJECT_BYTES:
             raise ValueError(f"the body declares no size, or more than {MAX_OBJECT_BYTES // MIB} MiB")
-        body = decompressor.decompress(put.data)
+        return decompressor.decompress(data)
     except zstandard.ZstdError as error:
         raise ValueError(str(error)) from error
+
+
+def unpack(put: Put, held: bytes | None) -> Item:
+    """Raises ValueError unless the result is exactly what the cloud hashed."""
+    if put.base and (held is None or not hashlib.sha256(held).digest().startswith(put.base)):
+        raise ValueError("the delta's base is not held")
+    body = decompress(put.data, held if put.base else None)
     item = read_item(Key(put.kind, put.namespace, put.name), body)
     if item.stamp.hash != put.hash:
         raise ValueError("the body does not match its hash")
@@ -98,11 +103,11 @@ class Packer:
 
     def _smallest(self, item: Item, held_hash: bytes) -> Put:
         if not held_hash:
-            return Put(*item.key, item.stamp.hash, _compress(item.body, None))
+            return Put(*item.key, item.stamp.hash, compress(item.body))
         base = self._bases.get(held_hash)
         if base is None:
             return self.pack(item, b"")
-        delta = Put(*item.key, item.stamp.hash, _compress(item.body, base), held_hash[:_BASE_PREFIX_BYTES])
+        delta = Put(*item.key, item.stamp.hash, compress(item.body, base), held_hash[:_BASE_PREFIX_BYTES])
         if len(delta.data) < len(item.body) // 2:
             return delta
         # A delta that saves next to nothing is not worth reading and hashing its base on every node.

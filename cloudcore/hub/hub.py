@@ -9,6 +9,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from prometheus_client import Gauge
 
@@ -205,6 +206,17 @@ class Hub:
             self._tell_of(peer)
         elif isinstance(message, Close):
             self._end(peer, printable(message.message))
+        else:
+            for hearer in self._fleet.on_message:
+                hearer(peer.name, message)
+
+    def _send(self, peer: Peer, message: Message) -> None:
+        if peer.admitted:
+            try:
+                peer.session.send(message)
+            except ProtocolError as error:
+                self._on_breach(peer, error)
+            self._wake(peer)
 
     def _on_breach(self, peer: Peer, error: ProtocolError) -> None:
         self._fault.report(f"closing the session of {peer.id}: {printable(str(error))}")
@@ -296,6 +308,7 @@ class Hub:
         self._admitted[peer.name] = peer
         self._review_certificate(peer)
         device.connected, device.agent = True, peer.hello.agent
+        device.send, device.health = partial(self._send, peer), None
         peer.session.send(Welcome(min(peer.hello.protocol, PROTOCOL_VERSION)))
         log.info("%s is connected", peer.name)
         self._tell_of(peer)

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -68,6 +69,15 @@ class ApiError(Exception):
         return self.status in (0, 429) or self.status >= 500
 
 
+@dataclass
+class _Login:
+    """Shared by all views of one connection."""
+
+    credential: Credential
+    loaded_at: float = field(default_factory=time.monotonic)
+    refreshing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
 class Api:
     """`server` is the API server's address, and `namespace` that of the kubeconfig's context."""
 
@@ -84,9 +94,8 @@ class Api:
         self._base_url = str(URL(cluster.server)).rstrip("/")
         self._pooled = pooled
         self._unpooled = unpooled
-        self._credential = credential
-        self._loaded_at = time.monotonic()
-        self._refreshing = asyncio.Lock()
+        self._login = _Login(credential)
+        self._impersonation: dict[str, str] = {}
         self._may_write: Callable[[], bool] = lambda: True
 
     def writing_while(self, may_write: Callable[[], bool]) -> "Api":
@@ -94,6 +103,12 @@ class Api:
         guarded = copy.copy(self)
         guarded._may_write = may_write
         return guarded
+
+    def as_node(self, name: str) -> "Api":
+        """The same connection, on which the server allows only what it would allow that node's kubelet."""
+        view = copy.copy(self)
+        view._impersonation = {"Impersonate-User": f"system:node:{name}", "Impersonate-Group": "system:nodes"}
+        return view
 
     async def get(self, path: str, **params: str | int) -> Json:
         return await self._call("GET", path, params=params)
@@ -117,10 +132,13 @@ class Api:
         params = {"fieldManager": FIELD_MANAGER, "force": "true"} if kind == "apply" else None
         return await self._call("PATCH", path, body, params, _PATCH_TYPES[kind])
 
-    async def delete(self, path: str, *, uid: str | None = None, version: str | None = None) -> Json:
+    async def delete(
+        self, path: str, *, uid: str | None = None, version: str | None = None, at_once: bool = False
+    ) -> Json:
         """Raises 409 if the object has another UID or resourceVersion than the one given."""
         preconditions = {name: value for name, value in (("uid", uid), ("resourceVersion", version)) if value}
-        return await self._call("DELETE", path, {"preconditions": preconditions})
+        grace = {"gracePeriodSeconds": 0} if at_once else {}
+        return await self._call("DELETE", path, {"preconditions": preconditions, **grace})
 
     async def check(self) -> None:
         """Raise UserError for a fault in the kubeconfig, and ApiError for one that may pass."""
@@ -214,7 +232,7 @@ class Api:
         while True:
             tries += 1
             credential = await self._fresh_credential(rejected)
-            headers = {"Content-Type": content_type}
+            headers = {"Content-Type": content_type, **self._impersonation}
             if credential.authorization:
                 headers["Authorization"] = credential.authorization
             response = await session.request(
@@ -242,20 +260,21 @@ class Api:
                 raise error
 
     async def _fresh_credential(self, rejected: Credential | None) -> Credential:
-        credential = self._credential
-        if credential is not rejected and time.monotonic() - self._loaded_at < credential.good_for_seconds:
+        login = self._login
+        credential = login.credential
+        if credential is not rejected and time.monotonic() - login.loaded_at < credential.good_for_seconds:
             return credential
-        async with self._refreshing:
-            if self._credential is credential:
+        async with login.refreshing:
+            if login.credential is credential:
                 try:
-                    self._credential = await self._cluster.credential()
+                    login.credential = await self._cluster.credential()
                 except UserError as error:
                     if credential is rejected:
                         raise _counted(401, "Unauthorized", error.cause) from error
                     # It is renewed ahead of time, so the old one may still serve.
-                    self._credential = credential._replace(good_for_seconds=_CONNECT_SECONDS)
-                self._loaded_at = time.monotonic()
-        return self._credential
+                    login.credential = credential._replace(good_for_seconds=_CONNECT_SECONDS)
+                login.loaded_at = time.monotonic()
+        return login.credential
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

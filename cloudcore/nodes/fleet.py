@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import NODES
-from cloudcore.nodes.marks import KEY_ANNOTATION
+from cloudcore.nodes.marks import KEY_ANNOTATION, KUBELET_ANNOTATION
 from cloudcore.sync.wanted import Claim, Wanted
 from proto.cloud_sync import CloudSync
 from proto.items import Item, Key, KindInfo, make_item
-from proto.messages import Health, Report
+from proto.messages import Health, Kubelet, Message, Report
 from proto.names import node_id
 
 NODE_KIND = KindInfo("v1/Node", "nodes", namespaced=False, short_names=("no",))
@@ -24,6 +24,7 @@ class Node(NamedTuple):
     labels: dict[str, str]
     fingerprint: str  # empty for a Node that is not ours
     item: Item
+    has_kubelet: bool = False
 
 
 @dataclass(slots=True)
@@ -32,6 +33,8 @@ class Device:
 
     sync: CloudSync | None = None  # outlives its session, as the last knowledge of what the disk holds
     connected: bool = False
+    # Belongs to one session, and does nothing once that has ended.
+    send: Callable[[Message], None] = lambda _: None
     first_seen_at: float = field(default_factory=time.time)
     agent: str = ""
     health: Health | None = None
@@ -43,9 +46,13 @@ class Device:
 
 def _parse(obj: dict[str, Any]) -> Node:
     metadata = obj["metadata"]
-    fingerprint = (metadata.get("annotations") or {}).get(KEY_ANNOTATION, "")
+    annotations = metadata.get("annotations") or {}
+    fingerprint = annotations.get(KEY_ANNOTATION, "")
+    has_kubelet = bool(fingerprint) and KUBELET_ANNOTATION in annotations
     item = make_item(NODE_KIND.kind, obj)
-    return Node(metadata["name"], metadata["uid"], metadata.get("labels") or {}, fingerprint, item)
+    return Node(
+        metadata["name"], metadata["uid"], metadata.get("labels") or {}, fingerprint, item, has_kubelet
+    )
 
 
 class Fleet:
@@ -63,6 +70,8 @@ class Fleet:
         # This node connected or disconnected, or its health changed.
         self.on_device: list[Callable[[str], None]] = []
         self.on_report: list[Callable[[str, Report], None]] = []
+        # Any other message that is not the hub's own business.
+        self.on_message: list[Callable[[str, Message], None]] = []
         self._wanted = wanted
         self._claims: dict[str, Claim] = {}
         wanted.describe(NODE_KIND)
@@ -75,6 +84,10 @@ class Fleet:
 
     def is_connected(self, name: str) -> bool:
         return (device := self.devices.get(name)) is not None and device.connected
+
+    def has_live_kubelet(self, name: str) -> bool:
+        device = self.devices.get(name)
+        return bool(device and device.connected and device.health and device.health.kubelet == Kubelet.ALIVE)
 
     def sync_of(self, name: str) -> CloudSync | None:
         return device.sync if (device := self.devices.get(name)) else None

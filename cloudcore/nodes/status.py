@@ -1,6 +1,7 @@
 """Tells Kubernetes how each edge node is: conditions when they change, and a Lease while it is connected.
 
-Heartbeats go to the Lease because the Node is synced to its device, where each write would cost bytes.
+Where a kubelet runs, Ready is its to say, and the Lease is renewed only while it lives. Heartbeats go to the
+Lease because the Node is synced to its device, where each write would cost bytes.
 """
 
 import asyncio
@@ -15,8 +16,9 @@ from cloudcore.kube.conditions import micro_timestamp, timestamp
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import LEASES, NODES
 from cloudcore.nodes.fleet import Device, Fleet, Node
-from cloudcore.nodes.marks import AUTHORITY_ANNOTATION
+from cloudcore.nodes.marks import AUTHORITY_ANNOTATION, KUBELET_ANNOTATION, NO_KUBELET_TAINT
 from kubetether.logs import printable
+from proto.messages import Kubelet
 from proto.session import SILENCE_SECONDS
 
 _LEASE_NAMESPACE = "kube-node-lease"
@@ -48,10 +50,15 @@ def _skew(seconds: float) -> str:
     return f"the device's clock is about {round(abs(seconds) / unit_seconds)} {unit} {way}"
 
 
-def _conditions(device: Device | None) -> list[_Condition]:
+def _conditions(node: Node, device: Device | None) -> list[_Condition]:
     if device is None or not device.connected:
         return [_Condition("Ready", "Unknown", "EdgeDisconnected", "edgecore has no session with cloudcore")]
-    conditions = [_Condition("Ready", "True", "EdgeConnected", "edgecore is connected")]
+    conditions = []
+    if not node.has_kubelet:
+        conditions.append(_Condition("Ready", "True", "EdgeConnected", "edgecore is connected"))
+    elif device.health and device.health.kubelet == Kubelet.SILENT:
+        cause = "edgecore is connected, but the kubelet has stopped calling it"
+        conditions.append(_Condition("Ready", "False", "KubeletSilent", cause))
     if device.health:
         conditions.append(_fault("StoreFailing", device.health.store_error, "StoreWritable"))
         conditions.append(_fault("ClockSkew", _skew(device.clock_skew_seconds), "ClockRight"))
@@ -113,13 +120,9 @@ class NodeStatus:
             return
         obj = msgspec.json.decode(node.item.body)
         status = obj.get("status", {})
-        if device and device.authority not in ("", obj["metadata"]["annotations"].get(AUTHORITY_ANNOTATION)):
+        if device and (marks := self._marks(node, device, obj)):
             # The Node's new version brings us back here for its conditions.
-            marks = {
-                "annotations": {AUTHORITY_ANNOTATION: device.authority},
-                "resourceVersion": node.item.stamp.version,
-            }
-            await self._write(NODES.path("", name), {"metadata": marks}, "merge")
+            await self._write(NODES.path("", name), marks, "merge")
             return
         if device and (left_seconds := device.twin_until - time.time()) > 0:
             self._statuses.add(name, left_seconds + 1)
@@ -129,21 +132,36 @@ class NodeStatus:
             return
         patch: dict[str, Any] = {}
         now = timestamp()
-        for new in _conditions(device):
+        for new in _conditions(node, device):
             if _needs_write(new, old := present.get(new.type)):
                 since = old.get("lastTransitionTime") if old and old.get("status") == new.status else now
                 times = {"lastHeartbeatTime": now, "lastTransitionTime": since}
                 patch.setdefault("conditions", []).append(new._asdict() | times)
-        version = f"kubetether-{printable(device.agent, 40)}" if device else None
+        version = f"kubetether-{printable(device.agent, 40)}" if device and not node.has_kubelet else None
         if version and status.get("nodeInfo", {}).get("kubeletVersion") != version:
             patch["nodeInfo"] = {"kubeletVersion": version}
         if patch:
             body = {"metadata": {"resourceVersion": node.item.stamp.version}, "status": patch}
             await self._write(NODES.path("", name, "status"), body, "strategic")
 
+    def _marks(self, node: Node, device: Device, obj: dict[str, Any]) -> dict[str, Any] | None:
+        annotations, spec = {}, {}
+        if device.authority not in ("", obj["metadata"]["annotations"].get(AUTHORITY_ANNOTATION)):
+            annotations[AUTHORITY_ANNOTATION] = device.authority
+        if self._fleet.has_live_kubelet(node.name):
+            if not node.has_kubelet:
+                annotations[KUBELET_ANNOTATION] = "true"
+            taints = obj.get("spec", {}).get("taints") or []
+            if (others := [taint for taint in taints if taint["key"] != NO_KUBELET_TAINT["key"]]) != taints:
+                spec["taints"] = others
+        metadata = {"annotations": annotations, "resourceVersion": node.item.stamp.version}
+        return {"metadata": metadata, "spec": spec} if annotations or spec else None
+
     async def _renew_lease(self, name: str) -> None:
         node = self._fleet.edges.get(name)
         if node is None or not self._fleet.is_connected(name):
+            return
+        if node.has_kubelet and not self._fleet.has_live_kubelet(name):
             return
         owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid}
         lease = {
