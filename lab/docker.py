@@ -1,6 +1,6 @@
 """A real Docker engine that leaves the machine alone.
 
-It has its own network, mounts and processes, and everything in it ends with it. Its network has no way out,
+It has its own network, mounts, processes and cgroups, and everything in it ends with it. Its network has no way out,
 so it can pull nothing; its published ports are reached through `in_network`.
 """
 
@@ -12,17 +12,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from lab import namespaces
 from lab.process import Command, Process, run
 from lab.programs import program
-
-_UNSHARE = ("unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc")
 
 # The data is on a tmpfs because overlay2 cannot stand on an overlay. The engine and its containerd would
 # otherwise write to /etc/docker and /opt.
 _START = """
 set -e
-for folder in /run /etc/docker /opt "$0/data"; do mkdir -p "$folder"; mount -t tmpfs tmpfs "$folder"; done
-busybox ip link set lo up
+for folder in /etc/docker /opt "$0/data"; do mkdir -p "$folder"; mount -t tmpfs tmpfs "$folder"; done
 exec dockerd --host "unix://$0/docker.sock" --data-root "$0/data" --storage-driver overlay2
 """
 _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
@@ -30,13 +28,10 @@ _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
 
 def why_unavailable() -> str:
     """Empty if the engine can run here."""
-    if os.geteuid() != 0:
-        return "Docker needs root"
-    needed = ("dockerd", "docker", "docker-registry", "busybox", "iptables", "unshare", "nsenter")
+    needed = ("dockerd", "docker", "docker-registry", "busybox", "iptables", "nsenter")
     if missing := [name for name in needed if not shutil.which(name, path=_PATH)]:
         return f"not installed: {', '.join(missing)}"
-    tried = run([*_UNSHARE, "true"], check=False)
-    return f"Docker needs private namespaces: {tried.stderr.strip()}" if tried.returncode else ""
+    return namespaces.why_unavailable()
 
 
 class Docker(Process):
@@ -52,19 +47,14 @@ class Docker(Process):
                 "DOCKER_HOST": f"unix://{short_folder}/docker.sock",
                 "DOCKER_CONTEXT": "",
             }
-            self.command = [*_UNSHARE, "sh", "-c", _START, short_folder]
+            self.command = list(stack.enter_context(namespaces.isolated(["sh", "-c", _START, short_folder])))
             super().__enter__()
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._stack:
-            try:
-                # A container that the engine does not remove leaves its cgroup on the machine.
-                if self.running and (containers := self.docker("ps", "--all", "--quiet").stdout.split()):
-                    self.docker("rm", "--force", *containers, check=False)
-            finally:
-                self.kill()
+            self.kill()
 
     def is_ready(self) -> bool:
         return "API listen on" in self.log()
