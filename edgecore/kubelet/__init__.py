@@ -1,0 +1,1 @@
+"""What a stock kubelet needs beyond reads: its writes, tokens and logs."""
