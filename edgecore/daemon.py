@@ -17,6 +17,7 @@ from edgecore.identity import load_identity, lock_data_dir
 from edgecore.images.choice import choose_backend, find_runtime
 from edgecore.images.prepull import PrePuller
 from edgecore.localapi import serve_local_api
+from edgecore.localapi.writes import Handler
 from edgecore.settings import Settings
 from edgecore.store import Store, open_store
 from edgecore.systemd import Notifier, notify_systemd
@@ -46,8 +47,9 @@ async def _run(settings: Settings, systemd: Notifier) -> None:
             keeper = CredentialKeeper(settings, uplink)
             puller = PrePuller(lambda: choose_backend(images), images.max_used_percent)
             agent = Agent(uplink, store, puller.workers())
+            writes: dict[tuple[str, str], Handler] = {}
             async with (
-                serve_local_api(store, data_dir, settings.listen, identity.node) as (host, port),
+                serve_local_api(store, data_dir, settings.listen, identity.node, writes) as (host, port),
                 asyncio.TaskGroup() as tasks,
             ):
                 log.info("node %s serves its local API on %s port %d", identity.node, host, port)

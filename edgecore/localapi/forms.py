@@ -9,6 +9,10 @@ from edgecore.localapi.status import Refusal
 from edgecore.store.schema import Row
 from proto.items import KindInfo, split_kind
 
+JSON_ONLY = (
+    "the local API speaks only application/json; set `contentType: application/json` in the kubelet's "
+    "configuration, --kube-api-content-type=application/json for kube-proxy, or the Accept header"
+)
 _JSON_TYPES = ("application/json", "application/*", "*/*")
 _shallow = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -24,11 +28,7 @@ def wants_table(accept: str, *, possible: bool = True) -> bool:
             return False
         if possible and parameters["as"] == "Table" and parameters.get("v") == "v1":
             return True
-    raise Refusal(
-        406,
-        "the local API speaks only application/json; set `contentType: application/json` in the kubelet's "
-        "configuration, --kube-api-content-type=application/json for kube-proxy, or the Accept header",
-    )
+    raise Refusal(406, JSON_ONLY)
 
 
 class Objects:

@@ -15,6 +15,7 @@ from edgecore.localapi.lists import serve_list
 from edgecore.localapi.options import flag
 from edgecore.localapi.status import Refusal
 from edgecore.localapi.watches import Watches
+from edgecore.localapi.writes import Handlers, serve_write
 from edgecore.store import Expired, Store, StoreError
 from edgecore.store.queries import Scope
 from kubetether import __version__
@@ -32,10 +33,11 @@ _NO_SUCH_PATH = "the server could not find the requested resource"
 
 
 class Routes:
-    def __init__(self, store: Store, token: str) -> None:
+    def __init__(self, store: Store, token: str, writes: Handlers) -> None:
         self.watches = Watches(store)
         self._store = store
         self._token = token.encode()
+        self._writes = writes
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         try:
@@ -58,7 +60,8 @@ class Routes:
         if scheme.lower() != "bearer" or not hmac.compare_digest(token.encode(errors="replace"), self._token):
             raise Refusal(401, "Unauthorized: use the kubeconfig in edgecore's data folder")
         if request.method != "GET":
-            raise Refusal(405, "the local API is read-only; make the change in the cloud")
+            code, answer = await serve_write(request, self._writes)
+            return _json(answer, code)
         if request.path == "/metrics":
             return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
         catalog = Catalog(self._store.kinds())

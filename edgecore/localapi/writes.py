@@ -3,6 +3,15 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
+import msgspec
+from aiohttp import web
+
+from edgecore.localapi.forms import JSON_ONLY, wants_table
+from edgecore.localapi.status import Refusal
+
+MAX_BODY_BYTES = 2**20
+_JSON_TYPES = ("application/json", "application/merge-patch+json", "application/strategic-merge-patch+json")
+
 
 class Write(NamedTuple):
     namespace: str
@@ -16,3 +25,44 @@ Handler = Callable[[Write], Awaitable[tuple[int, Any]]]
 
 # By method and resource, as in ("PATCH", "v1/pods/status") or ("POST", "coordination.k8s.io/v1/leases").
 Handlers = Mapping[tuple[str, str], Handler]
+
+
+def target_of(request: web.Request) -> tuple[str, str, str] | None:
+    """The resource as `Handlers` names it, the namespace and the name."""
+    match [part for part in request.url.parts[1:] if part]:
+        case ["api", "v1", *path] if path:
+            api_version = "v1"
+        case ["apis", group, version, *path] if path:
+            api_version = f"{group}/{version}"
+        case _:
+            return None
+    namespace = ""
+    if len(path) > 2 and path[0] == "namespaces":
+        namespace, path = path[1], path[2:]
+    return "/".join([api_version, path[0], *path[2:]]), namespace, "".join(path[1:2])
+
+
+async def serve_write(request: web.Request, handlers: Handlers) -> tuple[int, Any]:
+    resource, namespace, name = target_of(request) or ("", "", "")
+    if (handler := handlers.get((request.method, resource))) is None:
+        raise Refusal(405, "the local API takes only a kubelet's writes; make the change in the cloud")
+    wants_table(request.headers.get("Accept", ""), possible=False)
+    body = await _read_body(request)
+    if "dryRun" in request.query or (isinstance(body, dict) and body.get("dryRun")):
+        raise Refusal(400, "the local API makes no dry runs")
+    return await handler(Write(namespace, name, body, request.content_type))
+
+
+async def _read_body(request: web.Request) -> Any:
+    if not request.body_exists:
+        return None
+    if request.content_type not in _JSON_TYPES:
+        if "patch" in request.content_type:
+            raise Refusal(415, "the local API takes only strategic merge patches and merge patches")
+        raise Refusal(415, JSON_ONLY)
+    try:
+        return msgspec.json.decode(await request.read() or b"null")
+    except web.HTTPRequestEntityTooLarge as error:
+        raise Refusal(413, f"the local API takes at most {MAX_BODY_BYTES} bytes in a request") from error
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"the request's body is not valid JSON: {error}") from error
