@@ -13,6 +13,14 @@ class Removal(NamedTuple):
     uid: str
 
 
+class Claim(NamedTuple):
+    """Lay a `proto.status.Claimed`, as JSON, over the object at the key, but only if it has this UID."""
+
+    key: Key
+    uid: str
+    claim: bytes
+
+
 class Changes(NamedTuple):
     """One transaction. It must be on disk, whole, before it is acked.
 
@@ -26,6 +34,7 @@ class Changes(NamedTuple):
     unloaded: frozenset[str] | None = None
     retired: tuple[str, ...] = ()  # kinds to forget, if no object of them is left
     reports: tuple[tuple[Key, bytes], ...] = ()  # each is kept for as long as the item that it is about
+    claims: tuple[Claim, ...] = ()
 
 
 class Holdings(Protocol):

@@ -21,6 +21,8 @@ POD = "v1/Pod"
 # A node holds this once it holds all its pods. Until then, a list of them would pass for a deletion.
 PODS_COMPLETE = Key(f"{WORK_API_VERSION}/Pods", "", "pods")
 
+MAX_CLAIM_BYTES = 256 * 1024  # packed
+
 _OTHERS_FIELDS = {
     NODE: ("volumesAttached", "config", "phase"),
     POD: ("nominatedNodeName", "resourceClaimStatuses", "extendedResourceClaimStatus"),
@@ -82,15 +84,20 @@ def has_ended(pod: Json) -> bool:
     return (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed")
 
 
+def own_part(kind: str, status: Json) -> Json:
+    """A status without what others write."""
+    own = {name: value for name, value in status.items() if name not in _OTHERS_FIELDS[kind]}
+    return own | {"conditions": [c for c in status.get("conditions") or () if _is_kubelets(kind, c)]}
+
+
 def merge(kind: str, obj: Json, claimed: Claimed) -> Json:
     """`obj` with the kubelet's part replaced. Neither argument is changed."""
     theirs: Json = obj.get("status") or {}
     if kind == POD and has_ended(obj) and claimed.status.get("phase") != theirs["phase"]:
         return obj  # an ended pod stays ended, whoever ended it
-    others = _OTHERS_FIELDS[kind]
-    status = {name: value for name, value in claimed.status.items() if name not in others}
-    status |= {name: theirs[name] for name in others if name in theirs}
-    own = {c["type"]: c for c in claimed.status.get("conditions") or () if _is_kubelets(kind, c)}
+    status = own_part(kind, claimed.status)
+    status |= {name: theirs[name] for name in _OTHERS_FIELDS[kind] if name in theirs}
+    own = {c["type"]: c for c in status["conditions"]}
     kept = [c for c in theirs.get("conditions") or () if c["type"] not in own and not _is_kubelets(kind, c)]
     status["conditions"] = [*kept, *own.values()]
     metadata = dict(obj["metadata"])

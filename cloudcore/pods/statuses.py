@@ -9,6 +9,7 @@ import logging
 import msgspec
 
 from cloudcore.kube.api import Api, ApiError, Json
+from cloudcore.kube.conditions import timestamp
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import NODES, PODS
 from cloudcore.nodes.fleet import Fleet
@@ -16,11 +17,9 @@ from cloudcore.sync.wanted import Wanted
 from kubetether.logs import Fault, printable
 from proto.items import Key
 from proto.messages import Message, Status
-from proto.status import NODE, POD, Claimed, gist, merge, unpack_claim
+from proto.status import MAX_CLAIM_BYTES, NODE, POD, Claimed, gist, merge, own_part, unpack_claim
 
 log = logging.getLogger(__name__)
-
-_MAX_PACKED_BYTES = 256 * 1024
 
 _Subject = tuple[str, Key]  # the node that speaks, and of what
 
@@ -39,7 +38,7 @@ class Statuses:
         await self._queue.run()
 
     def _on_message(self, node: str, message: Message) -> None:
-        if isinstance(message, Status) and len(message.data) <= _MAX_PACKED_BYTES:
+        if isinstance(message, Status) and len(message.data) <= MAX_CLAIM_BYTES:
             key = Key(message.kind, message.namespace, message.name)
             # Only what the node holds is queued, which bounds the queue.
             if key.kind in (NODE, POD) and self._wanted.get(node, key):
@@ -55,9 +54,7 @@ class Statuses:
         except ValueError as error:
             self._refuse(node, key, str(error))
         except ApiError as error:
-            if error.status in (400, 413, 422):
-                self._refuse(node, key, error.message)
-            elif error.status != 404:
+            if error.status != 404:
                 raise
         if self._claims[subject] is message:
             del self._claims[subject]
@@ -79,9 +76,24 @@ class Statuses:
             return
         api, merged = self._api.as_node(node), merge(key.kind, obj, claimed)
         if gist(merged) != gist(obj):
-            await api.patch(resource.path(key.namespace, key.name, "status"), _patch(obj, merged), "json")
+            if key.kind == NODE:
+                merged = _heard_now(merged, claimed)
+            try:
+                await api.patch(resource.path(key.namespace, key.name, "status"), _patch(obj, merged), "json")
+            except ApiError as error:
+                if error.status not in (400, 413, 422):
+                    raise
+                self._refuse(node, key, error.message)  # and a finished pod must still go
         if key.kind == POD and claimed.finished:
             await api.delete(PODS.path(key.namespace, key.name), uid=uid, at_once=True)
+
+
+def _heard_now(node: Json, claimed: Claimed) -> Json:
+    """A claim keeps its first heartbeat, and the node controller takes an unchanged one for silence."""
+    own = {condition["type"] for condition in own_part(NODE, claimed.status)["conditions"]}
+    beat = {"lastHeartbeatTime": timestamp()}
+    conditions = [c | beat if c["type"] in own else c for c in node["status"]["conditions"]]
+    return node | {"status": node["status"] | {"conditions": conditions}}
 
 
 def _patch(obj: Json, merged: Json) -> list[Json]:

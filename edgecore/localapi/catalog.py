@@ -34,6 +34,7 @@ _BUILT_IN = (
     KindInfo("coordination.k8s.io/v1/Lease", "leases", True),
     KindInfo("discovery.k8s.io/v1/EndpointSlice", "endpointslices", True),
     KindInfo("networking.k8s.io/v1/Ingress", "ingresses", True, ("ing",)),
+    KindInfo("networking.k8s.io/v1/ServiceCIDR", "servicecidrs", False),
     KindInfo("node.k8s.io/v1/RuntimeClass", "runtimeclasses", False),
     KindInfo("storage.k8s.io/v1/CSIDriver", "csidrivers", False),
     KindInfo("storage.k8s.io/v1/StorageClass", "storageclasses", False, ("sc",)),

@@ -31,9 +31,14 @@ def wants_table(accept: str, *, possible: bool = True) -> bool:
     raise Refusal(406, JSON_ONLY)
 
 
-class Objects:
-    """Stored bodies with the local resourceVersion put in. Only their metadata is parsed."""
+def versioned(row: Row) -> Any:
+    """A stored body with the local resourceVersion put in. Only its metadata is parsed."""
+    fields = _shallow.decode(row.body)
+    metadata = _shallow.decode(fields["metadata"])
+    return fields | {"metadata": metadata | {"resourceVersion": str(row.version)}}
 
+
+class Objects:
     members_field = "items"
 
     def __init__(self, info: KindInfo) -> None:
@@ -43,9 +48,7 @@ class Objects:
         return {"kind": f"{self._kind}List", "apiVersion": self._api_version}
 
     def member(self, row: Row) -> Any:
-        fields = _shallow.decode(row.body)
-        metadata = _shallow.decode(fields["metadata"])
-        return fields | {"metadata": metadata | {"resourceVersion": str(row.version)}}
+        return versioned(row)
 
     def single(self, row: Row) -> Any:
         return self.member(row)

@@ -15,7 +15,7 @@ from edgecore.localapi.lists import serve_list
 from edgecore.localapi.options import flag
 from edgecore.localapi.status import Refusal
 from edgecore.localapi.watches import Watches
-from edgecore.localapi.writes import Handlers, serve_write
+from edgecore.localapi.writes import Admit, Handlers, Read, serve_write, target_of
 from edgecore.store import Expired, Store, StoreError
 from edgecore.store.queries import Scope
 from kubetether import __version__
@@ -33,11 +33,13 @@ _NO_SUCH_PATH = "the server could not find the requested resource"
 
 
 class Routes:
-    def __init__(self, store: Store, token: str, writes: Handlers) -> None:
+    def __init__(self, store: Store, token: str, node: str, writes: Handlers, admit: Admit) -> None:
         self.watches = Watches(store)
         self._store = store
         self._token = token.encode()
         self._writes = writes
+        self._node = node
+        self._admit = admit
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         try:
@@ -59,7 +61,8 @@ class Routes:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(token.encode(errors="replace"), self._token):
             raise Refusal(401, "Unauthorized: use the kubeconfig in edgecore's data folder")
-        if request.method != "GET":
+        resource, _, name = target_of(request) or ("", "", "")
+        if request.method != "GET" or (name == self._node and ("GET", resource) in self._writes):
             code, answer = await serve_write(request, self._writes)
             return _json(answer, code)
         if request.path == "/metrics":
@@ -96,6 +99,8 @@ class Routes:
         namespace = ""
         if len(path) > 2 and path[0] == "namespaces":
             namespace, path = path[1], path[2:]
+        fields = request.query.get("fieldSelector", "")
+        self._admit(Read(f"{api_version}/{path[0]}", fields, request.headers.get("User-Agent", "")))
         name = path[1] if len(path) > 1 else ""
         info = self._loaded_kind(catalog, api_version, path[0])
         if path[2:] not in ([], ["status"]):
@@ -105,7 +110,7 @@ class Routes:
         query = request.query
         form: Form = Rows(info, query.get("includeObject") or "Metadata") if table else Objects(info)
         scope = Scope(info.kind, namespace, name)
-        wanted = Filter(scope, query.get("labelSelector", ""), query.get("fieldSelector", ""))
+        wanted = Filter(scope, query.get("labelSelector", ""), fields)
         if flag(query, "watch"):
             return await self.watches.serve(request, wanted, form)
         if not name:

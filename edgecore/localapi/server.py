@@ -9,7 +9,7 @@ from aiohttp import web
 
 from edgecore.localapi.access import load_access, write_kubeconfig
 from edgecore.localapi.routes import Routes
-from edgecore.localapi.writes import MAX_BODY_BYTES, Handlers
+from edgecore.localapi.writes import MAX_BODY_BYTES, Admit, Handlers
 from edgecore.store import Store
 from kubetether.addresses import format_address
 from kubetether.errors import UserError
@@ -19,12 +19,17 @@ _SHUTDOWN_SECONDS = 0.5
 
 @asynccontextmanager
 async def serve_local_api(
-    store: Store, data_dir: Path, listen: tuple[str, int], node: str, writes: Handlers | None = None
+    store: Store,
+    data_dir: Path,
+    listen: tuple[str, int],
+    node: str,
+    writes: Handlers | None = None,
+    admit: Admit = lambda _: None,
 ) -> AsyncIterator[tuple[str, int]]:
     """Serve until the block ends. Gives the address, with the port that was picked for port 0."""
     with _folder_errors(data_dir):
         access = await load_access(data_dir)
-    routes = Routes(store, access.token, writes or {})
+    routes = Routes(store, access.token, node, writes or {}, admit)
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.router.add_route("*", r"/{path:[\s\S]*}", routes.handle)
     runner = web.AppRunner(

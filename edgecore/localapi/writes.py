@@ -1,13 +1,15 @@
 """The allowlist of writes. A request that no handler is listed for is refused."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from aiohttp import web
 
 from edgecore.localapi.forms import JSON_ONLY, wants_table
 from edgecore.localapi.status import Refusal
+
+T = TypeVar("T")
 
 MAX_BODY_BYTES = 2**20
 _JSON_TYPES = ("application/json", "application/merge-patch+json", "application/strategic-merge-patch+json")
@@ -24,7 +26,27 @@ class Write(NamedTuple):
 Handler = Callable[[Write], Awaitable[tuple[int, Any]]]
 
 # By method and resource, as in ("PATCH", "v1/pods/status") or ("POST", "coordination.k8s.io/v1/leases").
+# One for GET answers for the object that is named after the node, in place of the store.
 Handlers = Mapping[tuple[str, str], Handler]
+
+
+class Read(NamedTuple):
+    """A request for what the store holds."""
+
+    resource: str
+    fields: str
+    user_agent: str
+
+
+# Raises Refusal for a read that must not be answered yet.
+Admit = Callable[[Read], None]
+
+
+def parse(body: Any, shape: type[T]) -> T:
+    try:
+        return msgspec.convert(body, shape)
+    except msgspec.ValidationError as error:
+        raise Refusal(400, f"the request's body is not valid: {error}") from error
 
 
 def target_of(request: web.Request) -> tuple[str, str, str] | None:

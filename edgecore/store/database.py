@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from edgecore.store.errors import StoreCorrupt, store_errors
+from edgecore.store.queries import has_hash
 from edgecore.store.schema import migrate, read_kinds, read_state, schema_version, write_state
 from kubetether.files import sync_folder
 from kubetether.logs import printable
@@ -83,6 +84,7 @@ def open_writer(path: Path) -> sqlite3.Connection:
             read_state(db)
             read_kinds(db)
             _drop_damaged_objects(db)
+            _drop_damaged_claims(db)
         except BaseException:
             db.close()
             raise
@@ -137,6 +139,23 @@ def _drop_damaged_objects(db: sqlite3.Connection) -> None:
         write_state(db, msgspec.structs.replace(state, version=state.version + 1, unloaded=unloaded))
     kinds = printable(", ".join(sorted(set(damaged.values()))))
     log.warning("dropped %d corrupt object(s) from store.db; %s must sync again", len(damaged), kinds)
+
+
+def _drop_damaged_claims(db: sqlite3.Connection) -> None:
+    """The kubelet sees that the status differs from its own, and writes it again."""
+    rows = db.execute("SELECT rowid, claim, claim_hash FROM objects WHERE claim IS NOT NULL")
+    damaged = [rowid for rowid, claim, digest in rows if not has_hash(claim, digest)]
+    if not damaged:
+        return
+    state = read_state(db)
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        db.executemany(
+            "UPDATE objects SET claim = NULL, claim_hash = NULL, version = ? WHERE rowid = ?",
+            ((state.version + 1, rowid) for rowid in damaged),
+        )
+        write_state(db, msgspec.structs.replace(state, version=state.version + 1))
+    log.warning("dropped the kubelet's corrupt status of %d object(s) from store.db", len(damaged))
 
 
 def _is_sound(key: Key, stamp: tuple[object, ...], body: bytes) -> bool:

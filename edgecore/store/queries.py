@@ -2,15 +2,20 @@
 
 import hashlib
 import sqlite3
+from collections.abc import Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from edgecore.store.errors import StoreCorrupt
 from edgecore.store.schema import Row
 from proto.items import Key, Stamp
+from proto.status import Claimed, merge
 
 _PIECE_ROWS = 500
 _PIECE_BYTES = 256 * 1024
+_HELD = "kind, uid, hash, version, body, claim, claim_hash"
 
 Place = tuple[str, str]
 START: Place = ("", "")
@@ -34,12 +39,32 @@ class Piece(NamedTuple):
     end: Place | None
 
 
-def read_object(db: sqlite3.Connection, key: Key) -> tuple[str, bytes, Row] | None:
-    """The UID, hash and row at a key."""
-    found = db.execute(
-        "SELECT uid, hash, version, body FROM objects WHERE kind = ? AND namespace = ? AND name = ?", key
-    ).fetchall()
-    return (found[0][0], found[0][1], _checked(*found[0][1:])) if found else None
+class Held(NamedTuple):
+    """All that is stored of one object. `body` is the cloud's, verbatim."""
+
+    kind: str
+    uid: str
+    hash: bytes
+    version: int
+    body: bytes
+    claim: bytes | None
+
+    @property
+    def claimed(self) -> Claimed | None:
+        return msgspec.json.decode(self.claim, type=Claimed) if self.claim else None
+
+    @property
+    def row(self) -> Row:
+        if (claimed := self.claimed) is None:
+            return Row(self.version, self.body)
+        shown = merge(self.kind, msgspec.json.decode(self.body), claimed)
+        return Row(self.version, msgspec.json.encode(shown))
+
+
+def read_object(db: sqlite3.Connection, key: Key) -> Held | None:
+    query = f"SELECT {_HELD} FROM objects WHERE kind = ? AND namespace = ? AND name = ?"
+    found = db.execute(query, key).fetchall()
+    return _checked(found[0]) if found else None
 
 
 def read_report(db: sqlite3.Connection, key: Key) -> bytes | None:
@@ -63,18 +88,23 @@ def read_piece(db: sqlite3.Connection, scope: Scope, after: Place) -> Piece:
     if scope.name:
         where += " AND name = ?"
         arguments.append(scope.name)
-    query = f"SELECT namespace, name, hash, version, body FROM objects WHERE kind = ? AND {where}"
+    query = f"SELECT namespace, name, {_HELD} FROM objects WHERE kind = ? AND {where}"
     rows, size_bytes = {}, 0
     with closing(db.execute(f"{query} ORDER BY namespace, name", arguments)) as cursor:
-        for namespace, name, digest, version, body in cursor:
-            rows[namespace, name] = _checked(digest, version, body)
-            size_bytes += len(body)
+        for namespace, name, *columns in cursor:
+            rows[namespace, name] = row = _checked(columns).row
+            size_bytes += len(row.body)
             if len(rows) >= _PIECE_ROWS or size_bytes >= _PIECE_BYTES:
                 return Piece(rows, (namespace, name))
     return Piece(rows, None)
 
 
-def _checked(digest: bytes, version: int, body: object) -> Row:
-    if not isinstance(body, bytes) or hashlib.sha256(body).digest() != digest:
+def has_hash(data: object, digest: object) -> bool:
+    return isinstance(data, bytes) and hashlib.sha256(data).digest() == digest
+
+
+def _checked(columns: Sequence[Any]) -> Held:
+    held = Held(*columns[:-1])
+    if not has_hash(held.body, held.hash) or not (held.claim is None or has_hash(held.claim, columns[-1])):
         raise StoreCorrupt("store.db is corrupt: an object does not match its hash")
-    return Row(version, body)
+    return held

@@ -24,6 +24,8 @@ MIGRATIONS = [
         cloud_version TEXT NOT NULL,
         version INTEGER NOT NULL,
         body BLOB NOT NULL,
+        claim BLOB,
+        claim_hash BLOB,
         UNIQUE (kind, namespace, name)
     );
     CREATE TABLE outbox (
@@ -52,7 +54,7 @@ class State(msgspec.Struct, frozen=True):
 
 
 class Row(NamedTuple):
-    """An object's verbatim body, and the local version at which it was written."""
+    """An object as it is served, with any claim laid over it, and the local version of its last change."""
 
     version: int
     body: bytes

@@ -19,6 +19,7 @@ from edgecore.store.errors import Expired, StoreCorrupt, StoreError, store_error
 from edgecore.store.history import Change, History
 from edgecore.store.queries import (
     START,
+    Held,
     Piece,
     Place,
     Scope,
@@ -39,6 +40,7 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.on_corrupt: Callable[[], None] = lambda: None
+        self.on_change: list[Callable[[list[Change]], None]] = []
         self._path = path
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
         self._reader: sqlite3.Connection | None = None
@@ -72,9 +74,11 @@ class Store:
             yield from stamps
 
     def body(self, key: Key) -> bytes | None:
+        return held.body if (held := self.held(key)) else None
+
+    def held(self, key: Key) -> Held | None:
         with self._reading() as db:
-            found = read_object(db, key)
-        return found[2].body if found else None
+            return read_object(db, key)
 
     def report(self, key: Key) -> bytes | None:
         with self._reading() as db:
@@ -118,6 +122,8 @@ class Store:
             if (error := done.exception()) is None:
                 self.state, self._kinds, made = done.result()
                 self.history.extend(made)
+                for listener in self.on_change:
+                    listener(made)
             elif isinstance(error, StoreCorrupt):
                 self._damage = str(error)
 

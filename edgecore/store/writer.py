@@ -1,5 +1,6 @@
 """Transactions. Once the store is open, everything here runs on its one writer thread."""
 
+import hashlib
 import secrets
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -12,16 +13,19 @@ import msgspec
 from edgecore.store import database
 from edgecore.store.errors import StoreCorrupt, store_errors
 from edgecore.store.history import MAX_BYTES, Change
-from edgecore.store.queries import read_object
-from edgecore.store.schema import Row, State, read_kinds, read_state, write_state
+from edgecore.store.queries import Held, read_object
+from edgecore.store.schema import State, read_kinds, read_state, write_state
 from proto.changes import Changes
 from proto.items import KindInfo, is_frozen
 from proto.work import is_work
 
 _PUT = """
-    INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (kind, namespace, name) DO UPDATE
+    INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL, NULL) ON CONFLICT (kind, namespace, name) DO UPDATE
     SET uid = excluded.uid, hash = excluded.hash, cloud_version = excluded.cloud_version,
         version = excluded.version, body = excluded.body
+"""
+_CLAIM = """
+    UPDATE objects SET version = ?4, claim = ?5, claim_hash = ?6 WHERE kind = ?1 AND namespace = ?2 AND name = ?3
 """
 _REPORT = """
     REPLACE INTO outbox SELECT kind, namespace, name, ?4 FROM objects WHERE kind = ?1 AND namespace = ?2 AND name = ?3
@@ -99,23 +103,29 @@ class Writer:
     def _apply(self, changes: Changes) -> Iterator[Change]:
         version = self.state.version + self._skip
         for key, stamp, body in changes.puts:
-            uid, digest, old = read_object(self._db, key) or (None, None, None)
-            if digest == stamp.hash:
+            old = read_object(self._db, key)
+            if old and old.hash == stamp.hash:
                 continue
-            if old and uid != stamp.uid:
+            if old and old.uid != stamp.uid:
                 # Two versions, so that a watch can resume between the deletion and the creation.
                 version += 1
-                yield Change(version, key, old, None)
+                self._db.execute(_CLAIM, (*key, old.version, None, None))
+                yield Change(version, key, old.row, None)
                 old = None
             version += 1
             self._db.execute(_PUT, (*key, *stamp, version, body))
-            yield Change(version, key, old, Row(version, body))
-        for key, removed_uid in changes.removals:
-            uid, _, old = read_object(self._db, key) or (None, None, None)
-            if uid == removed_uid:
+            new = Held(key.kind, stamp.uid, stamp.hash, version, body, old.claim if old else None)
+            yield Change(version, key, old.row if old else None, new.row)
+        for key, uid, claim in changes.claims:
+            if (old := read_object(self._db, key)) and old.uid == uid:
+                version += 1
+                self._db.execute(_CLAIM, (*key, version, claim, hashlib.sha256(claim).digest()))
+                yield Change(version, key, old.row, old._replace(version=version, claim=claim).row)
+        for key, uid in changes.removals:
+            if (old := read_object(self._db, key)) and old.uid == uid:
                 version += 1
                 self._db.execute(_REMOVE, key)
-                yield Change(version, key, old, None)
+                yield Change(version, key, old.row, None)
 
     def _empty_log(self) -> bool:
         """Deleted rows are overwritten in the file, but old frames of the log would still hold them."""

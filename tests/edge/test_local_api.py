@@ -248,7 +248,7 @@ async def test_kubectl_reads(edge):
     assert "example.com/v1" in await edge.kubectl("api-resources")
     assert "kubetether" in await edge.kubectl("version")
     assert "No resources found" in await edge.kubectl("get secrets")
-    assert "read-only" in await edge.kubectl("delete cm a", code=1)
+    assert "make the change in the cloud" in await edge.kubectl("delete cm a", code=1)
 
 
 async def test_kubectl_watches_on_another_address(tmp_path):

@@ -1,0 +1,79 @@
+"""Puts together what a kubelet needs to run pods against the local API."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from bus.uplink import Uplink
+from edgecore.kubelet.claimant import Claimant
+from edgecore.kubelet.ephemeral import Ephemeral
+from edgecore.kubelet.liveness import Liveness
+from edgecore.kubelet.statuses import StatusWrites
+from edgecore.localapi.status import Refusal
+from edgecore.localapi.writes import Handlers, Read, Write, parse
+from edgecore.store import Store
+from edgecore.work import Assignment, Worker
+from proto.items import KindInfo
+from proto.status import PODS_COMPLETE, Json
+
+_LEASES = KindInfo("coordination.k8s.io/v1/Lease", "leases", True)
+_CSI_NODES = KindInfo("storage.k8s.io/v1/CSINode", "csinodes", False)
+
+
+class _LeaseSpec(msgspec.Struct, rename="camel"):
+    lease_duration_seconds: int = 0
+
+
+class _Lease(msgspec.Struct):
+    spec: _LeaseSpec = msgspec.field(default_factory=_LeaseSpec)
+
+
+class KubeletHost:
+    def __init__(self, uplink: Uplink, store: Store, node: str) -> None:
+        self.liveness = Liveness(store)
+        self._claimant = Claimant(uplink, store, self.liveness)
+        self._store = store
+        self._node = node
+
+    def workers(self) -> dict[str, Worker]:
+        return {PODS_COMPLETE.kind: _hold}
+
+    def handlers(self) -> Handlers:
+        return {
+            **StatusWrites(self._store, self._node, self.liveness, self._claimant.review).handlers(),
+            **Ephemeral(_LEASES, "kube-node-lease", self._node, self._on_lease).handlers(),
+            **Ephemeral(_CSI_NODES, "", self._node).handlers(),
+            ("DELETE", "resource.k8s.io/v1/resourceslices"): _delete_slices,
+        }
+
+    def admit(self, read: Read) -> None:
+        """Until the node holds all its pods, a list that lacks something would stop what is running."""
+        is_kubelet = read.user_agent.startswith("kubelet/")
+        lists_own_pods = read.resource == "v1/pods" and read.fields == f"spec.nodeName={self._node}"
+        if is_kubelet and lists_own_pods:
+            self.liveness.notice()
+        runs_pods = is_kubelet or lists_own_pods or read.user_agent.startswith("kube-proxy/")
+        if runs_pods and read.resource != "v1/nodes" and self._store.body(PODS_COMPLETE) is None:
+            raise Refusal(
+                503, "this node's pods have not arrived yet; the cloud sends them once a kubelet runs"
+            )
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.liveness.run(), name="kubelet liveness")
+            tasks.create_task(self._claimant.run(), name="claims")
+
+    def _on_lease(self, lease: Json) -> None:
+        self.liveness.notice(parse(lease, _Lease).spec.lease_duration_seconds)
+
+
+async def _hold(_: Assignment) -> None:
+    """The marker asks for nothing but to be held."""
+
+
+async def _delete_slices(write: Write) -> tuple[int, Any]:
+    """A kubelet clears its ResourceSlices at start. None can be made here, so none is left."""
+    if write.name:
+        raise Refusal(404, f'resourceslices "{write.name}" not found', name=write.name, kind="resourceslices")
+    return 200, {"kind": "ResourceSliceList", "apiVersion": "resource.k8s.io/v1", "metadata": {}, "items": []}

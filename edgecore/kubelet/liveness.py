@@ -1,0 +1,54 @@
+"""Whether a kubelet runs here, judged by its calls to the local API."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from edgecore.store import Store, StoreError
+from proto.messages import Kubelet
+from proto.status import PODS_COMPLETE
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 40  # until its Lease says otherwise
+_MAX_PATIENCE_SECONDS = 600
+
+
+class Liveness:
+    def __init__(self, store: Store, patience_seconds: float = _PATIENCE_SECONDS) -> None:
+        self.on_change: list[Callable[[Kubelet], None]] = []
+        self.state: Kubelet | None = None
+        self._store = store
+        self._patience_seconds = patience_seconds
+        self._called = asyncio.Event()
+
+    def notice(self, lease_seconds: int = 0) -> None:
+        """The kubelet has called."""
+        if lease_seconds > 0:
+            self._patience_seconds = min(lease_seconds, _MAX_PATIENCE_SECONDS)
+        self._called.set()
+        if self.state != Kubelet.ALIVE:
+            log.info("a kubelet is calling the local API")
+            self._become(Kubelet.ALIVE)
+
+    async def run(self) -> None:
+        while True:
+            self._called.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._patience_seconds):
+                    await self._called.wait()
+            if not self._called.is_set() and self.state != Kubelet.SILENT and self._is_expected():
+                log.warning("the kubelet has not called for %g s; see its log", self._patience_seconds)
+                self._become(Kubelet.SILENT)
+
+    def _is_expected(self) -> bool:
+        try:
+            return self.state is not None or self._store.body(PODS_COMPLETE) is not None
+        except StoreError:
+            return False
+
+    def _become(self, state: Kubelet) -> None:
+        self.state = state
+        for listener in self.on_change:
+            listener(state)
