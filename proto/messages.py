@@ -102,7 +102,7 @@ class Renewal(Message, frozen=True, tag=6):
 
 
 class Request(Message, frozen=True, tag=7):
-    """A call that needs the cloud's answer. The edge numbers its calls, and `body` is JSON."""
+    """A call that needs the cloud's answer. The edge numbers its calls; `proto.calls` has the bodies."""
 
     channel = Channel.REPORTS
 
