@@ -15,6 +15,7 @@ from edgecore.identity import (
     lock_data_dir,
     unusable_folder,
 )
+from edgecore.kubelet.token_files import TokenFiles
 from edgecore.store.database import FILE_NAME as STORE_FILE
 from kubetether.errors import UserError
 from kubetether.files import sync_folder
@@ -36,11 +37,11 @@ class Cleared(NamedTuple):
 
 def clear_device(data_dir: Path, confirm: Callable[[], None]) -> Cleared:
     """`confirm` is called once it is known that there is something to remove, and may raise."""
-    images = data_dir / "images"
+    images, tokens = data_dir / "images", TokenFiles(data_dir)
     try:
         # Other tools make folders named images, and OCI layouts too, but none with claims.
         has_images = (images / "claims").is_dir() and (images / "incoming").is_dir()
-        if not has_images and not _present(data_dir, (*_HELD, *_IDENTITY)):
+        if not has_images and not tokens.paths() and not _present(data_dir, (*_HELD, *_IDENTITY)):
             return Cleared(anything=False)
         with lock_data_dir(data_dir, remedy="stop it, then reset"):
             node = None
@@ -50,6 +51,7 @@ def clear_device(data_dir: Path, confirm: Callable[[], None]) -> Cleared:
             with changing_identity(data_dir):
                 if has_images:
                     _remove_images(images)
+                tokens.remove()
                 # The identity goes last: after a power cut, no other name may inherit this node's Secrets.
                 _remove(data_dir, _HELD)
                 _remove(data_dir, _IDENTITY)

@@ -16,6 +16,11 @@ from edgecore.first_boot import ensure_joined
 from edgecore.identity import load_identity, lock_data_dir
 from edgecore.images.choice import choose_backend, find_runtime
 from edgecore.images.prepull import PrePuller
+from edgecore.kubelet.calls import Caller
+from edgecore.kubelet.events import Events
+from edgecore.kubelet.host import KubeletHost
+from edgecore.kubelet.tokens import Tokens
+from edgecore.kubelet.logs import PodLogs
 from edgecore.localapi import serve_local_api
 from edgecore.localapi.writes import Handler
 from edgecore.settings import Settings
@@ -46,18 +51,30 @@ async def _run(settings: Settings, systemd: Notifier) -> None:
             uplink = Uplink(identity.node, identity.credentials, brokers, topics, settings.broker_access)
             keeper = CredentialKeeper(settings, uplink)
             puller = PrePuller(lambda: choose_backend(images), images.max_used_percent)
-            agent = Agent(uplink, store, puller.workers())
-            writes: dict[tuple[str, str], Handler] = {}
+            kubelet = KubeletHost(uplink, store, identity.node)
+            agent = Agent(uplink, store, puller.workers() | kubelet.workers())
+            kubelet.liveness.on_change.append(agent.tell_of_kubelet)
+            writes: dict[tuple[str, str], Handler] = {**kubelet.handlers()}
+            caller = Caller(uplink)
+            tokens, events = Tokens(uplink, caller, store, data_dir, identity.node), Events(uplink, caller)
+            writes |= {**tokens.handlers(), **events.handlers()}
             async with (
-                serve_local_api(store, data_dir, settings.listen, identity.node, writes) as (host, port),
+                serve_local_api(
+                    store, data_dir, settings.listen, identity.node, writes, kubelet.admit
+                ) as address,
                 asyncio.TaskGroup() as tasks,
             ):
-                log.info("node %s serves its local API on %s port %d", identity.node, host, port)
+                log.info("node %s serves its local API on %s port %d", identity.node, *address)
                 if not images.cri_endpoint:
                     log.info("container runtime: %s", find_runtime(data_dir))
                 systemd.ready(f"serving as {identity.node}")
+                pod_logs = PodLogs(uplink, store, identity.node, settings.pod_logs_dir)
+                tasks.create_task(pod_logs.run(), name="pod-logs")
                 tasks.create_task(agent.run(), name="agent")
+                tasks.create_task(kubelet.run(), name="kubelet")
                 tasks.create_task(keeper.run(), name="credentials")
+                tasks.create_task(tokens.run(), name="tokens")
+                tasks.create_task(events.run(), name="events")
 
 
 async def _open_store_aside(data_dir: Path) -> tuple[Store, ExitStack]:

@@ -50,6 +50,11 @@ class Session:
         return self.stream.settled and not self._outgoing.queued_bytes
 
     @property
+    def is_idle(self) -> bool:
+        """Whether nothing waits to be sent, and no answer is late."""
+        return not self._outgoing.queued_bytes and not self.stream.overdue
+
+    @property
     def silent_at(self) -> float:
         """When the session is over, unless something is heard before."""
         return self.stream.heard_at + SILENCE_SECONDS

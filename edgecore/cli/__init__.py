@@ -1,6 +1,6 @@
 """The `edgecore` program. Each command imports what it needs when it runs, so that the daemon is small."""
 
-from edgecore.cli import get, images, join, reset, run, service
+from edgecore.cli import get, images, join, kubelet_config, reset, run, service
 from kubetether.cli import make_app, run_app
 
 _HELP = """Keeps Kubernetes objects in step on edge devices: the device's side.
@@ -16,6 +16,14 @@ Example:
 
 def main() -> None:
     app = make_app("edgecore", _HELP)
-    for command in (join.join, run.run, get.get, images.images, service.service, reset.reset):
+    for command in (
+        join.join,
+        run.run,
+        get.get,
+        images.images,
+        kubelet_config.kubelet_config,
+        service.service,
+        reset.reset,
+    ):
         app.command()(command)
     run_app(app)

@@ -55,7 +55,7 @@ def image_options(
         raise UserError(f"--max-used-percent is {max_used_percent:g}", "give a number from 0 to 100")
     return ImageOptions(
         data_dir,
-        _endpoint(cri_endpoint) if cri_endpoint else None,
+        parse_endpoint(cri_endpoint) if cri_endpoint else None,
         frozenset(_registry(text) for text in insecure_registry or ()),
         _bytes_per_second(pull_rate) if pull_rate else None,
         max_used_percent,
@@ -103,7 +103,7 @@ def _is_socket(path: Path) -> bool:
         return False
 
 
-def _endpoint(text: str) -> str:
+def parse_endpoint(text: str) -> str:
     if text.lower() == NO_RUNTIME:
         return NO_RUNTIME
     path = text.removeprefix("unix://")

@@ -1,0 +1,56 @@
+"""What a stock kubelet and kube-proxy must be told, to run against the local API."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kubetether.logs import printable
+
+_JSON = "application/json"
+
+
+def kubelet_configuration(kubeconfig: Path, node: str | None, runtime_endpoint: str | None) -> str:
+    path = "/etc/kubernetes/kubelet.yaml"
+    command = ["kubelet", f"--config={path}", f"--kubeconfig={kubeconfig}"]
+    notes = _how_to_run(path, [*command, f"--hostname-override={node or 'NODE'}"], node)
+    notes.append("The kubelet's own port stays shut: the local API cannot vouch for its callers.")
+    settings: dict[str, Any] = {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "contentType": _JSON,
+        "enableServer": False,
+        "readOnlyPort": 0,
+        "authentication": {"anonymous": {"enabled": False}, "webhook": {"enabled": False}},
+        "authorization": {"mode": "AlwaysAllow"},
+        "rotateCertificates": False,
+        "serverTLSBootstrap": False,
+    }
+    if runtime_endpoint:
+        settings["containerRuntimeEndpoint"] = runtime_endpoint
+    else:
+        notes.append("No container runtime was found. Unless it is containerd, give --cri-endpoint.")
+    return _document(notes, settings)
+
+
+def proxy_configuration(kubeconfig: Path, node: str | None) -> str:
+    path = "/etc/kubernetes/kube-proxy.yaml"
+    command = ["kube-proxy", f"--config={path}", f"--hostname-override={node or 'NODE'}"]
+    settings = {
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+        "kind": "KubeProxyConfiguration",
+        "clientConnection": {"kubeconfig": str(kubeconfig), "contentType": _JSON},
+    }
+    return _document(_how_to_run(path, command, node), settings)
+
+
+def _how_to_run(path: str, command: list[str], node: str | None) -> list[str]:
+    notes = [f"Save this as {path}, and run beside `edgecore run`:", f"  {shlex.join(command)}"]
+    return notes if node else [*notes, "NODE is the name that this device joins as."]
+
+
+def _document(notes: list[str], settings: dict[str, Any]) -> str:
+    return "".join(f"# {printable(note, 8192)}\n" for note in notes) + yaml.safe_dump(
+        settings, sort_keys=False
+    )

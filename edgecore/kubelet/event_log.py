@@ -1,0 +1,68 @@
+"""Events that wait for the cloud. Repeats join one series, which is sent ever more rarely. No I/O or clock."""
+
+import secrets
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from kubetether.rates import Bucket
+from proto.calls import MAX_BATCH_EVENTS, Happening, Series
+
+MAX_SERIES = 512
+_MAX_AGE_SECONDS = 3600  # by default, the API server would have dropped it by then
+_FIRST_GAP_SECONDS = 10
+_MAX_GAP_SECONDS = 1800
+_BURST = 300
+_PER_SECOND = 0.1
+
+
+@dataclass(slots=True)
+class _Entry:
+    happening: Happening
+    first_at: float
+    last_at: float
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    count: int = 0
+    sent_count: int = 0
+    due_at: float = float("-inf")
+    gap_seconds: float = _FIRST_GAP_SECONDS
+
+
+class EventLog:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Happening, _Entry] = OrderedDict()  # the longest silent first
+        self._allowance = Bucket(_PER_SECOND, _BURST)
+
+    @property
+    def has_unsent(self) -> bool:
+        return any(entry.count > entry.sent_count for entry in self._entries.values())
+
+    def add(self, first: Happening, latest: Happening, times: int, now: float) -> None:
+        """A series is known by how it was `first` told, since a repeat may change the message."""
+        entry = self._entries.setdefault(first, _Entry(latest, now, now))
+        if now - entry.last_at > _MAX_AGE_SECONDS:
+            entry.gap_seconds = _FIRST_GAP_SECONDS
+        entry.happening, entry.last_at = latest, now
+        entry.count = min(entry.count + times, 2**31 - 1)
+        self._entries.move_to_end(first)
+        if len(self._entries) > MAX_SERIES:
+            self._entries.popitem(last=False)
+
+    def take(self, now: float) -> list[Series]:
+        """The next batch. It is offered again later, unless it is reported as `sent`."""
+        batch: list[Series] = []
+        for entry in self._entries.values():
+            if now - entry.last_at > _MAX_AGE_SECONDS:
+                entry.sent_count = entry.count
+            if entry.count > entry.sent_count and entry.due_at <= now:
+                if len(batch) == MAX_BATCH_EVENTS or not self._allowance.take(now):
+                    break
+                entry.due_at = now + entry.gap_seconds
+                entry.gap_seconds = min(2 * entry.gap_seconds, _MAX_GAP_SECONDS)
+                ages = int(now - entry.first_at), int(now - entry.last_at)
+                batch.append(Series(entry.id, entry.happening, entry.count, *ages))
+        return batch
+
+    def sent(self, batch: list[Series]) -> None:
+        counts = {series.id: series.count for series in batch}
+        for entry in self._entries.values():
+            entry.sent_count = counts.get(entry.id, entry.sent_count)

@@ -1,0 +1,154 @@
+"""Events of the kubelet and kube-proxy: answered at once, and sent on when the link has nothing else to do."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+
+from bus.uplink import Uplink
+from edgecore.kubelet.calls import Caller, CallFailed
+from edgecore.kubelet.event_log import MAX_SERIES, EventLog
+from edgecore.localapi.status import Refusal
+from edgecore.localapi.writes import Handlers, Write
+from kubetether.logs import Fault
+from proto.calls import EVENTS_CALL, MAX_EVENT_FIELD_CHARS, MAX_EVENT_MESSAGE_CHARS, Happening, pack_events
+
+log = logging.getLogger(__name__)
+
+_GATHER_SECONDS = 1.0
+_MAX_EVENT_BYTES = 64 * 1024
+_MAX_REMEMBERED_BYTES = 4 * 1024
+
+
+class _Reference(msgspec.Struct, rename="camel"):
+    kind: str = ""
+    namespace: str = ""
+    name: str = ""
+    uid: str = ""
+    field_path: str = ""
+
+
+class _Source(msgspec.Struct):
+    component: str = ""
+
+
+class _Count(msgspec.Struct):
+    count: int = 1
+
+
+class _Metadata(msgspec.Struct):
+    name: str
+
+
+class _Event(msgspec.Struct, rename="camel"):
+    """The fields of both APIs."""
+
+    metadata: _Metadata
+    involved_object: _Reference | None = None
+    regarding: _Reference | None = None
+    source: _Source = msgspec.field(default_factory=_Source)
+    reporting_controller: str = ""
+    type: str = "Normal"
+    reason: str = ""
+    message: str = ""
+    note: str = ""
+    count: int = 1
+    series: _Count | None = None
+
+
+class _Told(NamedTuple):
+    """An event as its author knows it, for the patches that follow."""
+
+    document: bytes
+    first: Happening
+    times: int
+
+
+class Events:
+    def __init__(self, uplink: Uplink, caller: Caller) -> None:
+        self._uplink = uplink
+        self._caller = caller
+        self._log = EventLog()
+        self._told: OrderedDict[tuple[str, str], _Told] = OrderedDict()
+        self._added = asyncio.Event()
+        self._fault = Fault(log)
+
+    def handlers(self) -> Handlers:
+        return {
+            (method, f"{api_version}/events"): partial(handler, api_version)
+            for method, handler in (("POST", self._create), ("PATCH", self._patch))
+            for api_version in ("v1", "events.k8s.io/v1")
+        }
+
+    async def run(self) -> None:
+        while await self._added.wait():
+            await asyncio.sleep(_GATHER_SECONDS)
+            session = self._uplink.session
+            if session and session.is_idle:
+                await self._send()
+                if not self._log.has_unsent:
+                    self._added.clear()
+
+    async def _send(self) -> None:
+        if not (batch := self._log.take(time.monotonic())):
+            return
+        try:
+            await self._caller.call(EVENTS_CALL, pack_events(batch))
+            self._fault.clear("the cloud takes events again")
+        except CallFailed as failure:
+            if failure.transient:
+                return
+            self._fault.report(f"events are dropped: {failure}")
+        self._log.sent(batch)
+
+    async def _create(self, api_version: str, write: Write) -> tuple[int, Any]:
+        return 201, self._record(api_version, write.namespace, _object(write))
+
+    async def _patch(self, api_version: str, write: Write) -> tuple[int, Any]:
+        """After a 404, Kubernetes' recorders post the whole event again."""
+        if (told := self._told.get((write.namespace, write.name))) is None:
+            raise Refusal(404, f'events "{write.name}" not found', name=write.name, kind="events")
+        old, patch = msgspec.json.decode(told.document), _object(write)
+        if isinstance(old.get("series"), dict) and isinstance(patch.get("series"), dict):
+            patch["series"] = old["series"] | patch["series"]
+        return 200, self._record(api_version, write.namespace, old | patch | {"metadata": old["metadata"]})
+
+    def _record(self, api_version: str, namespace: str, document: dict[str, Any]) -> dict[str, Any]:
+        try:
+            event = msgspec.convert(document, _Event)
+        except msgspec.ValidationError as error:
+            raise Refusal(400, f"not an Event: {error}") from None
+        if len(encoded := msgspec.json.encode(document)) > _MAX_EVENT_BYTES:
+            raise Refusal(413, f"an event is larger than {_MAX_EVENT_BYTES // 1024} KiB")
+        happening, place = _happening(event), (namespace, event.metadata.name)
+        times = max(event.series.count if event.series else event.count, 1)
+        told = self._told.pop(place, None)
+        first = told.first if told else happening
+        # Of an event that is new to us, the earlier repeats may have been counted under another name.
+        self._log.add(first, happening, max(times - told.times, 0) if told else 1, time.monotonic())
+        self._added.set()
+        if len(encoded) <= _MAX_REMEMBERED_BYTES:
+            self._told[place] = _Told(encoded, first, times)
+            if len(self._told) > MAX_SERIES:
+                self._told.popitem(last=False)
+        return document | {"apiVersion": api_version, "kind": "Event"}
+
+
+def _object(write: Write) -> dict[str, Any]:
+    if not isinstance(write.body, dict):
+        raise Refusal(400, "an event, or a patch to one, must be a JSON object")
+    return write.body
+
+
+def _happening(event: _Event) -> Happening:
+    about = event.involved_object or event.regarding
+    if about is None or about.kind not in ("Node", "Pod"):
+        raise Refusal(403, "a node records only events about itself and its pods")
+    component = event.source.component or event.reporting_controller
+    fields = (*msgspec.structs.astuple(about), component, event.type, event.reason)
+    message = (event.message or event.note)[:MAX_EVENT_MESSAGE_CHARS]
+    return msgspec.convert([*(text[:MAX_EVENT_FIELD_CHARS] for text in fields), message], Happening)

@@ -1,0 +1,57 @@
+"""Tokens on disk, one to a file. They are apart from the store, so that they outlive it."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+
+from kubetether.files import sync_folder, write_private
+from proto.calls import TokenWish
+
+_OURS = re.compile(r"\.?([0-9a-f]{24})-[0-9a-f]{24}\.jwt(\.new)?")  # with the drafts of interrupted writes
+
+
+class TokenFiles:
+    """Every method but `read` may raise OSError."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self.folder = data_dir / "tokens"
+
+    def read(self, wish: TokenWish) -> str | None:
+        try:
+            return self._path(wish).read_text("ascii") or None
+        except (OSError, ValueError):
+            return None
+
+    def write(self, wish: TokenWish, token: str) -> None:
+        if not self.folder.is_dir():
+            self.folder.mkdir(mode=0o700)
+            sync_folder(self.folder.parent)
+        write_private(self._path(wish), token.encode())
+
+    def paths(self) -> list[Path]:
+        found = self.folder.iterdir() if self.folder.is_dir() else ()
+        return [path for path in found if _OURS.fullmatch(path.name)]
+
+    def keep_only(self, pod_uids: Collection[str]) -> None:
+        kept = {_digest(uid) for uid in pod_uids}
+        if gone := [path for path in self.paths() if path.name.lstrip(".").partition("-")[0] not in kept]:
+            for path in gone:
+                path.unlink()
+            sync_folder(self.folder)
+
+    def remove(self) -> None:
+        self.keep_only(())
+        # It stays if it holds other files.
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
+
+    def _path(self, wish: TokenWish) -> Path:
+        return self.folder / f"{_digest(wish.uid)}-{_digest(wish)}.jwt"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:24]
