@@ -6,19 +6,26 @@ it, and `Fleet` passes what they ack and report back to the controllers.
 
 import asyncio
 
+from cloudcore.apps.controller import Apps
 from cloudcore.hub.hub import Hub
 from cloudcore.kube.api import Api
 from cloudcore.kube.election import Election
 from cloudcore.kube.events import Events
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.nodes.status import NodeStatus
+from cloudcore.pods.calls import Calls
+from cloudcore.pods.events import NodeEvents
+from cloudcore.pods.eviction import Eviction
+from cloudcore.pods.holdings import Holdings
 from cloudcore.pods.statuses import Statuses
+from cloudcore.pods.tokens import Tokens
 from cloudcore.prepull.errand import PrePull
 from cloudcore.rollout.engine import Engine
 from cloudcore.settings import Settings
 from cloudcore.sync.controller import SyncController
 from cloudcore.sync.wanted import Wanted
 from cloudcore.trust.keyring import Keyring
+from proto.calls import EVENTS_CALL, TOKEN_CALL
 
 _OFF_THE_BROKER_SECONDS = 6.0  # a new leader has our name there, and we would throw it off
 
@@ -32,9 +39,16 @@ class Leader:
         self._events = Events(api)
         self._hub = Hub(fleet, wanted, keyring, settings, election.leads)
         self._sync = SyncController(api, fleet, wanted, self._events, namespace)
+        holdings = Holdings(fleet, wanted, self._sync.sources, self._events, namespace)
+        self._eviction = Eviction(api, holdings, self._events)
         self._status = NodeStatus(api, fleet)
         self._statuses = Statuses(api, fleet, wanted)
+        self._calls = Calls(
+            fleet,
+            {TOKEN_CALL: Tokens(api, wanted).answer, EVENTS_CALL: NodeEvents(api, fleet, wanted).answer},
+        )
         self._prepull = Engine(PrePull(api, namespace), api, fleet, wanted, self._events, namespace)
+        self._apps = Apps(api, fleet)
         self._caches = [fleet.informer.loaded, self._sync.loaded, self._prepull.loaded]
 
     @property
@@ -56,4 +70,7 @@ class Leader:
                 await cache.wait()
             tasks.create_task(self._hub.run(), name="hub")
             tasks.create_task(self._status.run(), name="node-status")
+            tasks.create_task(self._apps.run(), name="apps")
             tasks.create_task(self._statuses.run(), name="kubelet-status")
+            tasks.create_task(self._eviction.run(), name="eviction")
+            tasks.create_task(self._calls.run(), name="calls")

@@ -3,6 +3,8 @@
 It learns what the edge holds from the summary and, where a digest differs, a survey. From then on `held`
 mirrors the edge's disk, and a key is pending while that differs from what is wanted. One batch is in
 flight at a time, so every delta has a known base, and changes made meanwhile collapse into the latest.
+A batch is committed whole, so an item is on disk no later than another if it is in the same batch
+or an earlier one.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,6 +16,7 @@ from proto.items import Item, Key, KindInfo, Stamp, is_frozen
 from proto.limits import KIB, MAX_OBJECT_BYTES, MAX_OBJECTS, MIB
 from proto.messages import Ack, Batch, Branches, Delete, Inspect, Put, Summary
 from proto.packing import Packer
+from proto.status import POD, PODS_COMPLETE
 
 _BATCH_KEYS = 500
 _BATCH_BYTES = 512 * KIB  # unpacked; the object that crosses it still goes
@@ -29,6 +32,12 @@ class Wants(Protocol):
     def kinds(self) -> Iterable[str]: ...
     def describe(self, kind: str) -> KindInfo | None: ...
     def frozen(self) -> frozenset[str]: ...
+
+    def needs(self, key: Key) -> Iterable[Key]:
+        """What must be on disk no later than this key, if it exists."""
+
+    def referrers(self, kind: str) -> Iterable[str]:
+        """The kinds whose objects may need objects of this kind."""
 
 
 class CloudSync:
@@ -52,6 +61,7 @@ class CloudSync:
         self._in_flight: dict[Key, Stamp | None] = {}
         self._whole: set[Key] = set()  # their last put was rejected
         self._backlog: set[Key] = set()  # differed when its kind became known, and is not yet acked
+        self._waiting: set[Key] = set()  # passed over by the last batch, for the sake of order
         self._told_unloaded: frozenset[str] | None = None
         self._seen_frozen = wants.frozen()
         self._learned: list[Key] | None = []
@@ -84,7 +94,13 @@ class CloudSync:
         return bool(self.store_failing and batch and batch.puts and (batch.deletes or self._unwanted()))
 
     def _unwanted(self) -> list[Key]:
-        return [key for key in self._sendable() if self._wants.get(key) is None]
+        return [
+            key for key in self._sendable() if self._wants.get(key) is None and not self._may_be_needed(key)
+        ]
+
+    def _may_be_needed(self, key: Key) -> bool:
+        """Whether the edge holds objects that we know nothing of yet, and that may refer to this one."""
+        return bool(self._unknown) and any(kind in self._unknown for kind in self._wants.referrers(key.kind))
 
     def _sendable(self) -> Iterator[Key]:
         frozen = self._wants.frozen()
@@ -185,7 +201,7 @@ class CloudSync:
                 if is_frozen(kind, self._seen_frozen):
                     self._backlog.update(keys)
             self._seen_frozen = frozen
-        puts, deletes = self._fill()
+        puts, deletes = self._fill(frozen)
         kinds = self._descriptions({put.kind for put in puts})
         unloaded = frozen if frozen != self._told_unloaded and self._in_step_after_batch(frozen) else None
         retired = self._retire(frozen) if unloaded is not None else ()
@@ -195,17 +211,22 @@ class CloudSync:
         self._batch = Batch(self._number, tuple(puts), tuple(deletes), kinds, unloaded, retired)
         return self._batch
 
-    def _fill(self) -> tuple[list[Put], list[Delete]]:
+    def _fill(self, frozen: frozenset[str]) -> tuple[list[Put], list[Delete]]:
         puts: list[Put] = []
         deletes: list[Delete] = []
-        taken: list[Key] = []
+        taken: dict[Key, None] = {}
         size_bytes = 0
         room = MAX_OBJECTS - len(self.held)
-        for key in (self.store_failing and self._unwanted()) or self._sendable():
+        self._waiting.clear()
+        for key, item in self._in_order(
+            (self.store_failing and self._unwanted()) or self._sendable(), frozen
+        ):
             if size_bytes >= _BATCH_BYTES or len(self._in_flight) >= _BATCH_KEYS:
                 break
-            taken.append(key)
-            item, held = self._wants.get(key), self.held.get(key)
+            if key in taken:
+                continue
+            taken[key] = None
+            held = self.held.get(key)
             if item is None:
                 if held:
                     deletes.append(Delete(*key, held.uid))
@@ -223,9 +244,37 @@ class CloudSync:
                 room -= held is None
         for key in taken:
             self._clean(key)
-        if taken and taken[-1].kind in self._dirty:  # to the back, so that a busy kind starves no other
-            self._dirty[taken[-1].kind] = self._dirty.pop(taken[-1].kind)
+        if taken and (kind := next(reversed(taken)).kind) in self._dirty:
+            self._dirty[kind] = self._dirty.pop(kind)  # to the back, so that a busy kind starves no other
         return puts, deletes
+
+    def _in_order(self, keys: Iterable[Key], frozen: frozenset[str]) -> Iterator[tuple[Key, Item | None]]:
+        """Each key that may go now, after the pending ones that it needs. A key may come twice."""
+        for key in keys:
+            item = self._wants.get(key)
+            if item is None:
+                waits = self._may_be_needed(key)
+            elif key == PODS_COMPLETE:
+                waits = self._in_doubt(POD, frozen) or not all(map(self._holds, self._wants.items(POD)))
+            else:
+                waits = False
+                for need in self._wants.needs(key):
+                    if self._in_doubt(need.kind, frozen):
+                        waits = not self._holds(item)  # news of a pod that runs must not be held up
+                    elif need in self._dirty.get(need.kind, ()) and (needed := self._wants.get(need)):
+                        yield need, needed
+            if waits:
+                self._waiting.add(key)
+            else:
+                yield key, item
+
+    def _in_doubt(self, kind: str, frozen: frozenset[str]) -> bool:
+        return kind in self._unknown or is_frozen(kind, frozen)
+
+    def _holds(self, item: Item) -> bool:
+        """Whether some version of this object is on disk."""
+        held = self.held.get(item.key)
+        return held is not None and held.uid == item.stamp.uid
 
     def _refuse(self, key: Key, why: str) -> None:
         self.refused[key] = why
@@ -258,7 +307,8 @@ class CloudSync:
 
     def _in_step_after_batch(self, frozen: frozenset[str]) -> bool:
         return all(is_frozen(kind, frozen) for kind in self._unknown) and all(
-            key in self._in_flight or is_frozen(key.kind, frozen) for key in self._backlog
+            key in self._in_flight or key in self._waiting or is_frozen(key.kind, frozen)
+            for key in self._backlog
         )
 
     def _acked(self, ack: Ack) -> None:

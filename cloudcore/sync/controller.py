@@ -29,18 +29,18 @@ class SyncController:
         # Policies, records and CRDs are listed, and every kind that they name is loaded or frozen.
         self.loaded = asyncio.Event()
         self._fleet = fleet
-        self._sources = Sources(api, fleet, wanted, system_namespace)
-        self._ledger = Ledger(api, fleet, self._sources, Pins(wanted, self._sources, system_namespace))
+        self.sources = Sources(api, fleet, wanted, system_namespace)
+        self._ledger = Ledger(api, fleet, self.sources, Pins(wanted, self.sources, system_namespace))
         self._bookkeeper = Bookkeeper(api, fleet, wanted, self._ledger, events)
         self._progress = Progress(api, fleet, wanted, events, system_namespace)
-        self._policies = Policies(api, fleet, wanted, self._sources, self._progress, system_namespace)
+        self._policies = Policies(api, fleet, wanted, self.sources, self._progress, system_namespace)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._sources.run(), name="sources")
+            tasks.create_task(self.sources.run(), name="sources")
             # Before these are in, every record would seem to name a missing Node or an unknown kind.
             await self._fleet.informer.loaded.wait()
-            await self._sources.kinds.crds_answered.wait()
+            await self.sources.kinds.crds_answered.wait()
             informers: list[Informer[Any]] = [*self._ledger.informers, *self._policies.informers]
             for informer in informers:
                 tasks.create_task(informer.run(), name=f"{informer.resource.kind} informer")
@@ -49,7 +49,7 @@ class SyncController:
             # A frozen kind is safe, but each node would be told of the freeze and then of the thaw.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FIRST_LISTS_SECONDS):
-                    await self._sources.settled.wait()
+                    await self.sources.settled.wait()
             self.loaded.set()
             tasks.create_task(self._bookkeeper.run(), name="records")
             tasks.create_task(self._progress.run(), name="policy status")

@@ -78,6 +78,7 @@ class WatchedSource(Source):
         wanted: Wanted,
         system_namespace: str,
         on_labels: OnLabels,
+        on_item: Callable[[Key], None],
         on_problem: Callable[[], None],
     ) -> None:
         super().__init__(resource, on_labels)
@@ -85,6 +86,7 @@ class WatchedSource(Source):
         self.informer = Informer(api, resource, self._parse, self._changed, on_state=self._state_changed)
         self._wanted = wanted
         self._system_namespace = system_namespace
+        self._on_item = on_item
         self._on_problem = on_problem
 
     def drop_items(self) -> None:
@@ -101,9 +103,11 @@ class WatchedSource(Source):
             if new.item:
                 self._wanted.put(new.item)
             self.set_labels(new.key, new.labels)
+            self._on_item(new.key)
         elif old:
             self._wanted.drop(old.key)
             self.set_labels(old.key, None)
+            self._on_item(old.key)
 
     def _state_changed(self) -> None:
         error = self.informer.problem

@@ -39,6 +39,7 @@ class Sources:
         self.settled = asyncio.Event()  # no kind in use still waits for its first answer
         self.on_lookup: list[Callable[[Spelling], None]] = []
         self.on_labels: list[OnLabels] = []
+        self.on_item: list[Callable[[Key], None]] = []  # a watched object came, changed or went
         self._api = api
         self._wanted = wanted
         self._system_namespace = system_namespace
@@ -103,7 +104,13 @@ class Sources:
             self._stop(kind)  # its CRD came back with another plural or scope
         if kind not in self._watched:
             self._watched[kind] = WatchedSource(
-                self._api, resource, self._wanted, self._system_namespace, self._labels_changed, self._refresh
+                self._api,
+                resource,
+                self._wanted,
+                self._system_namespace,
+                self._labels_changed,
+                self._item_changed,
+                self._refresh,
             )
             self._to_start.set()
         return self._watched[kind]
@@ -140,6 +147,10 @@ class Sources:
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         if node := new or old:
             self._nodes.set_labels(node.item.key, new.labels if new else None)
+
+    def _item_changed(self, key: Key) -> None:
+        for listener in self.on_item:
+            listener(key)
 
     def _labels_changed(self, key: Key, labels: Labels | None) -> None:
         for listener in self.on_labels:

@@ -8,21 +8,24 @@ Nothing here waits, and the hub reads it only between turns of the event loop: w
 one synchronous pass reaches the nodes as one change.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 
 from proto.items import Item, Key, KindInfo
 from proto.packing import Packer
 
 
 class Claim:
-    """One pin, one policy, or one piece of work. Change it only through `Wanted`."""
+    """One pin, one policy, one pod, or one piece of work. Change it only through `Wanted`."""
 
-    __slots__ = ("alone", "keys", "kinds", "nodes", "owner", "receipts", "uid")
+    __slots__ = ("alone", "keys", "kinds", "last", "nodes", "owner", "receipts", "uid")
 
-    def __init__(self, owner: str, *, uid: str | None = None, receipts: bool = False) -> None:
+    def __init__(
+        self, owner: str, *, uid: str | None = None, receipts: bool = False, last: Key | None = None
+    ) -> None:
         self.owner = owner  # for people, such as "SyncPolicy shop/tills"
         self.uid = uid  # a pin holds only the object of this UID
         self.receipts = receipts
+        self.last = last  # this key reaches a disk no earlier than the claim's others
         self.keys: set[Key] = set()
         self.nodes: set[str] = set()
         self.kinds: frozenset[str] = frozenset()
@@ -35,6 +38,8 @@ class Wanted:
         self.kinds: dict[str, KindInfo] = {}
         self.frozen: frozenset[str] = frozenset()
         self.packer = Packer()
+        # By node and kind: the kinds whose objects bring objects of that kind there.
+        self.referrers: dict[str, Mapping[str, tuple[str, ...]]] = {}
         self.on_key: list[Callable[[str, Key], None]] = []  # what this node wants for this key may differ
         self.on_kinds: list[Callable[[Iterable[str]], None]] = []  # these nodes' kinds, or `frozen`, differ
         self._unloaded: dict[str, Set[str]] = {}
@@ -54,6 +59,12 @@ class Wanted:
         """The claims that put the present object on the node."""
         item = self.items.get(key)
         return [c for c in self._covering(node, key) if c.uid in (None, item.stamp.uid)] if item else []
+
+    def needs(self, node: str, key: Key) -> Iterable[Key]:
+        for claim in self._covering(node, key):
+            if claim.last == key:
+                return sorted(claim.keys - {key})
+        return ()
 
     def keys_of(self, node: str, kind: str) -> Iterable[Key]:
         return self._by_node.get(node, {}).get(kind, ())
@@ -194,6 +205,12 @@ class NodeView:
 
     def describe(self, kind: str) -> KindInfo | None:
         return self._wanted.kinds.get(kind)
+
+    def needs(self, key: Key) -> Iterable[Key]:
+        return self._wanted.needs(self._node, key)
+
+    def referrers(self, kind: str) -> Iterable[str]:
+        return self._wanted.referrers.get(self._node, {}).get(kind, ())
 
     def frozen(self) -> frozenset[str]:
         return self._wanted.frozen

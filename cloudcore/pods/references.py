@@ -1,0 +1,88 @@
+"""What a pod refers to: the objects that a kubelet reads to run it. No I/O."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from cloudcore.kube.api import Json
+from cloudcore.kube.resources import CONFIG_MAPS, SECRETS
+from proto.items import Key
+
+CONFIG_MAP = CONFIG_MAPS.item_kind
+SECRET = SECRETS.item_kind
+VOLUME_CLAIM = "v1/PersistentVolumeClaim"
+VOLUME = "v1/PersistentVolume"
+
+# The others that a CSI volume names are for its controller, which does not run on the node.
+_NODE_SECRET_FIELDS = ("secretRef", "nodePublishSecretRef", "nodeStageSecretRef", "nodeExpandSecretRef")
+
+
+class References(NamedTuple):
+    needed: set[Key]  # whether or not they exist
+    consulted: set[Key]  # a change to one of these may change `needed`
+
+
+def references(pod: Json, find: Callable[[Key], Json | None]) -> References:
+    namespace = pod["metadata"]["namespace"]
+    needed = {Key(kind, namespace, name) for kind, name in _named_by(pod) if name}
+    consulted = {key for key in needed if key.kind == VOLUME_CLAIM}
+    for claim_key in list(consulted):
+        claim = find(claim_key)
+        if claim is None or not (volume_name := claim["spec"].get("volumeName")):
+            continue
+        volume_key = Key(VOLUME, "", volume_name)
+        consulted.add(volume_key)
+        volume = find(volume_key)
+        if volume is None:
+            needed.add(volume_key)
+        elif _is_bound(volume, claim):
+            needed.add(volume_key)
+            needed.update(_volume_secrets(volume["spec"], namespace))
+    return References(needed, consulted)
+
+
+def _is_bound(volume: Json, claim: Json) -> bool:
+    """Anyone can name a volume in a claim, so only the volume's own word counts."""
+    owner, metadata = volume["spec"].get("claimRef") or {}, claim["metadata"]
+    same_name = all(owner.get(field) == metadata[field] for field in ("namespace", "name"))
+    return same_name and owner.get("uid") in (None, metadata["uid"])
+
+
+def _named_by(pod: Json) -> Iterator[tuple[str, str | None]]:
+    spec = pod["spec"]
+    for pull_secret in spec.get("imagePullSecrets") or ():
+        yield SECRET, pull_secret.get("name")
+    for group in ("initContainers", "containers", "ephemeralContainers"):
+        for container in spec.get(group) or ():
+            for source in container.get("envFrom") or ():
+                yield CONFIG_MAP, _name(source, "configMapRef")
+                yield SECRET, _name(source, "secretRef")
+            for variable in container.get("env") or ():
+                source = variable.get("valueFrom") or {}
+                yield CONFIG_MAP, _name(source, "configMapKeyRef")
+                yield SECRET, _name(source, "secretKeyRef")
+    for volume in spec.get("volumes") or ():
+        yield CONFIG_MAP, _name(volume, "configMap")
+        yield VOLUME_CLAIM, _name(volume, "persistentVolumeClaim", "claimName")
+        if "ephemeral" in volume:
+            yield VOLUME_CLAIM, f"{pod['metadata']['name']}-{volume['name']}"
+        for source in (volume.get("projected") or {}).get("sources") or ():
+            yield CONFIG_MAP, _name(source, "configMap")
+            yield SECRET, _name(source, "secret")
+        for key in _volume_secrets(volume, ""):
+            yield SECRET, key.name
+
+
+def _volume_secrets(volume: Json, namespace: str) -> Iterator[Key]:
+    """Every type of volume spells its Secret in one of a few ways."""
+    for source in volume.values():
+        if isinstance(source, dict):
+            if name := source.get("secretName"):
+                yield Key(SECRET, source.get("secretNamespace") or namespace, name)
+            for field in _NODE_SECRET_FIELDS:
+                if name := _name(source, field):
+                    yield Key(SECRET, source[field].get("namespace") or namespace, name)
+
+
+def _name(holder: Json, field: str, name_field: str = "name") -> str | None:
+    reference = holder.get(field)
+    return reference.get(name_field) if isinstance(reference, dict) else None
