@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import ssl
 import time
 
 from aiohttp import web
@@ -16,8 +17,12 @@ from cloudcore.sync.wanted import Wanted
 from cloudcore.trust.authority import load_authority
 from cloudcore.trust.certificates import Authority
 from cloudcore.trust.keyring import Keyring
+from cloudcore.web.address import own_url, publish_address
+from cloudcore.web.callers import Callers
 from cloudcore.web.join import join_routes
+from cloudcore.web.logs import LogRoute
 from cloudcore.web.server import health_routes, serve_https
+from kubetether.addresses import format_address
 from kubetether.backoff import Backoff
 from kubetether.errors import UserError
 from kubetether.logs import Fault
@@ -59,14 +64,25 @@ async def _serve(api: Api, settings: Settings, election: Election) -> None:
     app.add_routes(
         join_routes(api, lambda: keyring.authority, namespace, advertised, prefix, cached_key=fleet.key_of)
     )
+    callers = Callers(api, keyring)
+    LogRoute(api, fleet, callers, keyring, election).add_to(app)
+
+    def follow(context: ssl.SSLContext) -> None:
+        keyring.follow(context)
+        callers.follow(context)
+
     async with (
-        serve_https(app, settings.listen, keyring.https_credentials(), keyring.follow) as (host, port),
+        serve_https(app, settings.listen, keyring.https_credentials(), follow) as (host, port),
         asyncio.TaskGroup() as tasks,
     ):
         log.info("serving HTTPS on %s port %d", host, port)
         tasks.create_task(keyring.run(), name="keyring")
         tasks.create_task(fleet.informer.run(), name="nodes")
-        await election.win(seat(host, port))
+        tasks.create_task(callers.informer.run(), name="client CAs")
+        url = await own_url(api, host, port)
+        await election.win(seat(host, port), url)
+        urls = settings.urls or [url, *(f"https://{format_address(name, port)}" for name in settings.hosts)]
+        tasks.create_task(publish_address(api, namespace, keyring, urls), name="address")
         await leader.run()
 
 

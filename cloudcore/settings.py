@@ -14,6 +14,7 @@ class Settings(NamedTuple):
     namespace: str
     listen: tuple[str, int]
     hosts: list[str]
+    urls: list[str]
     brokers: list[BrokerAddress]
     advertised: list[BrokerAddress]
     topics: Topics

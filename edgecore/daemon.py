@@ -19,8 +19,8 @@ from edgecore.images.prepull import PrePuller
 from edgecore.kubelet.calls import Caller
 from edgecore.kubelet.events import Events
 from edgecore.kubelet.host import KubeletHost
-from edgecore.kubelet.tokens import Tokens
 from edgecore.kubelet.logs import PodLogs
+from edgecore.kubelet.tokens import Tokens
 from edgecore.localapi import serve_local_api
 from edgecore.localapi.writes import Handler
 from edgecore.settings import Settings

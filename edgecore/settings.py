@@ -20,3 +20,4 @@ class Settings(NamedTuple):
     broker_access: BrokerAccess
     proxy: str | None
     images: ImageOptions
+    pod_logs_dir: Path

@@ -35,3 +35,13 @@ def parse_host(text: str, flag: str) -> str:
         if len(name) <= 253 and _HOST_NAME.fullmatch(name):
             return name
     raise UserError(f"{flag} {text!r} is no host name or IP address", "give it without a scheme or a port")
+
+
+def parse_https_url(text: str, flag: str) -> str:
+    """https://HOST or https://HOST:PORT, with nothing after it."""
+    match = re.fullmatch(
+        r"(https://(?:\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+)(?::([0-9]{1,5}))?)/?", text.strip()
+    )
+    if match is None or not 0 < int(match[2] or 443) <= 65535:
+        raise UserError(f"{flag} {text!r} is not an HTTPS address", "give it as https://HOST:PORT")
+    return match[1]

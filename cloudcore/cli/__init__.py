@@ -1,6 +1,6 @@
 """The `cloudcore` program. Each command imports what it needs when it runs, so that help is quick."""
 
-from cloudcore.cli import broker_config, ca, install, pin, run, token
+from cloudcore.cli import broker_config, ca, install, logs, pin, run, token
 from kubetether.cli import make_app, run_app
 from kubetether.errors import UserError
 
@@ -17,7 +17,7 @@ Example:
 
 def main() -> None:
     app = make_app("cloudcore", _HELP)
-    for command in (install.install, broker_config.broker_config, run.run, token.token, pin.pin):
+    for command in (install.install, broker_config.broker_config, run.run, token.token, pin.pin, logs.logs):
         app.command()(command)
     app.add_typer(ca.app, name="ca")
     run_app(app, _explain)

@@ -19,11 +19,13 @@ def install(
     from cloudcore.kube.api import connect
     from cloudcore.policies import install_policies
     from cloudcore.trust.authority import install_authority
+    from cloudcore.web.address import install_address_readers
 
     async def work() -> None:
         async with connect(kubeconfig) as api:
             await api.check()
             print(*await install_authority(api, system_namespace), sep="\n")
+            print(await install_address_readers(api, system_namespace))
             print(*await install_crds(api), sep="\n")
             print(*await install_policies(api), sep="\n")
 

@@ -14,7 +14,7 @@ from bus.flags import (
     TopicPrefix,
 )
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
-from kubetether.addresses import parse_host, parse_listen
+from kubetether.addresses import parse_host, parse_https_url, parse_listen
 from kubetether.cli import serve
 from kubetether.durations import parse_duration
 
@@ -36,6 +36,10 @@ def run(
     advertise_broker: Annotated[
         list[str] | None,
         typer.Option(metavar="URL", help="The broker's address for devices, where it differs from --broker."),
+    ] = None,
+    advertise_url: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="Where `cloudcore logs` reaches --listen. Repeat for several."),
     ] = None,
     broker_ca: BrokerCa = None,
     broker_username: BrokerUsername = None,
@@ -66,6 +70,7 @@ def run(
         namespace=system_namespace,
         listen=parse_listen(listen),
         hosts=[parse_host(name, "--host") for name in host or ()],
+        urls=[parse_https_url(url, "--advertise-url") for url in advertise_url or ()],
         brokers=[parse_broker(url) for url in broker],
         advertised=[parse_broker(url) for url in advertise_broker or broker],
         topics=parse_topics(topic_prefix),

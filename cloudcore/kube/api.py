@@ -98,6 +98,10 @@ class Api:
         self._impersonation: dict[str, str] = {}
         self._may_write: Callable[[], bool] = lambda: True
 
+    @property
+    def credential(self) -> Credential:
+        return self._login.credential
+
     def writing_while(self, may_write: Callable[[], bool]) -> "Api":
         """The same connection, on which a write fails as a passing fault unless `may_write`."""
         guarded = copy.copy(self)

@@ -24,6 +24,7 @@ from kubetether.logs import Fault
 log = logging.getLogger(__name__)
 
 _NAME = "cloudcore"
+_URL_ANNOTATION = "kubetether.io/url"
 _DURATION_SECONDS = 15
 _TRUSTED_SECONDS = 12.0
 _RENEW_SECONDS = 2.0
@@ -48,6 +49,7 @@ def seat(host: str, port: int) -> str:
 class Election:
     def __init__(self, api: Api, namespace: str) -> None:
         self.standing_by = False  # another replica is seen to lead
+        self.leader_url: str | None = None  # where that one serves HTTPS
         self.problem: str | None = "no leader is elected yet"
         self._api = api
         self._namespace = namespace
@@ -59,7 +61,7 @@ class Election:
     def leads(self) -> bool:
         return time.monotonic() < self._trusted_until
 
-    async def win(self, identity: str) -> None:
+    async def win(self, identity: str, url: str) -> None:
         version, unchanged_since = None, 0.0
         spec: Json = {}
         while True:
@@ -70,13 +72,14 @@ class Election:
                     if lease and lease["metadata"]["resourceVersion"] != version:
                         version, unchanged_since = lease["metadata"]["resourceVersion"], time.monotonic()
                         spec = lease.get("spec") or {}
+                        self.leader_url = (lease["metadata"].get("annotations") or {}).get(_URL_ANNOTATION)
                     holder = spec.get("holderIdentity")
                     duration_seconds = spec.get("leaseDurationSeconds") or _DURATION_SECONDS
                     if (
                         holder in (None, "", identity)
                         or time.monotonic() > unchanged_since + duration_seconds
                     ):
-                        await self._take(lease, identity)
+                        await self._take(lease, identity, url)
                         return
                 if not self.standing_by:
                     log.info("standing by: %s leads", holder)
@@ -108,7 +111,7 @@ class Election:
                             self._path, lease | {"spec": lease["spec"] | {"holderIdentity": ""}}
                         )
 
-    async def _take(self, lease: Json | None, identity: str) -> None:
+    async def _take(self, lease: Json | None, identity: str, url: str) -> None:
         spec = {
             "holderIdentity": identity,
             "leaseDurationSeconds": _DURATION_SECONDS,
@@ -116,7 +119,9 @@ class Election:
             "leaseTransitions": ((lease or {}).get("spec") or {}).get("leaseTransitions", 0) + 1,
         }
         fresh = {"apiVersion": LEASES.api_version, "kind": LEASES.kind, "metadata": {"name": _NAME}}
-        await self._write((lease or fresh) | {"spec": spec})
+        taken: Json = (lease or fresh) | {"spec": spec}
+        taken["metadata"].setdefault("annotations", {})[_URL_ANNOTATION] = url
+        await self._write(taken)
         self.standing_by = False
 
     async def _renew(self) -> None:

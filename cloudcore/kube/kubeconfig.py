@@ -38,6 +38,10 @@ class Credential(NamedTuple):
     authorization: str | None
     tls: ssl.SSLContext
     good_for_seconds: float
+    key_pair: tuple[bytes, bytes] | None = None  # the client certificate and its key, both PEM
+
+    def __repr__(self) -> str:
+        return "Credential(...)"
 
 
 class Cluster:
@@ -103,7 +107,9 @@ class Cluster:
         authorization = loaded.api_key.get("BearerToken", "").strip()
         if not authorization.isprintable():
             raise UserError(f"the token in {self.source} holds a line break or control character", _MEND)
-        return Credential(authorization or None, tls, good_for_seconds)
+        return Credential(
+            authorization or None, tls, good_for_seconds, (certificate, key) if certificate else None
+        )
 
 
 def find_cluster(kubeconfig: Path | None) -> Cluster:

@@ -1,5 +1,6 @@
 """`edgecore run`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -53,6 +54,9 @@ def run(
     insecure_registry: InsecureRegistry = None,
     pull_rate: PullRate = None,
     max_used_percent: MaxUsedPercent = 80,
+    pod_logs_dir: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="The kubelet's podLogsDir, for `cloudcore logs`.")
+    ] = Path("/var/log/pods"),
 ) -> None:
     """Keep this node's store in step, and serve it as a local Kubernetes API.
 
@@ -79,6 +83,7 @@ def run(
             "edgecore", broker_ca, broker_username, broker_password_file, broker_cert, broker_key, proxy
         ),
         proxy=proxy,
+        pod_logs_dir=pod_logs_dir,
         images=image_options(
             data_dir, cri_endpoint, insecure_registry, pull_rate, max_used_percent, proxy=proxy
         ),

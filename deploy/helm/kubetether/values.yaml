@@ -3,7 +3,7 @@ advertise:
   # Such as [mqtts://edge.example.com:8883]. A device stores these as it joins. Required with the bundled
   # Mosquitto, whose certificate gets their host names. With your own broker the default is broker.urls.
   brokers: []
-  # Such as https://edge.example.com:8443. It goes into cloudcore's certificate and the printed join command.
+  # Such as https://edge.example.com:8443. For cloudcore's certificate, the printed join command and `cloudcore logs`.
   join: ""
 
 # More names or IP addresses for the certificates of cloudcore and Mosquitto.
@@ -13,6 +13,12 @@ certificateNames: []
 syncedKinds:
   - apiGroup: ""
     resources: [configmaps, secrets]
+
+pods:
+  # The rights that devices with a kubelet need: to read all pods and Secrets, patch pods, and impersonate users.
+  enabled: true
+  # The only nodes that cloudcore may impersonate. With none listed, it may impersonate any user.
+  nodeNames: []
 
 image:
   repository: kubetether

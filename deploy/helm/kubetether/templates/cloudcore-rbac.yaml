@@ -37,6 +37,71 @@ rules:
   - apiGroups: [operations.kubeedge.io]
     resources: [imageprepulljobs/status]
     verbs: [patch]
+  # An EdgeApp, its children, and the job that pulls its next image.
+  - apiGroups: [kubetether.io]
+    resources: [edgeapps]
+    verbs: [get, list, watch]
+  - apiGroups: [kubetether.io]
+    resources: [edgeapps/status]
+    verbs: [patch]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [networking.k8s.io]
+    resources: [ingresses]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [operations.kubeedge.io]
+    resources: [imageprepulljobs]
+    verbs: [create, delete]
+  {{- if .Values.pods.enabled }}
+  # What a node with a kubelet holds.
+  - apiGroups: [""]
+    resources: [pods, configmaps, secrets, persistentvolumeclaims, persistentvolumes, services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list, watch]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
+    verbs: [list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [csidrivers]
+    verbs: [list, watch]
+  # The tolerations that prevent eviction.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+  # A kubelet's writes are made as its node. RBAC cannot limit users to a prefix, only to a list.
+  - apiGroups: [""]
+    resources: [users]
+    {{- with .Values.pods.nodeNames }}
+    resourceNames:
+      {{- range . }}
+      - {{ printf "system:node:%s" . | quote }}
+      {{- end }}
+    {{- end }}
+    verbs: [impersonate]
+  - apiGroups: [""]
+    resources: [groups]
+    resourceNames: ["system:nodes"]
+    verbs: [impersonate]
+  {{- end }}
+  # For `cloudcore logs`: who is asking, whether they may, and where the pod is.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
   {{- range .Values.syncedKinds }}
   - apiGroups: [{{ quote .apiGroup }}]
     resources: {{ toJson .resources }}
@@ -61,6 +126,10 @@ rules:
     resources: [secrets]
     resourceNames: [kubetether-ca]
     verbs: [update]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubetether-address]
+    verbs: [get, create, patch]
   # The election. RBAC cannot limit a POST to a name.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
@@ -92,3 +161,41 @@ metadata:
   namespace: kube-node-lease
   {{- include "kubetether.clusterMetadata" $me | nindent 2 }}
 {{ include "kubetether.binding" (list . "Role" "cloudcore") }}
+---
+# The cluster's client CA, for callers who have a certificate and no token.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  namespace: kube-system
+  {{- include "kubetether.clusterMetadata" (list . "client-ca") | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [extension-apiserver-authentication]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: kube-system
+  {{- include "kubetether.clusterMetadata" (list . "client-ca") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kubetether-client-ca}
+subjects:
+  - {kind: ServiceAccount, name: kubetether-cloudcore, namespace: {{ .Release.Namespace | quote }}}
+---
+# Every user may learn where cloudcore is, and its CA.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "kubetether.metadata" (list . "address") | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubetether-address]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{- include "kubetether.metadata" (list . "address") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kubetether-address}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}

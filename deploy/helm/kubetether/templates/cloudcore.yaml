@@ -32,6 +32,10 @@ spec:
             - --certificate-lifetime={{ $own.certificateLifetime }}
             - {{ printf "--topic-prefix=%s" .Values.topicPrefix | quote }}
             {{- include "kubetether.hosts" (list . "cloudcore" (list .Values.advertise.join)) | trim | nindent 12 }}
+            {{- with .Values.advertise.join }}
+            - {{ printf "--advertise-url=%s" . | quote }}
+            {{- end }}
+            - --advertise-url=https://kubetether-cloudcore.{{ .Release.Namespace }}.svc:{{ $own.service.port }}
             {{- if .Values.mosquitto.enabled }}
             - --broker=mqtts://kubetether-mosquitto.{{ .Release.Namespace }}.svc:{{ .Values.mosquitto.service.port }}
             {{- end }}

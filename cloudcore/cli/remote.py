@@ -1,0 +1,70 @@
+"""Reaches the running cloudcore from only a kubeconfig, as that kubeconfig's user.
+
+The API server vouches for cloudcore's CA, so no credential goes to any other server.
+"""
+
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import aiohttp
+
+from bus.tls import present
+from cloudcore.kube.api import ApiError, connect
+from cloudcore.kube.kubeconfig import Credential
+from cloudcore.kube.resources import CONFIG_MAPS
+from cloudcore.web.address import ADDRESS_MAP
+from cloudcore.web.client import call_cloud, refusal_of
+from kubetether.addresses import parse_https_url
+from kubetether.errors import UserError
+
+
+class Remote:
+    """`namespace` is that of the kubeconfig's context."""
+
+    def __init__(self, urls: list[str], bundle: str, credential: Credential, namespace: str) -> None:
+        self.namespace = namespace
+        self._urls = urls
+        self._authorization = credential.authorization
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self._tls.load_verify_locations(cadata=bundle)
+        if credential.key_pair and not credential.authorization:
+            present(self._tls, *credential.key_pair)
+
+    @asynccontextmanager
+    async def get(self, target: str) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A 200 answer to an encoded path and query, unread. Anything else is a UserError."""
+        async with call_cloud(self._urls, target, self._tls, self._authorization) as response:
+            if response.status != 200:
+                refusal = await refusal_of(response)
+                raise UserError(refusal.cause, refusal.remedy)
+            yield response
+
+
+async def find_cloud(kubeconfig: Path | None, system_namespace: str, server: str | None) -> Remote:
+    urls = [parse_https_url(server, "--server")] if server else []
+    source = f"the ConfigMap {system_namespace}/{ADDRESS_MAP}"
+    async with connect(kubeconfig) as api:
+        await api.check()
+        try:
+            published = await api.find(CONFIG_MAPS.path(system_namespace, ADDRESS_MAP))
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            raise UserError(
+                f"you may not read {source}, which says where cloudcore is",
+                "check --system-namespace, or have an administrator run `cloudcore install`",
+            ) from None
+        credential = api.credential
+    data = (published or {}).get("data") or {}
+    if data.get("bundle.crt") and data.get("urls"):
+        urls = urls or [parse_https_url(url, f"in {source},") for url in data["urls"].split()]
+        try:
+            return Remote(urls, data["bundle.crt"], credential, api.namespace)
+        except (ssl.SSLError, TypeError):
+            pass
+    raise UserError(
+        f"cloudcore has not published its address and CA in {source}",
+        "check --system-namespace, that `cloudcore run` is up, and its log",
+    )

@@ -1,0 +1,181 @@
+"""Who is calling, and whether Kubernetes allows them what they ask.
+
+A caller shows what it would show the API server: a bearer token, or a certificate from the cluster's client
+CA. TLS proves that the caller holds a certificate's key. Whose certificate it is, is decided here for each
+request, since a TLS context never forgets a CA, and also trusts ours, for the sake of other replicas.
+"""
+
+import hashlib
+import logging
+import ssl
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import msgspec
+from aiohttp import web
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509.oid import NameOID
+
+from cloudcore.kube.api import Api, ApiError, Json
+from cloudcore.kube.informer import Informer
+from cloudcore.kube.resources import CONFIG_MAPS, Resource
+from cloudcore.trust.keyring import Keyring
+from cloudcore.trust.refusals import Refused
+from kubetether.logs import Fault
+from proto.names import CLOUD_NAME
+
+log = logging.getLogger(__name__)
+
+_TOKEN_REVIEWS = Resource("authentication.k8s.io/v1", "TokenReview", "tokenreviews", False)
+_ACCESS_REVIEWS = Resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews", False)
+_CACHE_SECONDS = 10
+_MAX_CACHED = 1024
+_MAX_REVIEWS_AT_ONCE = 16  # of each kind, so that strangers' tokens cannot take the whole connection pool
+
+
+class Access(NamedTuple):
+    """In RBAC's terms."""
+
+    verb: str
+    resource: str
+    subresource: str = ""
+    namespace: str = ""
+    name: str = ""
+    group: str = ""
+
+
+class Callers:
+    def __init__(self, api: Api, keyring: Keyring) -> None:
+        self._keyring = keyring
+        self._tokens = _Reviews(api, _TOKEN_REVIEWS, "authenticated")
+        self._rights = _Reviews(api, _ACCESS_REVIEWS, "allowed")
+        self._client_cas: list[x509.Certificate] = []
+        self._on_change: Callable[[], None] = lambda: None
+        self.informer = Informer(
+            api,
+            CONFIG_MAPS,
+            _parse_client_cas,
+            self._changed,
+            namespace="kube-system",
+            field_selector="metadata.name=extension-apiserver-authentication",
+        )
+
+    def follow(self, context: ssl.SSLContext) -> None:
+        """Have an HTTPS server take client certificates. Devices show none, and need none."""
+
+        def trust() -> None:
+            for authority in (*self._own_cas(), *self._client_cas):
+                context.load_verify_locations(cadata=authority.public_bytes(Encoding.DER))
+
+        context.verify_mode = ssl.CERT_OPTIONAL
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        self._on_change = trust
+        self._keyring.on_change.append(trust)
+        trust()
+
+    async def require(self, request: web.Request, access: Access) -> str:
+        """Returns the caller's name, or raises Refused."""
+        user = await self._identify(request)
+        name = str(user.get("username", ""))
+        subject = {"user": name} | {key: user[key] for key in ("uid", "groups", "extra") if key in user}
+        if not await self._rights.ask(subject | {"resourceAttributes": access._asdict()}):
+            what = "/".join(filter(None, (access.resource, access.subresource)))
+            where = f" in namespace {access.namespace}" if access.namespace else ""
+            cause = f"forbidden: user {name} may not {access.verb} {what}{where}"
+            raise Refused(403, "Forbidden", cause, "ask an administrator for that right")
+        return name
+
+    def is_replica(self, request: web.Request) -> bool:
+        if certificate := _certificate_from(request, self._own_cas()):
+            with suppress(x509.ExtensionNotFound):
+                names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+                return CLOUD_NAME in names.get_values_for_type(x509.DNSName)
+        return False
+
+    async def _identify(self, request: web.Request) -> Json:
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        token = token.strip() if scheme.lower() == "bearer" and token.isascii() else ""
+        if certificate := _certificate_from(request, self._client_cas):
+            names, groups = (
+                [str(part.value) for part in certificate.subject.get_attributes_for_oid(oid)]
+                for oid in (NameOID.COMMON_NAME, NameOID.ORGANIZATION_NAME)
+            )
+            if names:
+                return {"username": names[-1], "groups": [*groups, "system:authenticated"]}
+        elif token and (status := await self._tokens.ask({"token": token})):
+            return dict(status["user"])
+        cause = "the request has no token or client certificate that the cluster accepts"
+        raise Refused(401, "Unauthorized", cause, "renew the credentials in the kubeconfig")
+
+    def _own_cas(self) -> list[x509.Certificate]:
+        return x509.load_pem_x509_certificates(self._keyring.authority.bundle)
+
+    def _changed(self, old: object, new: list[x509.Certificate] | None) -> None:
+        self._client_cas = new or []
+        self._on_change()
+
+
+class _Reviews:
+    """One kind of question to the API server. Only a yes is remembered, so a new right counts at once."""
+
+    def __init__(self, api: Api, resource: Resource, verdict: str) -> None:
+        self._api = api
+        self._resource = resource
+        self._verdict = verdict
+        self._cached: dict[bytes, tuple[float, Json]] = {}  # oldest first
+        self._under_way = 0
+        self._fault = Fault(log)
+
+    async def ask(self, spec: Json) -> Json | None:
+        """The review's status, if it says yes."""
+        key, now = hashlib.sha256(msgspec.json.encode(spec)).digest(), time.monotonic()
+        if (cached := self._cached.get(key)) and now < cached[0]:
+            return cached[1]
+        status = await self._review(spec)
+        self._cached.pop(key, None)
+        if not status.get(self._verdict):
+            return None
+        if len(self._cached) >= _MAX_CACHED:
+            del self._cached[next(iter(self._cached))]
+        self._cached[key] = now + _CACHE_SECONDS, status
+        return status
+
+    async def _review(self, spec: Json) -> Json:
+        if self._under_way >= _MAX_REVIEWS_AT_ONCE:
+            raise Refused(429, "Busy", "cloudcore is checking too many callers", "try again")
+        resource = self._resource
+        self._under_way += 1
+        try:
+            body = {"apiVersion": resource.api_version, "kind": resource.kind, "spec": spec}
+            review = await self._api.create(resource.path(), body)
+        except ApiError as error:
+            # The detail stays here: the caller may be anyone.
+            self._fault.report(f"cannot check callers: {error}")
+            cause = "cloudcore cannot check who may do this, because of a fault in its cluster"
+            raise Refused(503, "Unavailable", cause, "see cloudcore's log, then try again") from None
+        finally:
+            self._under_way -= 1
+        self._fault.clear("can check callers again")
+        return review.get("status") or {}
+
+
+def _parse_client_cas(config_map: Json) -> list[x509.Certificate]:
+    pem = (config_map.get("data") or {}).get("client-ca-file")
+    return x509.load_pem_x509_certificates(pem.encode()) if pem else []
+
+
+def _certificate_from(request: web.Request, issuers: Iterable[x509.Certificate]) -> x509.Certificate | None:
+    """The caller's, if one of these signed it. A connection can outlast the dates that TLS checked."""
+    tls = request.get_extra_info("ssl_object")
+    if tls and (der := tls.getpeercert(binary_form=True)):
+        for issuer in issuers:
+            with suppress(ValueError, TypeError, InvalidSignature):
+                certificate = x509.load_der_x509_certificate(der)
+                certificate.verify_directly_issued_by(issuer)
+                return certificate if datetime.now(UTC) <= certificate.not_valid_after_utc else None
+    return None

@@ -1,0 +1,194 @@
+"""The route that serves a container's log, from the replica that holds its node or by way of it.
+
+The body is the log and nothing else. One that breaks off lacks HTTP's last chunk, which every client notices.
+"""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from bus.tls import client_context
+from cloudcore.kube.api import Api, ApiError, Json
+from cloudcore.kube.election import Election
+from cloudcore.kube.resources import PODS
+from cloudcore.nodes.fleet import Fleet
+from cloudcore.pods.streams import Streams, offline
+from cloudcore.trust.keyring import Keyring
+from cloudcore.trust.refusals import Refused
+from cloudcore.web.callers import Access, Callers
+from cloudcore.web.client import call_cloud, refusal_of
+from kubetether.errors import UserError
+from kubetether.logs import printable
+from proto.join import Refusal
+from proto.messages import OpenLog
+
+log = logging.getLogger(__name__)
+
+Read = Callable[[], Awaitable[bytes]]
+
+_MAX_READERS = 256
+_BEGIN_SECONDS = 30
+_CALLER_CHECK_SECONDS = 0.5
+_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+_DEFAULT_CONTAINER_ANNOTATION = "kubectl.kubernetes.io/default-container"
+
+
+class LogRoute:
+    def __init__(
+        self, api: Api, fleet: Fleet, callers: Callers, keyring: Keyring, election: Election
+    ) -> None:
+        self._api = api
+        self._fleet = fleet
+        self._callers = callers
+        self._keyring = keyring
+        self._election = election
+        self._streams = Streams(fleet)
+        self._readers: set[asyncio.Task[None]] = set()
+
+    def add_to(self, app: web.Application) -> None:
+        app.router.add_get("/v1/logs/{namespace}/{pod}", self._answer, allow_head=False)
+        app.on_shutdown.append(self._hang_up)
+
+    def _holder_of(self, node: str) -> str | None:
+        """The URL of the replica that would hold this node's session, unless that is this one."""
+        return self._election.leader_url if self._election.standing_by else None
+
+    async def _hang_up(self, app: web.Application) -> None:
+        """A log that is followed would hold up the shutdown, and with it the handover."""
+        for reader in self._readers:
+            reader.cancel()
+
+    async def _answer(self, request: web.Request) -> web.StreamResponse:
+        try:
+            async with self._open(request) as read:
+                return await _copy(read, request)
+        except Refused as refused:
+            body = msgspec.json.encode(Refusal(refused.code, refused.cause, refused.remedy))
+            return web.Response(status=refused.status, body=body, content_type="application/json")
+
+    @asynccontextmanager
+    async def _open(self, request: web.Request) -> AsyncIterator[Read]:
+        namespace, name = request.match_info["namespace"], request.match_info["pod"]
+        if not (_NAME.fullmatch(namespace) and _NAME.fullmatch(name)):
+            cause = f"{printable(f'{namespace}/{name}')} is not a pod's name"
+            raise Refused(400, "BadRequest", cause, "see `kubectl get pods`")
+        tail, follow, previous = _tail(request), _switch(request, "follow"), _switch(request, "previous")
+        # Another replica has checked its caller already.
+        if not (forwarded := self._callers.is_replica(request)):
+            user = await self._callers.require(request, Access("get", "pods", "log", namespace, name))
+            log.info("%s asks for the log of pod %s/%s", printable(user), namespace, name)
+        pod = await self._find_pod(namespace, name)
+        container, node = _container_of(pod, request.query.get("container", "")), self._node_of(pod)
+        if len(self._readers) >= _MAX_READERS:
+            cause = f"{_MAX_READERS} logs are being read already"
+            raise Refused(429, "Busy", cause, "end one of them, then try again")
+
+        def opening(stream: int, credit_bytes: int) -> OpenLog:
+            uid = pod["metadata"]["uid"]
+            return OpenLog(stream, credit_bytes, namespace, name, uid, container, tail, follow, previous)
+
+        async with AsyncExitStack() as stack:
+            self._readers.add(request.task)
+            stack.callback(self._readers.discard, request.task)
+            if holder := self._holder_of(node):
+                if forwarded:
+                    raise offline(node)
+                yield await stack.enter_async_context(self._forward(request, holder))
+                return
+            stream = stack.enter_context(self._streams.open(node, opening))
+            try:
+                await asyncio.wait_for(stream.begun(), _BEGIN_SECONDS)
+            except TimeoutError:
+                cause = f"node {node} did not answer within {_BEGIN_SECONDS} s"
+                raise Refused(504, "Offline", cause, "check its link, then try again") from None
+            yield stream.read
+
+    @asynccontextmanager
+    async def _forward(self, request: web.Request, holder: str) -> AsyncIterator[Read]:
+        credentials = self._keyring.credentials
+        tls = client_context(credentials.bundle, credentials)
+        async with AsyncExitStack() as stack:
+            try:
+                answer = await stack.enter_async_context(call_cloud([holder], str(request.rel_url), tls))
+            except UserError as error:
+                cause = f"another replica holds the node, and this one {error.cause}"
+                raise Refused(503, "Unavailable", cause, "let the replicas reach each other") from None
+            if answer.status != 200:
+                refusal = await refusal_of(answer)
+                raise Refused(answer.status, refusal.code, refusal.cause, refusal.remedy)
+            yield answer.content.readany
+
+    async def _find_pod(self, namespace: str, name: str) -> Json:
+        try:
+            pod = await self._api.find(PODS.path(namespace, name))
+        except ApiError as error:
+            cause = f"cloudcore cannot read the pod: {error}"
+            raise Refused(503, "Unavailable", cause, "check its rights and the API server") from None
+        if pod is None:
+            cause = f"there is no pod {name} in namespace {namespace}"
+            raise Refused(404, "NotFound", cause, "see `kubectl get pods -A`")
+        return pod
+
+    def _node_of(self, pod: Json) -> str:
+        name, node = pod["metadata"]["name"], pod["spec"].get("nodeName")
+        if not node:
+            raise Refused(409, "NoLog", f"pod {name} is on no node yet", "see `kubectl describe pod`")
+        if not self._fleet.informer.loaded.is_set():
+            raise Refused(503, "Unavailable", "cloudcore has not loaded the Nodes yet", "try again")
+        if node not in self._fleet.edges:
+            cause = f"pod {name} is on {node}, which is not an edge node"
+            raise Refused(409, "NoLog", cause, "use `kubectl logs`")
+        return str(node)
+
+
+async def _copy(read: Read, request: web.Request) -> web.StreamResponse:
+    headers = {"Content-Type": "text/plain", "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+    response = web.StreamResponse(headers=headers)
+    with suppress(Refused, aiohttp.ClientError, OSError):
+        await response.prepare(request)
+        # aiohttp tells a handler that its caller has gone only when it writes, and a log can be silent.
+        while request.transport and not request.transport.is_closing():
+            try:
+                async with asyncio.timeout(_CALLER_CHECK_SECONDS):
+                    data = await read()
+            except TimeoutError:
+                continue
+            if not data:
+                return response
+            await response.write(data)
+    if request.transport:
+        request.transport.close()
+    return response
+
+
+def _container_of(pod: Json, asked: str) -> str:
+    name, spec = pod["metadata"]["name"], pod["spec"]
+    lists = ("containers", "initContainers", "ephemeralContainers")
+    names: list[str] = [container["name"] for field in lists for container in spec.get(field) or ()]
+    default = (pod["metadata"].get("annotations") or {}).get(_DEFAULT_CONTAINER_ANNOTATION, "")
+    if (chosen := asked or default) in names:
+        return chosen
+    if not asked and len(spec["containers"]) == 1:
+        return names[0]
+    cause = f"pod {name} has " + (f"no container {printable(asked)}" if asked else "several containers")
+    raise Refused(400, "BadRequest", cause, f"choose one of {', '.join(names)} with -c")
+
+
+def _tail(request: web.Request) -> int | None:
+    text = request.query.get("tail")
+    if text is not None and not re.fullmatch(r"[0-9]{1,9}", text):
+        raise Refused(400, "BadRequest", "tail is not a number of up to 9 digits", "correct it")
+    return None if text is None else int(text)
+
+
+def _switch(request: web.Request, name: str) -> bool:
+    text = request.query.get(name, "false")
+    if text not in ("true", "false"):
+        raise Refused(400, "BadRequest", f"{name} is neither true nor false", "correct it")
+    return text == "true"

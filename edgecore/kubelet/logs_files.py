@@ -1,0 +1,114 @@
+"""The log files that a CRI runtime writes. All here blocks, so it is called on a thread.
+
+A container's folder holds `N.log` for its Nth restart. A record is `TIME STREAM TAG TEXT` and a line break.
+The tag `P` says that the line goes on in the next record. The kubelet rotates a file by renaming it.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from io import FileIO
+from pathlib import Path
+
+_BLOCK_BYTES = 32 * 1024
+_HEADER_BYTES = 128
+_HEADER = re.compile(rb"[^ \n]{1,64} std(?:out|err) ([PF])[^ \n]{0,32}(?: |$)", re.MULTILINE)
+_FILE_NAME = re.compile(r"([0-9]{1,9})\.log(?:\..*)?")
+
+
+def runs_in(folder: Path) -> list[int]:
+    """The restart counts that have a log, oldest first."""
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return []
+    return sorted({int(match[1]) for name in names if (match := _FILE_NAME.fullmatch(name))})
+
+
+class LogFile:
+    """What the container wrote, from its last `tail` lines on."""
+
+    def __init__(self, path: Path, tail: int | None) -> None:
+        self._path = path
+        self._file = _open(path)
+        self._unfinished = b""
+        try:
+            if tail is not None:
+                self._file.seek(_start_of_tail(self._file, tail))
+            self._left_bytes = os.fstat(self._file.fileno()).st_size - self._file.tell()
+        except OSError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read(self, *, follow: bool) -> bytes | None:
+        """The next piece, which may be empty, or None at the end.
+
+        Without `follow`, the end is where it was at the start, so that a busy container cannot outrun it.
+        """
+        block = self._next_block() if follow else self._file.read(min(self._left_bytes, _BLOCK_BYTES))
+        if not block:
+            return None
+        self._left_bytes -= len(block)
+        *records, rest = (self._unfinished + block).split(b"\n")
+        text = [
+            record[header.end() :] + (b"\n" if header[1] == b"F" else b"")
+            for record in records
+            if (header := _HEADER.match(record))
+        ]
+        if len(rest) > _BLOCK_BYTES:  # a runtime can be told not to cut long lines
+            if header := _HEADER.match(rest):
+                text.append(rest[header.end() :])
+            rest = header[0] if header else rest[:_HEADER_BYTES]
+        self._unfinished = rest
+        return b"".join(text)
+
+    def _next_block(self) -> bytes:
+        # Asked first: once the new file is there, the old one has all that it will get.
+        rotated = False
+        with suppress(FileNotFoundError):
+            rotated = not os.path.samestat(self._path.lstat(), os.fstat(self._file.fileno()))
+        block = self._file.read(_BLOCK_BYTES)
+        if rotated and not block:
+            with suppress(FileNotFoundError):
+                old, self._file, self._unfinished = self._file, _open(self._path), b""
+                old.close()
+                return self._file.read(_BLOCK_BYTES)
+        return block
+
+
+def _open(path: Path) -> FileIO:
+    """A link could lead out of the folder, and a pipe would never answer."""
+    if not stat.S_ISREG(path.lstat().st_mode):
+        raise OSError(0, f"{path.name} is not a regular file")
+    return FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK))
+
+
+def _start_of_tail(file: FileIO, lines: int) -> int:
+    end = None  # of the record in hand
+    for start, head in _record_starts_backwards(file):
+        if end is None:  # what follows the last line break is not written in full yet
+            last_end = start
+        elif (header := _HEADER.match(head)) and (header[1] == b"F" or end == last_end):
+            if lines == 0:
+                return end
+            lines -= 1
+        end = start
+    return 0
+
+
+def _record_starts_backwards(file: FileIO) -> Iterator[tuple[int, bytes]]:
+    """Each with its first bytes."""
+    end = file.seek(0, os.SEEK_END)
+    while end > 0:
+        start = file.seek(max(end - _BLOCK_BYTES, 0))
+        block, at = file.read(end - start + _HEADER_BYTES), end - start
+        while (at := block.rfind(b"\n", 0, at)) >= 0:
+            yield start + at + 1, block[at + 1 : at + 1 + _HEADER_BYTES]
+        end = start
+    file.seek(0)
+    yield 0, file.read(_HEADER_BYTES)
