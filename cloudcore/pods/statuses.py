@@ -5,6 +5,7 @@ still differs, and claims again in its next session.
 """
 
 import logging
+from collections.abc import Iterable
 
 import msgspec
 
@@ -15,11 +16,14 @@ from cloudcore.kube.resources import NODES, PODS
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.sync.wanted import Wanted
 from kubetether.logs import Fault, printable
-from proto.items import Key
+from proto.items import Key, is_frozen
 from proto.messages import Message, Status
 from proto.status import MAX_CLAIM_BYTES, NODE, POD, Claimed, gist, merge, own_part, unpack_claim
 
 log = logging.getLogger(__name__)
+
+_MAX_EARLY = 256
+_MAX_EARLY_BYTES = 2**20
 
 _Subject = tuple[str, Key]  # the node that speaks, and of what
 
@@ -30,9 +34,11 @@ class Statuses:
         self._fleet = fleet
         self._wanted = wanted
         self._claims: dict[_Subject, Status] = {}
+        self._early: dict[str, dict[Key, Status]] = {}  # by node, until the pods are loaded
         self._queue = WorkQueue("kubelet status", self._reconcile, workers=8, per_second=400)
         self._fault = Fault(log)
         fleet.on_message.append(self._on_message)
+        wanted.on_kinds.append(self._on_kinds)
 
     async def run(self) -> None:
         await self._queue.run()
@@ -40,10 +46,31 @@ class Statuses:
     def _on_message(self, node: str, message: Message) -> None:
         if isinstance(message, Status) and len(message.data) <= MAX_CLAIM_BYTES:
             key = Key(message.kind, message.namespace, message.name)
+            if key.kind == POD and is_frozen(POD, self._wanted.frozen):
+                self._keep_early(node, key, message)
             # Only what the node holds is queued, which bounds the queue.
-            if key.kind in (NODE, POD) and self._wanted.get(node, key):
-                self._claims[node, key] = message
-                self._queue.add((node, key))
+            elif key.kind in (NODE, POD) and self._wanted.get(node, key):
+                self._enqueue(node, key, message)
+
+    def _keep_early(self, node: str, key: Key, message: Status) -> None:
+        """Sessions open before the pods are loaded, and the edge will not say this again in the same one."""
+        early = self._early.setdefault(node, {})
+        early[key] = message
+        size_bytes = sum(len(m.data) + len(m.namespace) + len(m.name) + len(m.uid) for m in early.values())
+        if len(early) > _MAX_EARLY or size_bytes > _MAX_EARLY_BYTES:
+            del early[key]
+            self._refuse(node, key, "too many wait for cloudcore to load the pods")
+
+    def _on_kinds(self, _: Iterable[str]) -> None:
+        if not is_frozen(POD, self._wanted.frozen):
+            for node, early in self._early.items():
+                for key, message in early.items():
+                    self._enqueue(node, key, message)
+            self._early.clear()
+
+    def _enqueue(self, node: str, key: Key, message: Status) -> None:
+        self._claims[node, key] = message
+        self._queue.add((node, key))
 
     async def _reconcile(self, subject: _Subject) -> None:
         if (message := self._claims.get(subject)) is None:

@@ -1,0 +1,69 @@
+"""What a claim may change, and what counts as a change."""
+
+import json
+
+import pytest
+
+from proto.packing import compress
+from proto.status import NODE, POD, Claimed, gist, merge, pack_claim, unpack_claim
+
+
+def held(status, **metadata):
+    return {"metadata": metadata, "spec": {"kept": True}, "status": status}
+
+
+def condition(kind, status="True", **more):
+    return {"type": kind, "status": status, **more}
+
+
+def test_a_claim_replaces_the_kubelets_part_and_no_other():
+    gate, evicted = condition("example.com/gate", "False"), condition("DisruptionTarget", reason="Eviction")
+    theirs = {
+        "podIP": "old",
+        "nominatedNodeName": "a",
+        "conditions": [gate, evicted, condition("Initialized")],
+    }
+    said = {"phase": "Running", "nominatedNodeName": "b"}
+    said["conditions"] = [condition("Ready"), condition("example.com/gate")]
+    merged = merge(POD, held(theirs), Claimed(said, labels={"kubernetes.io/os": "linux"}))
+    conditions = [gate, evicted, condition("Ready")]
+    assert merged == held({"phase": "Running", "nominatedNodeName": "a", "conditions": conditions})
+
+
+def test_a_node_sets_only_its_own_labels_and_annotations():
+    claimed = Claimed(
+        {"conditions": [condition("StoreFailing")]},
+        labels={"kubernetes.io/os": "linux", "region": "south"},
+        annotations={"kubetether.io/fingerprint": "mine"},
+    )
+    merged = merge(NODE, held({}, labels={"region": "north"}), claimed)
+    assert merged == held({"conditions": []}, labels={"region": "north", "kubernetes.io/os": "linux"})
+
+
+def test_an_ended_pod_stays_ended():
+    failed = held({"phase": "Failed"})
+    assert merge(POD, failed, Claimed({"phase": "Running"})) == failed
+
+
+def test_heartbeats_order_and_empty_fields_are_no_change():
+    one = held({"conditions": [condition("A", lastHeartbeatTime="1"), condition("B")], "images": []})
+    assert gist(one) == gist(held({"conditions": [condition("B"), condition("A", lastHeartbeatTime="2")]}))
+    assert gist(one) != gist(held({"conditions": [condition("B"), condition("A", "False")]}))
+
+
+def test_a_claim_survives_packing():
+    claimed = Claimed({"phase": "Failed"}, finished=True)
+    assert unpack_claim(pack_claim(claimed)) == claimed
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [
+        ([], "Expected `object`"),
+        ({"conditions": [{}]}, "each with a type"),
+        (json.loads('{"a":' * 30 + "1" + "}" * 30), "nested"),
+    ],
+)
+def test_a_malformed_claim_is_refused(status, cause):
+    with pytest.raises(ValueError, match=cause):
+        unpack_claim(compress(json.dumps({"status": status}).encode()))
