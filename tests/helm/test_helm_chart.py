@@ -144,6 +144,7 @@ def test_plain_manifests_grant_enough_to_install_and_little_else(private_cluster
     foreign = next(crd for crd in load_crds() if crd["spec"]["names"]["kind"] == "ObjectSync")
     foreign = cluster.api.create(foreign | {"metadata": {"name": foreign["metadata"]["name"]}})
     values = BUNDLED | {"syncedKinds": [{"apiGroup": "apps", "resources": ["deployments"]}]}
+    values["pods"] = {"enabled": False}
     for tag in ("first", "second"):
         rendered = helm.template(values | {"image": {"tag": tag}})
         cluster.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(rendered))
@@ -173,6 +174,9 @@ def test_plain_manifests_grant_enough_to_install_and_little_else(private_cluster
     assert may("cloudcore", "watch deployments.apps -A")
     for name, question in [
         ("cloudcore", "get secrets -n default"),
+        ("cloudcore", "list secrets -A"),
+        ("cloudcore", "patch pods -A"),
+        ("cloudcore", "impersonate users"),
         ("cloudcore", "delete nodes"),
         ("cloudcore", "patch customresourcedefinitions"),
         ("cloudcore", "patch leases -n kube-system"),
