@@ -56,6 +56,16 @@ def prepull_job(name: str, images: Sequence[str], **template: object) -> Json:
     }
 
 
+def edge_app(name: str, image: str, port: int = 8080, **spec: object) -> Json:
+    """`spec` holds its other fields."""
+    return {
+        "apiVersion": "kubetether.io/v1alpha1",
+        "kind": "EdgeApp",
+        "metadata": {"name": name},
+        "spec": {"image": image, "port": port, **spec},
+    }
+
+
 def ended_status(job: Json) -> Json:
     """The status of an ImagePrePullJob, or {} while it runs."""
     status: Json = job.get("status", {})

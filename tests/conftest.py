@@ -24,6 +24,7 @@ from lab.world import World, fetch_programs, why_no_world
 LOG_LINES_SHOWN = 60
 SERVER_LOG_LINES_SHOWN = 8
 SWEPT_KINDS = (
+    "EdgeApp",
     "ImagePrePullJob",
     "SyncPolicy",
     "ClusterSyncPolicy",

@@ -36,5 +36,9 @@ def test_the_examples_take_effect(site, tmp_path):
             until_equal(lambda: edge.api.names("PriorityClass"), {"checkout", "signage"}, "the classes")
             status = until(lambda: ended_status(site.api.get("ImagePrePullJob", "kiosk-2")), "the job to end")
             assert status["phase"] == "Completed" and image in edge.images()
+            pod = until(lambda: site.api.get("Deployment", "kiosk"), "the app")["spec"]["template"]["spec"]
+            assert pod["containers"][0]["image"] == image
+            assert site.api.get("Service", "kiosk")["spec"]["ports"][0]["nodePort"] == 30080
         finally:
+            site.cluster.kubectl("delete", "-n", site.namespace, "edgeapps,deployments,services", "--all")
             site.cluster.kubectl("delete", "priorityclass", "checkout", "signage", "--ignore-not-found")

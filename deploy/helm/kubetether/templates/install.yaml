@@ -45,6 +45,7 @@ rules:
     resourceNames:
       - clusterobjectsyncs.reliablesyncs.kubeedge.io
       - clustersyncpolicies.kubetether.io
+      - edgeapps.kubetether.io
       - imageprepulljobs.operations.kubeedge.io
       - objectsyncs.reliablesyncs.kubeedge.io
       - syncpolicies.kubetether.io

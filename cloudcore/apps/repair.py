@@ -1,0 +1,73 @@
+"""Makes a child equal to what it should be, and writes nothing if it already is.
+
+An apply leaves alone the fields that someone else added. So those under `spec` are first entered as ours
+in `managedFields`, and the apply then drops them. Defaults and what a webhook adds have no manager, and stay.
+Every write names the version that was read, so it cannot land on an object that took the name meanwhile.
+"""
+
+from typing import Any
+
+from cloudcore.kube.api import FIELD_MANAGER, Api, Json
+
+# No object has this version, and the server checks it only against one that exists: such an apply only creates.
+_NO_VERSION = "1"
+_SPEC = "f:spec"
+
+
+def is_owned(live: Json, owner_uid: str) -> bool:
+    return any(owner["uid"] == owner_uid for owner in live["metadata"].get("ownerReferences", ()))
+
+
+async def repair(api: Api, path: str, wanted: Json, live: Json | None) -> Json:
+    """Returns the object as it now is. Raises 409 if it is no longer `live`."""
+    if live is None:
+        return await _apply(api, path, wanted, {"resourceVersion": _NO_VERSION})
+    entries = live["metadata"].get("managedFields", [])
+    ours = next((entry for entry in entries if _is_ours(entry)), None)
+    others = [entry for entry in entries if entry is not ours]
+    if ours and any(_SPEC in entry.get("fieldsV1", {}) for entry in others):
+        # Without our annotations it no longer looks settled, should the apply below fail.
+        annotations = dict.fromkeys(wanted["metadata"]["annotations"])
+        taken = {"managedFields": _take_over(ours, others), "annotations": annotations}
+        live = await api.patch(path, {"metadata": _preconditions(live) | taken})
+    elif ours and _holds(live, wanted):
+        return live
+    return await _apply(api, path, wanted, _preconditions(live))
+
+
+async def _apply(api: Api, path: str, wanted: Json, preconditions: Json) -> Json:
+    return await api.patch(path, wanted | {"metadata": wanted["metadata"] | preconditions}, "apply")
+
+
+def _preconditions(live: Json) -> Json:
+    return {key: live["metadata"][key] for key in ("uid", "resourceVersion")}
+
+
+def _is_ours(entry: Json) -> bool:
+    return (entry.get("manager"), entry.get("operation")) == (FIELD_MANAGER, "Apply")
+
+
+def _take_over(ours: Json, others: list[Json]) -> list[Json]:
+    fields, kept = ours["fieldsV1"], []
+    for entry in others:
+        rest = dict(entry.get("fieldsV1", {}))
+        if _SPEC in rest:
+            fields = _union(fields, {_SPEC: rest.pop(_SPEC)})
+        if rest:
+            kept.append(entry | {"fieldsV1": rest})
+    return [ours | {"fieldsV1": fields}, *kept]
+
+
+def _union(one: Json, other: Json) -> Json:
+    return one | {key: _union(one.get(key, {}), inner) for key, inner in other.items()}
+
+
+def _holds(live: Any, wanted: Any) -> bool:
+    """Whether all of `wanted` is in `live`. The server leaves out what is empty, and quotes a quantity."""
+    if live is None:
+        return wanted in ("", [], {})
+    if isinstance(wanted, dict):
+        return all(_holds(live.get(key), value) for key, value in wanted.items())
+    if isinstance(wanted, list):
+        return len(live) == len(wanted) and all(map(_holds, live, wanted))
+    return str(live) == str(wanted)
