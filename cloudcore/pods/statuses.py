@@ -53,7 +53,7 @@ class Statuses:
                 self._enqueue(node, key, message)
 
     def _keep_early(self, node: str, key: Key, message: Status) -> None:
-        """Sessions open before the pods are loaded, and the edge will not say this again in the same one."""
+        """A session can open before the pods are loaded, and the edge will not say this again in it."""
         early = self._early.setdefault(node, {})
         early[key] = message
         size_bytes = sum(len(m.data) + len(m.namespace) + len(m.name) + len(m.uid) for m in early.values())

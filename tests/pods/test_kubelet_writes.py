@@ -216,7 +216,7 @@ def test_a_kubelets_writes_reach_the_cloud_and_outlast_outages(site):
     assert {api.get("Pod", "web")["status"]["phase"] for api in (cloud, edge.api)} == {"Pending"}
 
     # A deleted pod leaves the API once the kubelet has ended it, even with a status that is
-    # refused, and through a cloudcore that is still loading.
+    # refused, and across a restart of cloudcore.
     cloud.delete("Pod", "web")
     until(lambda: edge.api.get("Pod", "web")["metadata"]["deletionTimestamp"], "the pod's deletion")
     site.cloud.stop()
