@@ -23,7 +23,7 @@ _NAMESPACE_LABEL = "kubetether.io/app-namespace"
 _FAILURE_ANNOTATION = "kubetether.io/last-failure"
 _CONCURRENCY = 20
 _TIMEOUT_SECONDS = 3600
-_FIRST_RETRY_SECONDS = 5
+_FIRST_RETRY_SECONDS = 2
 _LAST_RETRY_SECONDS = 600
 _RETURN_SECONDS = 10.0  # for the nodes to find a cloudcore that has just started
 

@@ -13,7 +13,8 @@ from cloudcore.kube.discovery import served_kinds
 _API_VERSION = "admissionregistration.k8s.io/v1"
 _UNSUPPORTED = (
     "Admission policies: skipped, as this cluster has no ValidatingAdmissionPolicy (Kubernetes 1.30 has). "
-    "Whoever may write an ObjectSync, a sync policy or an ImagePrePullJob can send Secrets to a node."
+    "Whoever may write an ObjectSync, a sync policy, an ImagePrePullJob or an EdgeApp "
+    "can send Secrets to a node."
 )
 
 

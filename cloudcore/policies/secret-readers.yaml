@@ -16,7 +16,7 @@ spec:
         operations: [CREATE, UPDATE]
       - apiGroups: [kubetether.io]
         apiVersions: ["*"]
-        resources: [syncpolicies, clustersyncpolicies]
+        resources: [syncpolicies, clustersyncpolicies, edgeapps]
         operations: [CREATE, UPDATE]
       - apiGroups: [operations.kubeedge.io]
         apiVersions: ["*"]
@@ -37,7 +37,12 @@ spec:
     - name: spec
       expression: "dyn(object).?spec.orValue({})"
     - name: scope
-      expression: "request.kind.kind in ['ObjectSync', 'SyncPolicy'] ? request.namespace : ''"
+      expression: "request.kind.kind in ['ObjectSync', 'SyncPolicy', 'EdgeApp'] ? request.namespace : ''"
+    - name: appSecrets
+      expression: >-
+        variables.spec.?imagePullSecrets.orValue([]).map(secret, string(secret.name))
+        + variables.spec.?environments.orValue([]).map(
+            variable, string(variable.?valueFrom.?secretKeyRef.?name.orValue(''))).filter(name, name != '')
     - name: entries
       expression: >-
         (request.kind.kind == 'ObjectSync'
@@ -45,6 +50,8 @@ spec:
               'apiVersion': dyn(variables.spec.?objectAPIVersion.orValue('')),
               'kind': dyn(variables.spec.?objectKind.orValue('')),
               'names': dyn([variables.spec.?objectName.orValue('')])}])
+          : size(variables.appSecrets) > 0
+          ? dyn([{'apiVersion': dyn('v1'), 'kind': dyn('Secret'), 'names': dyn(variables.appSecrets)}])
           : dyn(variables.spec.?resources.orValue([]))
         ).filter(entry, entry.apiVersion == 'v1' && entry.kind.lowerAscii() in ['secret', 'secrets'])
     - name: imageSecrets
