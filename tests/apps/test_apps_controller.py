@@ -184,14 +184,15 @@ def test_an_image_rolls_out_only_once_it_is_on_the_online_nodes(site, tmp_path):
         api.create(
             edge_app("kiosk", first, prepull=True, nodeSelector=north, imagePullSecrets=[{"name": "login"}])
         )
-        till, slow = site.add_edges("till", "slow")
+        till = site.add_edge("till")
+        broken = site.add_edge("broken", flags=[f"--cri-endpoint=unix://{tmp_path}/none"])
         wait_reasons(site, Deployment="WaitingForImage", Service="Applied", Prepull="NoNodeOnline")
         assert api.find("Deployment", "kiosk") is None
 
         api.patch("Node", "till", {"metadata": {"labels": north}})
         wait_reasons(site, Deployment="RollingOut", Prepull="Released")
         assert container_of(site)["image"] == first
-        assert first in till.images() and not slow.images()
+        assert first in till.images()
         until_equal(lambda: api.names(JOB), set(), "the job to go")
 
         # A bad image holds back nothing but itself, and is tried again.
@@ -207,12 +208,11 @@ def test_an_image_rolls_out_only_once_it_is_on_the_online_nodes(site, tmp_path):
         until_equal(lambda: container_of(site)["image"], late, "the retry")
 
         # A node is waited for while it is online, and no longer.
-        api.patch("Node", "slow", {"metadata": {"labels": north}})
-        slow.pause()
+        api.patch("Node", "broken", {"metadata": {"labels": north}})
         edit(site, image=second)
         until(lambda: "1 of 2" in condition(api.get("EdgeApp", "kiosk"), "Prepull")["message"], "one pull")
         assert container_of(site)["image"] == late
-        slow.kill()
+        broken.stop()
         until_equal(lambda: container_of(site)["image"], second, "the rollout")
 
         api.create(manifests.prepull_job("other", [first], nodeNames=["till"]))
