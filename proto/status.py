@@ -17,6 +17,7 @@ Json = dict[str, Any]
 
 NODE = "v1/Node"
 POD = "v1/Pod"
+ENDPOINT_SLICE = "discovery.k8s.io/v1/EndpointSlice"
 
 # A node holds this once it holds all its pods. Until then, a list of them would pass for a deletion.
 PODS_COMPLETE = Key(f"{WORK_API_VERSION}/Pods", "", "pods")
@@ -109,6 +110,15 @@ def merge(kind: str, obj: Json, claimed: Claimed) -> Json:
             if taken := {name: said[name] for name in allowed if name in said}:
                 metadata[field] = (metadata.get(field) or {}) | taken
     return obj | {"metadata": metadata, "status": status}
+
+
+def merge_endpoints(obj: Json, claimed: Claimed) -> Json:
+    """A claim on an EndpointSlice never leaves the edge. Its `status` holds endpoints' fields, by pod UID."""
+    endpoints = [
+        endpoint | claimed.status.get((endpoint.get("targetRef") or {}).get("uid", ""), {})
+        for endpoint in obj.get("endpoints") or ()
+    ]
+    return obj | {"endpoints": endpoints}
 
 
 def gist(obj: Json) -> object:

@@ -7,6 +7,7 @@ import msgspec
 
 from bus.uplink import Uplink
 from edgecore.kubelet.claimant import Claimant
+from edgecore.kubelet.endpoints import Endpoints
 from edgecore.kubelet.ephemeral import Ephemeral
 from edgecore.kubelet.liveness import Liveness
 from edgecore.kubelet.statuses import StatusWrites
@@ -33,6 +34,7 @@ class KubeletHost:
     def __init__(self, uplink: Uplink, store: Store, node: str) -> None:
         self.liveness = Liveness(store)
         self._claimant = Claimant(uplink, store, self.liveness)
+        self._endpoints = Endpoints(store, node)
         self._store = store
         self._node = node
 
@@ -63,6 +65,7 @@ class KubeletHost:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.liveness.run(), name="kubelet liveness")
             tasks.create_task(self._claimant.run(), name="claims")
+            tasks.create_task(self._endpoints.run(), name="endpoints")
 
     def _on_lease(self, lease: Json) -> None:
         self.liveness.notice(parse(lease, _Lease).spec.lease_duration_seconds)

@@ -11,7 +11,7 @@ import msgspec
 from edgecore.store.errors import StoreCorrupt
 from edgecore.store.schema import Row
 from proto.items import Key, Stamp
-from proto.status import Claimed, merge
+from proto.status import ENDPOINT_SLICE, Claimed, merge, merge_endpoints
 
 _PIECE_ROWS = 500
 _PIECE_BYTES = 256 * 1024
@@ -57,7 +57,10 @@ class Held(NamedTuple):
     def row(self) -> Row:
         if (claimed := self.claimed) is None:
             return Row(self.version, self.body)
-        shown = merge(self.kind, msgspec.json.decode(self.body), claimed)
+        obj = msgspec.json.decode(self.body)
+        shown = (
+            merge_endpoints(obj, claimed) if self.kind == ENDPOINT_SLICE else merge(self.kind, obj, claimed)
+        )
         return Row(self.version, msgspec.json.encode(shown))
 
 

@@ -1,0 +1,99 @@
+"""Keeps the endpoints of this node's own pods true to what its kubelet says.
+
+The cloud writes EndpointSlices, so with no link they would go on naming the addresses that pods had before a
+power cut, and kube-proxy would send a Service's traffic nowhere.
+"""
+
+import asyncio
+from collections.abc import Sequence
+
+import msgspec
+
+from edgecore.store import Store, StoreError
+from edgecore.store.history import Change
+from proto.changes import Changes, Claim
+from proto.items import Key
+from proto.status import ENDPOINT_SLICE, POD, Claimed, Json, has_ended
+
+_SERVICE = "v1/Service"
+_SERVICE_LABEL = "kubernetes.io/service-name"
+_MANAGER_LABEL = "endpointslice.kubernetes.io/managed-by"
+_MANAGER = "endpointslice-controller.k8s.io"
+_GAP_SECONDS = 0.1
+_RETRY_SECONDS = 1.0
+
+
+def corrections(endpoint: Json, address_type: str, pod: Json, *, always_ready: bool) -> Json:
+    """The fields of an endpoint that Kubernetes' controller would change, if it knew the pod as it is."""
+    status = pod.get("status") or {}
+    said = (entry.get("ip") for entry in status.get("podIPs") or () if isinstance(entry, dict))
+    addresses = [ip for ip in said if isinstance(ip, str) and (":" in ip) == (address_type == "IPv6")]
+    exists = bool(addresses) and not has_ended(pod)
+    serving = exists and any(
+        condition["type"] == "Ready" and condition.get("status") == "True"
+        for condition in status.get("conditions") or ()
+    )
+    terminating = "deletionTimestamp" in pod["metadata"]
+    ready = exists if always_ready else serving and not terminating
+    true = {
+        "addresses": addresses[:1] or endpoint["addresses"],
+        "conditions": {"ready": ready, "serving": serving, "terminating": terminating},
+    }
+    return {field: value for field, value in true.items() if endpoint.get(field) != value}
+
+
+class Endpoints:
+    def __init__(self, store: Store, node: str) -> None:
+        self._store = store
+        self._node = node
+        self._due: set[str] | None = None  # namespaces; None is all
+        self._wake = asyncio.Event()
+        store.on_change.append(self._on_change)
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            due, self._due = self._due, set()
+            try:
+                keys = [key for key, _ in self._store.stamps(ENDPOINT_SLICE)]
+                for key in keys:
+                    if due is None or key.namespace in due:
+                        await self._correct(key)
+            except StoreError:
+                self._due = None
+                await asyncio.sleep(_RETRY_SECONDS)  # the agent reports it, and recovers
+                continue
+            await asyncio.sleep(_GAP_SECONDS)
+            await self._wake.wait()
+
+    def _on_change(self, changes: Sequence[Change]) -> None:
+        for change in changes:
+            if change.key.kind in (POD, ENDPOINT_SLICE, _SERVICE) and self._due is not None:
+                self._due.add(change.key.namespace)
+                self._wake.set()
+
+    async def _correct(self, key: Key) -> None:
+        await asyncio.sleep(0)
+        if (held := self._store.held(key)) is None:
+            return
+        claimed = Claimed(self._corrections_by_pod(key.namespace, msgspec.json.decode(held.body)))
+        if claimed != (held.claimed or Claimed({})):
+            await self._store.commit(Changes(claims=(Claim(key, held.uid, msgspec.json.encode(claimed)),)))
+
+    def _corrections_by_pod(self, namespace: str, obj: Json) -> Json:
+        labels = obj["metadata"].get("labels") or {}
+        if labels.get(_MANAGER_LABEL) != _MANAGER:
+            return {}
+        service = self._store.body(Key(_SERVICE, namespace, labels.get(_SERVICE_LABEL, "")))
+        always_ready = bool(service and msgspec.json.decode(service)["spec"].get("publishNotReadyAddresses"))
+        found = {}
+        for endpoint in obj.get("endpoints") or ():
+            if endpoint.get("nodeName") != self._node:
+                continue
+            target = endpoint.get("targetRef") or {}
+            held = self._store.held(Key(POD, namespace, target.get("name", "")))
+            if held and held.claim and held.uid == target.get("uid"):
+                pod = msgspec.json.decode(held.row.body)
+                if fields := corrections(endpoint, obj["addressType"], pod, always_ready=always_ready):
+                    found[held.uid] = fields
+        return found
