@@ -110,11 +110,13 @@ class Machine:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def start_kubelet(self, kubeconfig: Path, configuration: str = "") -> None:
-        """`configuration` is a KubeletConfiguration's text, to merge over the lab's. Does not wait."""
+    def start_kubelet(self, kubeconfig: Path, *configurations: str) -> None:
+        """`configurations` are KubeletConfigurations' texts, to merge over the lab's in turn. Does not wait."""
         settings = kubelet_settings(self._cluster_folder, self.containerd.endpoint)
+        for text in configurations:
+            settings = merged(settings, yaml.safe_load(text) or {})
         path = self.folder / "kubelet.yaml"
-        path.write_text(yaml.safe_dump(merged(settings, yaml.safe_load(configuration) or {})))
+        path.write_text(yaml.safe_dump(settings))
         self.kubelet = self._serve("kubelet", kubeconfig, f"--config={path}", f"--node-ip={self.address}")
 
     def start_proxy(self, kubeconfig: Path) -> None:
@@ -125,6 +127,11 @@ class Machine:
     ) -> subprocess.CompletedProcess[str]:
         """Runs a command with the machine's network, mounts and processes."""
         return run([*self._init.enter, *command], check=check, timeout_seconds=timeout_seconds)
+
+    def running_containers(self) -> set[str]:
+        """Their ids, sandboxes included, as the runtime itself has them."""
+        rows = (line.split() for line in self.containerd.ctr("tasks", "list").stdout.splitlines())
+        return {row[0] for row in rows if row[-1] == "RUNNING"}
 
     def adopt(self, process: P) -> P:
         """Makes a process that is not running start in the machine's network, and share its power.

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from lab.broker import Broker, GuardedBroker
 from lab.client import Client
@@ -24,6 +24,8 @@ from lab.waiting import LabError, until
 # -P keeps a folder named like one of our packages, in the caller's directory, from being imported instead.
 CLOUDCORE: Command = (sys.executable, "-P", "-m", "cloudcore")
 EDGECORE: Command = (sys.executable, "-P", "-m", "edgecore")
+
+E = TypeVar("E", bound="Edge")
 
 
 class Installation:
@@ -88,6 +90,8 @@ class Cloud(Process):
 class Edge(Process):
     """`edgecore run`. It is ready once its local API listens, with or without a link."""
 
+    _program = EDGECORE
+
     def __init__(self, site: "Site", name: str, relay: Relay | None, flags: Sequence[str]) -> None:
         # A node's name can be longer than a file's.
         folder_name = name if len(name) < 100 else f"{name[:50]}-{len(site.edges)}"
@@ -119,13 +123,13 @@ class Edge(Process):
         if self._api is None:
             if not self.is_ready():
                 raise ConnectionError(f"{self.name} has not written its kubeconfig")
-            self._api = Client(self.kubeconfig, kinds_from=self._site.cluster.api)
+            self._api = self._client()
         return self._api.within(self._site.namespace)
 
     def join(self, *, token: str | None = None, check: bool = True) -> subprocess.CompletedProcess[str]:
         token = token or self._site.installation.token
         flags = [f"--token={token}", f"--node={self.name}", f"--data-dir={self.data_dir}"]
-        return run([*EDGECORE, "join", self._site.cloud.url, *flags], check=check)
+        return run([*self._program, "join", self._site.cloud.url, *flags], check=check)
 
     def start(self, *, wait: bool = True) -> None:
         self._forget_api()
@@ -149,7 +153,7 @@ class Edge(Process):
         """Runs another edgecore command on this edge's data folder."""
         if arguments[:1] in (("images",), ("run",)):
             arguments = (arguments[0], self._runtime_flag, *arguments[1:])
-        return run([*EDGECORE, *arguments, f"--data-dir={self.data_dir}"], check=check)
+        return run([*self._program, *arguments, f"--data-dir={self.data_dir}"], check=check)
 
     def images(self) -> set[str]:
         """The names that `edgecore images` lists."""
@@ -157,6 +161,9 @@ class Edge(Process):
 
     def kubectl(self, *arguments: str) -> str:
         return kubectl(self.kubeconfig, *arguments).stdout
+
+    def _client(self) -> Client:
+        return Client(self.kubeconfig, kinds_from=self._site.cluster.api)
 
     def _kubeconfig_written_ns(self) -> int:
         return self.kubeconfig.stat().st_mtime_ns if self.kubeconfig.exists() else 0
@@ -239,11 +246,7 @@ class Site:
     ) -> list[Edge]:
         """As `add_edge`, side by side."""
         for name in names:
-            if name in self.edges:
-                raise LabError(f"the site has an edge named {name}: use its join() and start()")
-            link = self._stack.enter_context(Relay(self.broker.port)) if relay else None
-            self.edges[name] = Edge(self, name, link, flags)
-            self._stack.push(self.edges[name])
+            self.own(Edge(self, name, self.add_relay() if relay else None, flags))
         token = self.installation.token
 
         def bring_up(edge: Edge) -> Edge:
@@ -257,6 +260,18 @@ class Site:
 
         with ThreadPoolExecutor(4) as threads:
             return list(threads.map(bring_up, [self.edges[name] for name in names]))
+
+    def add_relay(self) -> Relay:
+        """A way to the broker that counts bytes and can be broken."""
+        return self._stack.enter_context(Relay(self.broker.port))
+
+    def own(self, edge: E) -> E:
+        """Lists an edge among the site's, and kills it when the site ends."""
+        if edge.name in self.edges:
+            raise LabError(f"the site has an edge named {edge.name}: use its join() and start()")
+        self.edges[edge.name] = edge
+        self._stack.push(edge)
+        return edge
 
     def cloudcore(self, *arguments: str | Path, check: bool = True) -> subprocess.CompletedProcess[str]:
         return self.installation.cloudcore(*arguments, check=check)

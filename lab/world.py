@@ -125,7 +125,8 @@ class World:
             self.scheduler = stack.enter_context(self._part("kube-scheduler", self._scheduler_flags))
             stack.enter_context(serving_names(self.api, WORLD_ADDRESS))
             stack.enter_context(self.registry)
-            self._push_images()
+            self.pause_image = self.push_busybox("pause:lab", "sleep 2147483647")
+            self.busybox_image = self.push_busybox("busybox:lab", "httpd -f -p 8080 -h /www")
             until(lambda: self.api.get("ServiceAccount", "default"), "the controllers to start")
             self._stack = stack.pop_all()
         return self
@@ -141,32 +142,26 @@ class World:
         self.machines[name] = Machine(self.folder / name, name, link, self.cluster.folder, self.pause_image)
         return self._stack.enter_context(self.machines[name])
 
-    def add_machine(self, name: str, *, configuration: str = "") -> Machine:
-        """A Ready node, whose kubelet and kube-proxy talk straight to the API server."""
+    def add_machine(self, name: str, *, configuration: str = "", port: int | None = None) -> Machine:
+        """A Ready node, whose kubelet and kube-proxy talk straight to the API server, or to a relay's `port`."""
         machine = self.add_bare_machine(name)
-        identity = self.cluster.kubeconfig_for(f"system:node:{name}", groups=["system:nodes"])
+        identity = self.cluster.kubeconfig_for(f"system:node:{name}", groups=["system:nodes"], port=port)
         machine.start_kubelet(identity, configuration)
         # kube-proxy backs off if its Node is not there.
         until(lambda: is_ready(self.api.get("Node", name)), f"Node {name} to be Ready")
-        machine.start_proxy(self.cluster.kubeconfig_for("system:kube-proxy"))
+        machine.start_proxy(self.cluster.kubeconfig_for("system:kube-proxy", port=port))
         return machine
+
+    def push_busybox(self, name: str, script: str) -> str:
+        """Returns the full name of an image that runs this script until it is told to end."""
+        files: dict[str, Content] = {
+            f"bin/{applet}": Link("busybox") for applet in run(["busybox", "--list"]).stdout.split()
+        }
+        files["bin/busybox"] = Path(shutil.which("busybox") or "busybox")
+        files["www/index.html"] = Link("/etc/hostname")
+        # Process 1 ignores SIGTERM unless it has a handler.
+        return self.registry.push(name, [files], command=["sh", "-c", f"trap exit TERM; {script} & wait"])
 
     def _part(self, name: str, flags: Sequence[str]) -> Process:
         own_flags = [f"--kubeconfig={self.cluster.kubeconfig}", "--leader-elect=false", "--secure-port=0"]
         return Process([program(name), *own_flags, *flags], self.folder / f"{name}.log", {"GOGC": "300"})
-
-    def _push_images(self) -> None:
-        files: dict[str, Content] = {
-            f"bin/{name}": Link("busybox") for name in run(["busybox", "--list"]).stdout.split()
-        }
-        files["bin/busybox"] = Path(shutil.which("busybox") or "busybox")
-        files["www/index.html"] = Link("/etc/hostname")
-
-        def push(name: str, command: str) -> str:
-            # Process 1 ignores SIGTERM unless it has a handler.
-            return self.registry.push(
-                name, [files], command=["sh", "-c", f"trap exit TERM; {command} & wait"]
-            )
-
-        self.pause_image = push("pause:lab", "sleep 2147483647")
-        self.busybox_image = push("busybox:lab", "httpd -f -p 8080 -h /www")
