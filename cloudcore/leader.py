@@ -39,8 +39,8 @@ class Leader:
         self._events = Events(api)
         self._hub = Hub(fleet, wanted, keyring, settings, election.leads)
         self._sync = SyncController(api, fleet, wanted, self._events, namespace)
-        holdings = Holdings(fleet, wanted, self._sync.sources, self._events, namespace)
-        self._eviction = Eviction(api, holdings, self._events)
+        self._holdings = Holdings(api, fleet, wanted, self._sync.sources, self._events, namespace)
+        self._eviction = Eviction(api, self._holdings, self._events)
         self._status = NodeStatus(api, fleet)
         self._statuses = Statuses(api, fleet, wanted)
         self._calls = Calls(
@@ -72,5 +72,6 @@ class Leader:
             tasks.create_task(self._status.run(), name="node-status")
             tasks.create_task(self._apps.run(), name="apps")
             tasks.create_task(self._statuses.run(), name="kubelet-status")
+            tasks.create_task(self._holdings.run(), name="holdings")
             tasks.create_task(self._eviction.run(), name="eviction")
             tasks.create_task(self._calls.run(), name="calls")

@@ -36,6 +36,9 @@ class Wants(Protocol):
     def needs(self, key: Key) -> Iterable[Key]:
         """What must be on disk no later than this key, if it exists."""
 
+    def is_unsure(self, key: Key) -> bool:
+        """Whether an object that is not known of may exist all the same."""
+
     def referrers(self, kind: str) -> Iterable[str]:
         """The kinds whose objects may need objects of this kind."""
 
@@ -259,7 +262,7 @@ class CloudSync:
             else:
                 waits = False
                 for need in self._wants.needs(key):
-                    if self._in_doubt(need.kind, frozen):
+                    if self._in_doubt(need.kind, frozen) or self._wants.is_unsure(need):
                         waits = not self._holds(item)  # news of a pod that runs must not be held up
                     elif need in self._dirty.get(need.kind, ()) and (needed := self._wants.get(need)):
                         yield need, needed

@@ -9,12 +9,13 @@ from collections.abc import Callable
 
 import msgspec
 
-from cloudcore.kube.api import Json
+from cloudcore.kube.api import Api, Json
 from cloudcore.kube.events import Events, Reference
 from cloudcore.kube.resources import PODS
 from cloudcore.nodes.fleet import Fleet, Node
 from cloudcore.pods.references import CONFIG_MAP, SECRET, VOLUME, VOLUME_CLAIM, references
 from cloudcore.pods.relation import Relation
+from cloudcore.pods.stragglers import Stragglers
 from cloudcore.sync.kinds import Spelling
 from cloudcore.sync.sources import Sources
 from cloudcore.sync.wanted import Claim, Wanted
@@ -59,13 +60,14 @@ _placed_decoder = msgspec.json.Decoder(_Placed)
 
 class Holdings:
     def __init__(
-        self, fleet: Fleet, wanted: Wanted, sources: Sources, events: Events, system_namespace: str
+        self, api: Api, fleet: Fleet, wanted: Wanted, sources: Sources, events: Events, system_namespace: str
     ) -> None:
         self.on_pod: list[Callable[[Key, Json], None]] = []  # a pod that one of our nodes holds, as it is now
         self._wanted = wanted
         self._sources = sources
         self._events = events
         self._system_namespace = system_namespace
+        self._stragglers = Stragglers(api, wanted, sources, system_namespace)
         self._shared = Claim("its kubelet")
         self._slices: dict[str, Claim] = {}  # by node, for each that has a kubelet
         self._pods: dict[Key, Claim] = {}
@@ -78,6 +80,9 @@ class Holdings:
         fleet.on_node.append(self._node_changed)
         for node in fleet.edges.values():
             self._node_changed(None, node)
+
+    async def run(self) -> None:
+        await self._stragglers.run()
 
     def holds(self, pod: Key) -> bool:
         return pod in self._pods
@@ -168,6 +173,8 @@ class Holdings:
             needed, consulted = references(pod, self._find)
             if key not in self._pods:
                 self._pods[key] = Claim(f"Pod {key.namespace}/{key.name}", receipts=True, last=key)
+            for need in set(needed) - self._pods[key].keys:
+                self._stragglers.expect(need)
             self._wanted.assign(self._pods[key], nodes, {key, *needed})
             self._consulted.relate(key, consulted)
             for listener in self.on_pod:

@@ -37,6 +37,7 @@ class Wanted:
         self.items: dict[Key, Item] = {}
         self.kinds: dict[str, KindInfo] = {}
         self.frozen: frozenset[str] = frozenset()
+        self.unsure: set[Key] = set()  # not in the catalogue, but they may exist
         self.packer = Packer()
         # By node and kind: the kinds whose objects bring objects of that kind there.
         self.referrers: dict[str, Mapping[str, tuple[str, ...]]] = {}
@@ -83,12 +84,19 @@ class Wanted:
         old = self.items.get(item.key)
         if old is None or old.stamp != item.stamp:
             self.items[item.key] = item
+            self.unsure.discard(item.key)
             if old is not None and item.key in self._by_key:
                 self.packer.retire(old)
             self._announce(item.key)
 
     def drop(self, key: Key) -> None:
         if self.items.pop(key, None) is not None:
+            self._announce(key)
+
+    def settle(self, key: Key) -> None:
+        """An unsure key turned out not to exist."""
+        if key in self.unsure:
+            self.unsure.remove(key)
             self._announce(key)
 
     def freeze(self, unloaded: Set[str], controller: str = "sync") -> None:
@@ -208,6 +216,9 @@ class NodeView:
 
     def needs(self, key: Key) -> Iterable[Key]:
         return self._wanted.needs(self._node, key)
+
+    def is_unsure(self, key: Key) -> bool:
+        return key in self._wanted.unsure
 
     def referrers(self, kind: str) -> Iterable[str]:
         return self._wanted.referrers.get(self._node, {}).get(kind, ())

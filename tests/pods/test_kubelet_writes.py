@@ -103,7 +103,8 @@ def test_a_kubelets_writes_reach_the_cloud_and_outlast_outages(site):
 
     # No list before the pods are whole, and only a kubelet's call brings them.
     assert refusal(edge.api.request, "GET", OWN_PODS).status == 503
-    assert answer(edge, "/api/v1/services")[0] == 503
+    with call_as_kubelet(edge, "/api/v1/services") as response:
+        assert (response.status, response.headers["Retry-After"]) == (503, "1")
     assert "a kubelet is calling" not in edge.log()
     until_equal(lambda: answer(edge, OWN_PODS)[0], 200, "the kubelet's pod list")
     assert [found["metadata"]["name"] for found in answer(edge, OWN_PODS)[1]["items"]] == ["web"]

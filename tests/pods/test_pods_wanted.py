@@ -1,6 +1,7 @@
 """What a node with a kubelet holds, with hand-made pods, and cloudcore holding only the chart's rights."""
 
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
@@ -160,6 +161,19 @@ def test_a_node_with_a_kubelet_holds_its_pods_and_keeps_them_from_eviction(site,
     wait_holds(edge, Pod={"second"}, ConfigMap={"menu"}, Secret=set(), PersistentVolume=set())
     assert holds_marker(edge) == marker
     assert api.get("Pod", "second") == second
+
+    # Secrets come on a watch of their own, on which a large one falls behind its pod.
+    def make_pair(name):
+        api.create(secret(name, {"k": name * 50_000}))
+        create("v1", "Pod", name, spec=pod_spec("till", {"secret": {"secretName": name}}))
+
+    pairs = {f"pair-{number}" for number in range(12)}
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(make_pair, pairs))
+    wait_holds(edge, Pod={"second", *pairs}, Secret=pairs)
+    for name in pairs:
+        stored = [int(edge.api.get(kind, name)["metadata"]["resourceVersion"]) for kind in ("Secret", "Pod")]
+        assert stored == sorted(stored)
 
     def may_read_as(user):
         as_node = (f"--as={user}", "--as-group=system:nodes")

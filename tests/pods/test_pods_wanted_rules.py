@@ -121,6 +121,18 @@ def test_dependencies_go_first_and_the_marker_last_across_batches():
     assert names(batches[-1:]) == [PODS_COMPLETE.name]
 
 
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_new_pod_waits_until_it_is_known_whether_its_dependency_exists(exists):
+    wanted, key = with_kubelet(), Key(SECRET, "", "tls")
+    sync = connect(wanted)
+    drain(sync)
+    wanted.unsure.add(key)
+    add_pod(wanted, "till", key)
+    assert names(drain(sync)) == []
+    put(wanted, SECRET, "tls") if exists else wanted.settle(key)
+    assert names(drain(sync)) == (["tls", "till"] if exists else ["till"])
+
+
 def test_a_frozen_dependency_holds_up_a_new_pod_and_the_marker_and_nothing_else():
     wanted = with_kubelet()
     wanted.freeze({SECRET})

@@ -60,7 +60,7 @@ rules:
   # What a node with a kubelet holds.
   - apiGroups: [""]
     resources: [pods, configmaps, secrets, persistentvolumeclaims, persistentvolumes, services]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
