@@ -27,6 +27,7 @@ def deployment(app: App, image: str, live: Json | None) -> Json:
     container = _given(
         name=app.name,
         image=image,
+        imagePullPolicy="IfNotPresent",  # the default for :latest could not restart offline
         command=spec.start_cmd,
         args=spec.args,
         env=spec.environments,

@@ -85,7 +85,7 @@ def test_children_follow_the_app_and_are_repaired(site):
     created = api.create(
         edge_app(
             "kiosk",
-            "kiosk:1",
+            "kiosk",
             startCmd=["/kiosk"],
             args=["-v", ""],
             environments=env,
@@ -98,7 +98,8 @@ def test_children_follow_the_app_and_are_repaired(site):
     pod, container = spec_of(site, "Deployment")["template"]["spec"], container_of(site)
     assert pod["nodeSelector"] == {"region": "north", EDGE: ""}
     assert (pod["imagePullSecrets"], pod["automountServiceAccountToken"]) == ([{"name": "login"}], False)
-    assert [container[key] for key in ("image", "command", "args")] == ["kiosk:1", ["/kiosk"], ["-v", ""]]
+    assert [container[key] for key in ("image", "command", "args")] == ["kiosk", ["/kiosk"], ["-v", ""]]
+    assert container["imagePullPolicy"] == "IfNotPresent"
     assert [one["name"] for one in container["env"]] == ["Z", "EMPTY", "NODE", "CPU"]
     assert container["ports"][0]["containerPort"] == 8080
     (rule,) = spec_of(site, "Ingress")["rules"]
