@@ -57,9 +57,12 @@ class KubeletHost:
             self.liveness.notice()
         runs_pods = is_kubelet or lists_own_pods or read.user_agent.startswith("kube-proxy/")
         if runs_pods and read.resource != "v1/nodes" and self._store.body(PODS_COMPLETE) is None:
-            raise Refusal(
+            refusal = Refusal(
                 503, "this node's pods have not arrived yet; the cloud sends them once a kubelet runs"
             )
+            # client-go then asks ten more times before it backs off, which it does for up to a minute.
+            refusal.headers["Retry-After"] = "1"
+            raise refusal
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

@@ -50,7 +50,9 @@ class Routes:
             refusal = Refusal(410, f"{error}; list again from the start")
         except StoreError as error:
             refusal = Refusal(503, str(error))
-        return _json(refusal.status, refusal.code)
+        response = _json(refusal.status, refusal.code)
+        response.headers.update(refusal.headers)
+        return response
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
         if request.method == "GET" and request.path in ("/healthz", "/livez", "/readyz"):
@@ -60,7 +62,10 @@ class Routes:
             return web.Response(text="ok")
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(token.encode(errors="replace"), self._token):
-            raise Refusal(401, "Unauthorized: use the kubeconfig in edgecore's data folder")
+            remedy = "use the kubeconfig in edgecore's data folder"
+            if not token and request.headers.get("User-Agent", "").startswith("kubelet/"):
+                remedy += ", and set `rotateCertificates: false`, without which a kubelet sends no token"
+            raise Refusal(401, f"Unauthorized: {remedy}")
         resource, _, name = target_of(request) or ("", "", "")
         if request.method != "GET" or (name == self._node and ("GET", resource) in self._writes):
             code, answer = await serve_write(request, self._writes)

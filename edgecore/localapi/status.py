@@ -23,6 +23,7 @@ class Refusal(Exception):
     def __init__(self, code: int, message: str, **details: str) -> None:
         super().__init__(message)
         self.code = code
+        self.headers: dict[str, str] = {}
         self.status: dict[str, Any] = {
             "kind": "Status",
             "apiVersion": "v1",

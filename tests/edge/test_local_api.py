@@ -107,6 +107,8 @@ async def test_not_loaded_is_never_empty(tmp_path):
 async def test_refusals_name_their_cause(edge):
     for credential in ("", "Bearer wrong", "Bearer é"):
         assert (await edge.get(MAPS, 401, {"Authorization": credential}))["reason"] == "Unauthorized"
+    rotating = {"Authorization": "", "User-Agent": "kubelet/v1.34.0"}
+    assert "rotateCertificates: false" in (await edge.get(MAPS, 401, rotating))["message"]
     for method in ("POST", "PUT", "PATCH", "DELETE"):
         assert (await edge.http.request(method, f"{MAPS}/a")).status == 405
     protobuf = "application/vnd.kubernetes.protobuf"
