@@ -26,7 +26,7 @@ NODE_PORT = 32080
 ON_TILL = {"kubernetes.io/hostname": "till"}
 TOKEN_PATH = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 EVICTION_SECONDS = 1
-KUBELET_PERIODS = "{syncFrequency: 1s, nodeStatusUpdateFrequency: 2s}"
+KUBELET_PERIODS = "{syncFrequency: 1s, nodeStatusUpdateFrequency: 2s, nodeStatusReportFrequency: 5m}"
 APISERVER_FLAGS = [
     f"--default-{state}-toleration-seconds={EVICTION_SECONDS}" for state in ("not-ready", "unreachable")
 ]
@@ -201,6 +201,17 @@ def an_update_is_pulled_and_rolls_out(shop):
     assert "already present" in pulled["message"]
 
 
+def no_call_to_the_local_api_keeps_failing(shop):
+    """So far nothing was broken. A call may still lose a race, as with a pod's deletion."""
+    machine = shop.till.machine
+    callers = (
+        "reflector|status_manager|event|event_broadcaster|controller|nodelease|kubelet_node_status|projected"
+    )
+    log = machine.kubelet.log() + machine.proxy.log()
+    counts = Counter(re.findall(rf"^[EW]\d.*? ((?:{callers})\.go:\d+)\]", log, re.MULTILINE))
+    assert {place: count for place, count in counts.items() if count > 3} == {}
+
+
 def a_dead_kubelet_shows_and_recovers(shop):
     def readiness():
         ready = condition(shop.api.get("Node", "spare"), "Ready")
@@ -257,13 +268,10 @@ def the_cloud_catches_up(shop, first_log_line):
     assert lasting_pods(shop.till.api) == truth
 
 
-def lose_the_store(shop):
-    shop.till.kill()
-    files = list(shop.till.data_dir.glob("store.db*"))
-    assert files
-    for path in files:
-        path.unlink()
-    shop.till.start()
+def delete_store(node):
+    (node.data_dir / "store.db").unlink()
+    for path in node.data_dir.glob("store.db-*"):
+        path.unlink(missing_ok=True)
 
 
 def a_lost_store_stops_no_container(shop):
@@ -281,16 +289,17 @@ def a_lost_store_stops_no_container(shop):
         assert containers <= machine.running_containers()
         until_equal(lambda: lasting_pods(shop.api), pods, "the status to be as it was")
 
-    lose_the_store(shop)
+    delete_store(shop.till)
     heals("online")
+    assert (shop.till.data_dir / "store.db").exists()
 
     machine.link.cut()
     known = len(machine.kubelet.log())
-    lose_the_store(shop)
+    shop.till.kill()
+    delete_store(shop.till)
+    shop.till.start()
     until(
-        lambda: re.search(
-            r"failed to list \*v1\.Pod: (?!.*connection refused)", machine.kubelet.log()[known:]
-        ),
+        lambda: re.search(r'have not arrived.*type="\*v1\.Pod"', machine.kubelet.log()[known:]),
         "the kubelet to ask the empty store for its pods",
     )
     assert shop.kiosk() == "two"
@@ -299,7 +308,7 @@ def a_lost_store_stops_no_container(shop):
 
 
 def complaints(shop):
-    """The errors and warnings that came up again and again, with names and numbers left out."""
+    """The errors and warnings that came up again and again, with numbers left out."""
     lines = [line for log in shop.site.logs().values() for line in log.splitlines()]
     assert not [line for line in lines if "Traceback" in line]
     counts = Counter(re.sub(r"\d+", "", line) for line in lines if re.search(r"\b(WARNING|ERROR)\b", line))
@@ -338,6 +347,7 @@ def test_pods_run_over_the_link_and_outlast_an_outage_a_power_cut_and_a_lost_sto
         step(an_update_is_pulled_and_rolls_out)
         shop.wait_pod_ready("mover")
         first_log_line = keepers_log(shop)[0]
+        step(no_call_to_the_local_api_keeps_failing)
 
         step(pods_come_back_offline)
         step(a_dead_kubelet_shows_and_recovers)
