@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lab import manifests
-from lab.bench import fanout, latency, memory, outage, prepull, traffic
+from lab.bench import fanout, latency, memory, outage, pods, prepull, traffic
 from lab.bench.figures import Figure, table
 from lab.bench.meters import describe_machine
 from lab.bench.plot import Plot
 from lab.cluster import Cluster
 from lab.site import Installation, Site
 from lab.waiting import LabError
+from lab.world import why_no_world
 
 
 class Scenario(NamedTuple):
@@ -37,20 +38,30 @@ SCENARIOS = {
     "prepull": Scenario("time and status writes for a job over 1,000 nodes", prepull.prepull),
 }
 
+# These run real pods, so each has a World of its own, in private namespaces.
+POD_SCENARIOS = {
+    "pod-start": "time from a pod's creation to Running (needs root)",
+    "pod-idle": "bytes, memory and disk writes with one running pod (needs root)",
+}
+
 Outcomes = dict[str, list[Figure] | Exception]
 
 
 def main(argv: Sequence[str]) -> int:
-    """Returns 0 only if every scenario ran and reached its targets."""
-    names = _parse(argv)
-    waiting = [name for name in names if SCENARIOS[name].mostly_waits]
+    """Returns 0 only if every scenario that can run here ran and reached its targets."""
+    names, idle_seconds = _parse(argv)
+    waiting = [name for name in names if name in SCENARIOS and SCENARIOS[name].mostly_waits]
     groups = [group for group in (waiting, *([name] for name in names if name not in waiting)) if group]
     machine = describe_machine()
     outcomes: Outcomes = {}
     for group in groups:
+        needs_world = group[0] in POD_SCENARIOS
+        if needs_world and (reason := why_no_world()):
+            print(f"Skipping {group[0]}: {reason}", file=sys.stderr)
+            continue
         print(f"Running {', '.join(group)}", file=sys.stderr)
         started = time.monotonic()
-        outcomes |= _run_group(group)
+        outcomes |= _run_in_world(group[0], idle_seconds) if needs_world else _run_group(group)
         print(f"  took {time.monotonic() - started:.0f} s", file=sys.stderr)
     print(f"\n{machine}\n")
     return report(outcomes)
@@ -66,18 +77,43 @@ def report(outcomes: Outcomes) -> int:
     return 1 if faults else 0
 
 
-def _parse(argv: Sequence[str]) -> list[str]:
+def _parse(argv: Sequence[str]) -> tuple[list[str], float]:
+    known = {name: one.about for name, one in SCENARIOS.items()} | POD_SCENARIOS
     parser = argparse.ArgumentParser(
         prog="python -m lab bench",
         description="Measures bytes, speed and memory, and exits with 1 if a target is missed.",
-        epilog="scenarios:\n" + "\n".join(f"  {name:11}{one.about}" for name, one in SCENARIOS.items()),
+        epilog="scenarios:\n" + "\n".join(f"  {name:11}{about}" for name, about in known.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="the scenarios to run; all by default")
-    asked = parser.parse_args(argv).names
-    if unknown := [name for name in asked if name not in SCENARIOS]:
-        parser.error(f"there is no scenario {unknown[0]!r}; choose from {', '.join(SCENARIOS)}")
-    return [name for name in SCENARIOS if name in asked or not asked]
+    parser.add_argument(
+        "--idle-seconds",
+        type=float,
+        default=pods.IDLE_SECONDS,
+        metavar="N",
+        help="how long pod-idle measures; its target is judged only from the default, %(default)s, up",
+    )
+    options = parser.parse_args(argv)
+    if not 0 < options.idle_seconds <= 86_400:
+        parser.error("--idle-seconds must be above 0 and at most a day")
+    asked = options.names
+    if unknown := [name for name in asked if name not in known]:
+        parser.error(f"there is no scenario {unknown[0]!r}; choose from {', '.join(known)}")
+    return [name for name in known if name in asked or not asked], options.idle_seconds
+
+
+def _run_in_world(name: str, idle_seconds: float) -> Outcomes:
+    folder = Path(tempfile.mkdtemp(prefix="kubetether-bench-"))
+    failed = False
+    try:
+        return {name: pods.run_isolated(name, folder, idle_seconds)}
+    except (LabError, OSError) as error:
+        failed = True
+        print(f"  failed; the logs are in {folder}", file=sys.stderr)
+        return {name: error}
+    finally:
+        if not failed:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _run_group(names: Sequence[str]) -> Outcomes:

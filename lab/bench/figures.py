@@ -14,18 +14,25 @@ _HEADINGS = ("Scenario", "Measure", "Result", "At most", "Reached", "In the same
 
 
 class Figure(NamedTuple):
-    """`unit` formats `value` and `limit`. `context` is the baseline, and whatever else explains the value."""
+    """`unit` formats `value` and `limit`. `context` is the baseline, and whatever else explains the value.
+
+    A figure with no `limit` is only recorded.
+    """
 
     measure: str
     value: float
-    limit: float
+    limit: float | None
     unit: str
     context: str
     cpu_seconds: Mapping[str, Mapping[str, float]] = {}  # by what was done, then by process
 
     @property
     def reached(self) -> bool:
-        return self.value <= self.limit
+        return self.limit is None or self.value <= self.limit
+
+
+def megabytes_a_day(count_bytes: int, window_seconds: float) -> float:
+    return count_bytes * 86_400 / window_seconds / 1e6
 
 
 def table(figures: Mapping[str, Sequence[Figure]]) -> str:
@@ -34,8 +41,7 @@ def table(figures: Mapping[str, Sequence[Figure]]) -> str:
             f"`{name}`",
             figure.measure,
             figure.unit.format(figure.value),
-            figure.unit.format(figure.limit),
-            "yes" if figure.reached else "**no**",
+            *_verdict(figure),
             figure.context,
         )
         for name, some in figures.items()
@@ -49,6 +55,12 @@ def table(figures: Mapping[str, Sequence[Figure]]) -> str:
     ]
     text = _markdown(_HEADINGS, rows)
     return f"{text}\n\n{_markdown(('Scenario', 'Work', 'CPU seconds'), costs)}" if costs else text
+
+
+def _verdict(figure: Figure) -> tuple[str, str]:
+    if figure.limit is None:
+        return "", ""
+    return figure.unit.format(figure.limit), "yes" if figure.reached else "**no**"
 
 
 def _markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

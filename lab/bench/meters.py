@@ -97,6 +97,11 @@ def resident_mebibytes(process: Process, *, peak: bool = False) -> float:
     return int(status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) / 1024
 
 
+def written_bytes(process: Process) -> int:
+    """What it has sent towards a disk, its log included, in whole pages."""
+    return int(Path(f"/proc/{process.pid}/io").read_text().partition("\nwrite_bytes:")[2].split()[0])
+
+
 def describe_machine() -> str:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     memory_gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30

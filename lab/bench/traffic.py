@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from lab.bench.figures import BYTES, MEGABYTES_A_DAY, Figure
+from lab.bench.figures import BYTES, MEGABYTES_A_DAY, Figure, megabytes_a_day
 from lab.bench.meters import CpuMeter, bytes_once_quiet, open_disk
 from lab.bench.plot import Plot, random_text
 from lab.manifests import is_ready
@@ -13,7 +13,6 @@ from proto.limits import KIB
 from proto.session import HEARTBEAT_SECONDS
 
 _EDIT_BYTES = 20
-_DAY_SECONDS = 86_400
 
 
 def edit(plot: Plot, edits: int = 5) -> Iterator[Figure]:
@@ -68,7 +67,7 @@ def idle(plot: Plot, heartbeats: int = 3) -> Iterator[Figure]:
     _cost_of_write(plot, edge, names[0], "the link still works")
     yield Figure(
         "Idle link",
-        cost * _DAY_SECONDS / window_seconds / 1e6,
+        megabytes_a_day(cost, window_seconds),
         1,
         MEGABYTES_A_DAY,
         f"{cost:,} B in {window_seconds:.0f} s",

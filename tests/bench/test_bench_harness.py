@@ -37,6 +37,17 @@ def test_a_miss_or_a_failure_gives_a_failing_exit(capsys):
     assert "idle failed: no link" in capsys.readouterr().err
 
 
+def test_a_figure_with_no_target_is_only_recorded(capsys):
+    assert report({"pod-idle": [Figure("Size", 601, None, BYTES, "")]}) == 0
+    assert "| 601 B |  |  |" in capsys.readouterr().out
+
+
+def test_real_pods_are_skipped_with_the_reason_without_root(monkeypatch, capsys):
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    assert main(["pod-idle"]) == 0
+    assert "Skipping pod-idle: private namespaces need root" in capsys.readouterr().err
+
+
 def test_an_unknown_scenario_is_refused(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["edits"])
