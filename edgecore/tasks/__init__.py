@@ -1,0 +1,1 @@
+"""Runs lists of tasks on the device, from a journal. Loaded only with --allow-tasks."""
