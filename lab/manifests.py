@@ -67,9 +67,9 @@ def edge_app(name: str, image: str, port: int = 8080, **spec: object) -> Json:
 
 
 def ended_status(job: Json) -> Json:
-    """The status of an ImagePrePullJob, or {} while it runs."""
+    """The status of an ImagePrePullJob or a Pipeline, or {} while it runs."""
     status: Json = job.get("status", {})
-    return status if status.get("phase") in ("Completed", "Failure") else {}
+    return status if status.get("phase") in ("Completed", "Failure", "Succeed", "Failed") else {}
 
 
 def condition(target: Json, kind: str) -> Json:
