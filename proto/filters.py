@@ -34,7 +34,9 @@ def text(value: Any) -> str:
 
 def printed(value: Any) -> str:
     # An inline `if` with no `else` gives Jinja's lenient Undefined, which is meant to print as nothing.
-    return "" if value is None or type(value) is Undefined else text(value)
+    if value is None or type(value) is Undefined:
+        return ""
+    return str(value) if isinstance(value, bool) else text(value)
 
 
 def _bool(value: Any) -> bool:

@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from proto.fields import unknown
-from proto.filters import FILTERS, TESTS, printed
+from proto.filters import FILTERS, TESTS, plain, printed
 from proto.limits import KIB
 
 MAX_TEMPLATE_CHARACTERS = 256 * KIB
@@ -31,12 +31,10 @@ SANDBOX = _Sandbox(
     keep_trailing_newline=True,
     trim_blocks=True,
     finalize=printed,
-    # Jinja's own {# would begin a comment in the shell's ${#name}.
-    comment_start_string="{{#",
-    comment_end_string="#}}",
 )
 SANDBOX.filters.update(FILTERS)
 SANDBOX.tests.update(TESTS)
+SANDBOX.policies["json.dumps_kwargs"] = {"sort_keys": True, "default": plain}
 
 
 def parse_template(text: str) -> nodes.Template:
@@ -79,7 +77,9 @@ def _parsed(text: str, parse: Callable[[str], nodes.Template]) -> nodes.Template
         for node in tree.find_all(nodes.Node):
             _check(node)
     except TemplateSyntaxError as error:
-        raise ValueError(f"bad template, line {error.lineno}: {str(error.message)[:200]}") from None
+        foreign = "${#" in text or "{{." in text or "{{ ." in text
+        hint = "; put braces that are not Jinja's between {% raw %} and {% endraw %}" if foreign else ""
+        raise ValueError(f"bad template, line {error.lineno}: {str(error.message)[:200]}{hint}") from None
     except RecursionError:
         raise ValueError("the template is nested too deeply") from None
     return tree

@@ -1,0 +1,26 @@
+"""What a task can do. A module is a file here with a `run`, and a reader in proto/arguments.py."""
+
+from edgecore.tasks.modules import assertion, command, copy, debug, set_fact, shell, template
+from edgecore.tasks.modules.contract import Context, Module, ModuleFault, Result
+from edgecore.tasks.rendering import TemplateFault, Variables
+from proto.tasks import Task
+
+__all__ = ["MODULES", "Context", "Result", "run_module"]
+
+MODULES: dict[str, Module] = {
+    "command": command.run,
+    "shell": shell.run,
+    "copy": copy.run,
+    "template": template.run,
+    "assert": assertion.run,
+    "debug": debug.run,
+    "set_fact": set_fact.run,
+}
+
+
+async def run_module(task: Task, variables: Variables, context: Context) -> Result:
+    """One item of one attempt. A user's mistake is the result's `error`, and is never raised."""
+    try:
+        return await MODULES[task.module](task.args, variables, context)
+    except (TemplateFault, ModuleFault) as fault:
+        return Result(error=str(fault))

@@ -1,0 +1,33 @@
+"""What a module is given, and what it gives back."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from edgecore.storage import Storage
+from edgecore.tasks.process import OnStart
+from edgecore.tasks.rendering import Renderer, Variables
+
+Arguments = dict[str, Any]  # as proto/arguments.py left them, and not yet rendered
+
+
+class Context(NamedTuple):
+    renderer: Renderer
+    store: Storage
+    on_start: OnStart  # is told the process group of a program, and is awaited if it is async
+    arrival_seconds: float = 10.0  # how long a ConfigMap or Secret is waited for
+
+
+class Result(NamedTuple):
+    stdout: str = ""
+    stderr: str = ""
+    rc: int | None = None  # only a program has one
+    error: str = ""  # why it failed; empty for success
+    facts: Mapping[str, Any] = MappingProxyType({})
+
+
+class ModuleFault(Exception):
+    """The task fails, with this message."""
+
+
+Module = Callable[[Arguments, Variables, Context], Awaitable[Result]]
