@@ -17,6 +17,8 @@ from edgecore.identity import (
 )
 from edgecore.kubelet.token_files import TokenFiles
 from edgecore.store.database import FILE_NAME as STORE_FILE
+from edgecore.tasks.shelf import FOLDER as JOURNALS
+from edgecore.tasks.shelf import journal_files
 from kubetether.errors import UserError
 from kubetether.files import sync_folder
 
@@ -41,7 +43,8 @@ def clear_device(data_dir: Path, confirm: Callable[[], None]) -> Cleared:
     try:
         # Other tools make folders named images, and OCI layouts too, but none with claims.
         has_images = (images / "claims").is_dir() and (images / "incoming").is_dir()
-        if not has_images and not tokens.paths() and not _present(data_dir, (*_HELD, *_IDENTITY)):
+        files = [*tokens.paths(), *journal_files(data_dir), *_present(data_dir, (*_HELD, *_IDENTITY))]
+        if not has_images and not files:
             return Cleared(anything=False)
         with lock_data_dir(data_dir, remedy="stop it, then reset"):
             node = None
@@ -52,6 +55,7 @@ def clear_device(data_dir: Path, confirm: Callable[[], None]) -> Cleared:
                 if has_images:
                     _remove_images(images)
                 tokens.remove()
+                _remove_journals(data_dir)
                 # The identity goes last: after a power cut, no other name may inherit this node's Secrets.
                 _remove(data_dir, _HELD)
                 _remove(data_dir, _IDENTITY)
@@ -70,6 +74,13 @@ def _remove(folder: Path, names: tuple[str, ...]) -> None:
     for path in _present(folder, names):
         path.unlink()
     sync_folder(folder)
+
+
+def _remove_journals(data_dir: Path) -> None:
+    if paths := journal_files(data_dir):
+        _remove(data_dir / JOURNALS, tuple(path.name for path in paths))
+        with contextlib.suppress(OSError):
+            (data_dir / JOURNALS).rmdir()
 
 
 def _remove_images(images: Path) -> None:

@@ -26,6 +26,7 @@ from edgecore.localapi.writes import Handler
 from edgecore.settings import Settings
 from edgecore.store import Store, open_store
 from edgecore.systemd import Notifier, notify_systemd
+from edgecore.tasks.worker import task_workers
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,8 @@ async def _run(settings: Settings, systemd: Notifier) -> None:
             keeper = CredentialKeeper(settings, uplink)
             puller = PrePuller(lambda: choose_backend(images), images.max_used_percent)
             kubelet = KubeletHost(uplink, store, identity.node)
-            agent = Agent(uplink, store, puller.workers() | kubelet.workers())
+            runs = task_workers(data_dir, store, identity.node, settings.allow_tasks)
+            agent = Agent(uplink, store, puller.workers() | kubelet.workers() | runs)
             kubelet.liveness.on_change.append(agent.tell_of_kubelet)
             writes: dict[tuple[str, str], Handler] = {**kubelet.handlers()}
             caller = Caller(uplink)

@@ -21,3 +21,4 @@ class Settings(NamedTuple):
     proxy: str | None
     images: ImageOptions
     pod_logs_dir: Path
+    allow_tasks: bool

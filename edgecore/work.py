@@ -43,6 +43,7 @@ class Assignment:
         self.last_report = store.report(key)  # from before a restart, or None
         self._store = store
         self._post = post
+        self._changed = asyncio.Event()
 
     def spec(self, spec_type: type[T]) -> T:
         """As it is now: the cloud may renew what is in it, such as a password."""
@@ -50,8 +51,16 @@ class Assignment:
             raise Withdrawn
         return read_work(body, spec_type)
 
-    async def report(self, report: msgspec.Struct) -> None:
-        body = msgspec.json.encode(report)
+    async def next_change(self) -> None:
+        """Waits until this or any other work may have changed in the store."""
+        await self._changed.wait()
+        self._changed.clear()
+
+    def note_change(self) -> None:
+        self._changed.set()
+
+    async def report(self, report: msgspec.Struct | bytes) -> None:
+        body = report if isinstance(report, bytes) else msgspec.json.encode(report)
         if body != self.last_report:
             self.last_report = body
             with suppress(StoreError):  # a full disk may be the very thing to report
@@ -67,7 +76,7 @@ class Foreman:
         self._uplink = uplink
         self._store = store
         self._workers = workers
-        self._running: dict[Key, asyncio.Task[None]] = {}
+        self._running: dict[Key, tuple[Assignment, asyncio.Task[None]]] = {}
         self._outbox: dict[Key, Report] = {}
         self._unsent: dict[Key, None] = {}
         self._to_review = asyncio.Event()
@@ -98,15 +107,18 @@ class Foreman:
         kinds = [info.kind for info in self._store.kinds() if is_work(info.kind)]
         held = {key: None for kind in kinds for key, _ in self._store.stamps(kind)}
         for key in self._running.keys() - held.keys():
-            self._running.pop(key).cancel()
+            _, task = self._running.pop(key)
+            task.cancel()
             self._outbox.pop(key, None)
             self._unsent.pop(key, None)
+        for assignment, _ in self._running.values():
+            assignment.note_change()
         for key in held:
             if key not in self._running:
                 assignment = Assignment(key, self._store, self._post)
                 if assignment.last_report:
                     self._post(Report(key.kind, key.name, assignment.last_report))
-                self._running[key] = tasks.create_task(self._work(assignment), name=str(key))
+                self._running[key] = assignment, tasks.create_task(self._work(assignment), name=str(key))
 
     async def _work(self, assignment: Assignment) -> None:
         kind, _, name = assignment.key

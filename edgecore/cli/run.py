@@ -57,6 +57,9 @@ def run(
     pod_logs_dir: Annotated[
         Path, typer.Option(metavar="FOLDER", help="The kubelet's podLogsDir, for `cloudcore logs`.")
     ] = Path("/var/log/pods"),
+    allow_tasks: Annotated[
+        bool, typer.Option("--allow-tasks", help="Let Pipelines and EdgeMachines run commands as this user.")
+    ] = False,
 ) -> None:
     """Keep this node's store in step, and serve it as a local Kubernetes API.
 
@@ -84,6 +87,7 @@ def run(
         ),
         proxy=proxy,
         pod_logs_dir=pod_logs_dir,
+        allow_tasks=allow_tasks,
         images=image_options(
             data_dir, cri_endpoint, insecure_registry, pull_rate, max_used_percent, proxy=proxy
         ),

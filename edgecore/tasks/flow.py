@@ -1,0 +1,219 @@
+"""The order of a stage: blocks, loops and retries.
+
+After a restart the same code runs from the top. Every choice and outcome then comes from the journal, so it
+arrives where it was, with the same variables.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from edgecore.storage import Storage
+from edgecore.tasks.attempts import Attempts, registered, told
+from edgecore.tasks.journal import Entered, Journal, Looped, Outcome
+from edgecore.tasks.progress import Progress, brief
+from edgecore.tasks.rendering import Renderer, TemplateFault
+from proto.runs import Attempt, TaskPhase, TaskReport
+from proto.tasks import MAX_LOOP_ITEMS, Block, OnInterrupt, Stage, Step, Task, tasks_in
+
+_MAX_INTERRUPTIONS = 10  # of one task, or one that takes the device down would do so for ever
+_UNREACHED = Outcome((0, 0, 0), 0.0, skipped=True)
+
+
+class Flow:
+    """The methods that run steps return why they failed, or nothing."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        renderer: Renderer,
+        store: Storage,
+        progress: Progress,
+        unpaused: asyncio.Event,
+        given: dict[str, Any],
+    ) -> None:
+        self.learned = dict(journal.variables)  # by `register` and `set_fact`
+        self._journal = journal
+        self._renderer = renderer
+        self._attempts = Attempts(journal, renderer, store)
+        self._progress = progress
+        self._unpaused = unpaused
+        self._given = given
+
+    async def run(self, steps: Stage) -> str:
+        for index, step in enumerate(steps):
+            if failure := await (self._task(step) if isinstance(step, Task) else self._block(step)):
+                self._skip(steps[index + 1 :])
+                return failure
+        return ""
+
+    def _skip(self, steps: Iterable[Step]) -> None:
+        for task in tasks_in(steps):
+            self._progress.set(task.number, TaskReport(TaskPhase.SKIPPED))
+            if task.register:
+                results: dict[str, Any] = {} if task.loop is None else {"results": []}
+                self.learned.setdefault(task.register, registered(_UNREACHED) | results)
+
+    async def _block(self, block: Block) -> str:
+        entered = await self._enter(block)
+        if not entered.holds:
+            self._skip([block])
+            if not entered.error:
+                return ""
+            now = time.time()
+            report = TaskReport(TaskPhase.FAILED, attempts=(Attempt(now, now, entered.error),))
+            self._progress.set(next(tasks_in([block])).number, report)
+            return f"{block.path}: {entered.error}"
+        failure = await self.run(block.block)
+        if failure and block.rescue:
+            if not (failure := await self.run(block.rescue)):
+                for task in tasks_in(block.block):
+                    if (report := self._progress.tasks[task.number]).phase == TaskPhase.FAILED:
+                        self._progress.set(task.number, replace(report, rescued=True))
+        else:
+            self._skip(block.rescue)
+        late_failure = await self.run(block.always)
+        return failure or late_failure
+
+    async def _enter(self, block: Block) -> Entered:
+        if not block.when:
+            return Entered(block.path, holds=True)
+        if (entered := self._journal.entered.get(block.path)) is None:
+            await self._hold()
+            try:
+                entered = Entered(block.path, await self._renderer.holds(block.when, self._variables()))
+            except TemplateFault as fault:
+                entered = Entered(block.path, holds=False, error=brief(f"when: {fault}"))
+            self._journal.note(entered)
+        return entered
+
+    async def _task(self, task: Task) -> str:
+        journal, first = self._journal, (task.number, 0, 0)
+        if not (first in journal.started or first in journal.outcomes or task.number in journal.looped):
+            await self._hold()
+        looped = await self._items(task)
+        if looped.error:
+            now = time.time()
+            outcomes, attempts = [], [Attempt(now, now, looped.error)]
+        else:
+            outcomes, attempts = await self._tries(task, looped.items)
+        error = attempts[-1].error if attempts else ""
+        skipped = not error and all(outcome.skipped for outcome in outcomes)
+        shown = _shown(outcomes)
+        if task.register:
+            value = registered(shown) | {"failed": bool(error), "skipped": skipped}
+            if task.loop is not None:
+                pairs = zip(outcomes, looped.items, strict=True)
+                value["results"] = [registered(outcome) | {"item": item} for outcome, item in pairs]
+            self.learned[task.register] = value
+        if skipped:
+            self._progress.set(task.number, TaskReport(TaskPhase.SKIPPED))
+        elif error:
+            self._show(task, TaskPhase.IGNORED if task.ignore_error else TaskPhase.FAILED, attempts, shown)
+        else:
+            self._show(task, TaskPhase.SUCCESS, attempts, shown)
+        return f"{task.path} ({task.name}): {error}" if error and not task.ignore_error else ""
+
+    async def _items(self, task: Task) -> Looped:
+        if task.loop is None:
+            return Looped(task.number, [None])
+        if (looped := self._journal.looped.get(task.number)) is None:
+            looped = await self._render_loop(task)
+            self._journal.note(looped)
+        return looped
+
+    async def _render_loop(self, task: Task) -> Looped:
+        try:
+            items = await self._renderer.render(task.loop, self._variables())
+        except TemplateFault as fault:
+            error = "" if await self._is_ruled_out(task) else f"loop: {fault}"
+        else:
+            if not isinstance(items, list):
+                error = f"loop: it gives a {type(items).__name__}, not a list"
+            elif len(items) > MAX_LOOP_ITEMS:
+                error = f"loop: it gives {len(items):,} items, and the limit is {MAX_LOOP_ITEMS:,}"
+            else:
+                return Looped(task.number, items)
+        return Looped(task.number, [], told(task, error))
+
+    async def _is_ruled_out(self, task: Task) -> bool:
+        """So that `when: dirs is defined` can guard a loop over `dirs`."""
+        try:
+            return bool(task.when) and not await self._renderer.holds(task.when, self._variables())
+        except TemplateFault:
+            return False
+
+    async def _tries(self, task: Task, items: list[Any]) -> tuple[list[Outcome], list[Attempt]]:
+        """Each round takes the items that have not succeeded yet."""
+        outcomes: dict[int, Outcome] = {}
+        attempts: list[Attempt] = []
+        interruptions = 0
+
+        def key(index: int) -> tuple[int, int, int]:
+            return task.number, index, outcomes[index].key[2] + 1 if index in outcomes else 0
+
+        def begin(index: int) -> None:
+            attempts.append(Attempt(self._journal.started.get(key(index)) or time.time()))
+            self._show(task, TaskPhase.RUNNING, attempts, _shown(outcomes.values()))
+
+        due = list(range(len(items)))
+        for retry in range(task.retries + 1):
+            if not due:
+                break
+            if retry and task.delay_seconds and key(due[0]) not in self._journal.started:
+                self._show(task, TaskPhase.RUNNING, attempts, _shown(outcomes.values()))
+                await self._journal.sync()
+                await asyncio.sleep(task.delay_seconds)
+            begin(due[0])
+            failed = False
+            for index in due:
+                while True:
+                    variables = self._variables() | ({} if task.loop is None else {"item": items[index]})
+                    outcome = outcomes[index] = await self._attempts.outcome(
+                        task, key(index), variables, last=index == due[-1], after_failure=failed
+                    )
+                    interruptions += outcome.interrupted
+                    again = task.on_interrupt == OnInterrupt.RETRY and interruptions < _MAX_INTERRUPTIONS
+                    if not (outcome.interrupted and again):
+                        break
+                    attempts[-1] = replace(attempts[-1], ended=outcome.at, error=outcome.error)
+                    begin(index)
+                if outcome.error:
+                    failed = True
+                else:
+                    self.learned |= outcome.facts
+            error = _error(task, list(outcomes.values()))
+            attempts[-1] = replace(attempts[-1], ended=outcomes[due[-1]].at, error=error)
+            due = [index for index in due if outcomes[index].error and not outcomes[index].final]
+        return list(outcomes.values()), attempts
+
+    def _show(self, task: Task, phase: TaskPhase, attempts: list[Attempt], shown: Outcome) -> None:
+        stdout, stderr = ("", "") if task.no_log else (shown.stdout, shown.stderr)
+        report = TaskReport(phase, len(attempts) - 1, tuple(attempts), stdout, stderr, shown.rc)
+        self._progress.set(task.number, report)
+
+    async def _hold(self) -> None:
+        if not self._unpaused.is_set():
+            await self._journal.sync()
+            await self._unpaused.wait()
+
+    def _variables(self) -> dict[str, Any]:
+        return self._given | self.learned
+
+
+def _shown(outcomes: Iterable[Outcome]) -> Outcome:
+    """The item that speaks for a loop: the first that failed, else the last that ran."""
+    ran = [outcome for outcome in outcomes if not outcome.skipped]
+    return next((outcome for outcome in ran if outcome.error), ran[-1] if ran else _UNREACHED)
+
+
+def _error(task: Task, outcomes: list[Outcome]) -> str:
+    failed = [outcome for outcome in outcomes if outcome.error]
+    if not failed or task.loop is None:
+        return failed[0].error if failed else ""
+    return (
+        f"{len(failed)} of {len(outcomes)} items failed, first item {failed[0].key[1] + 1}: {failed[0].error}"
+    )

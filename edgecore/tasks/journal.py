@@ -1,0 +1,245 @@
+"""A run's journal: what was begun and what came of it, so that nothing is done twice.
+
+It lives outside the store, which may be rolled back or replaced. Each line is a checksum and a record. A
+stage only appends, and its end replaces the file with the little that later stages need.
+"""
+
+import asyncio
+import contextlib
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from edgecore.tasks.survivors import Leader
+from kubetether.files import sync_folder, write_private
+from proto.limits import MIB
+from proto.runs import RunReport
+
+VERSION = 1
+
+_MAX_BYTES = 32 * MIB
+
+T = TypeVar("T")
+
+Try = tuple[int, int, int]  # the task's number, the item's index, and the item's earlier tries
+
+
+class JournalFault(Exception):
+    """The journal cannot be read or written, so the run must not go on."""
+
+
+class _Record(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="is", tag=str.lower):
+    pass
+
+
+class Header(_Record, frozen=True):
+    version: int
+    serial: int  # orders journals by age, without a clock
+    finished: bool = False
+
+
+class Entered(_Record, frozen=True):
+    """What a block's `when` gave. Labels and facts may differ after a restart, and the flow may not."""
+
+    path: str
+    holds: bool
+    error: str = ""
+
+
+class Looped(_Record, frozen=True):
+    task: int
+    items: list[Any]
+    error: str = ""
+
+
+class Started(_Record, frozen=True):
+    key: Try
+    at: float
+
+
+class Spawned(_Record, frozen=True):
+    leader: Leader
+
+
+class Outcome(_Record, frozen=True):
+    key: Try
+    at: float
+    error: str = ""
+    stdout: str = ""
+    stderr: str = ""
+    rc: int | None = None
+    facts: dict[str, Any] = {}
+    skipped: bool = False
+    interrupted: bool = False
+    final: bool = False  # `retries` does not apply
+
+
+class Spent(_Record, frozen=True):
+    seconds: float
+
+
+class Ended(_Record, frozen=True):
+    stage: int
+    report: RunReport
+    variables: dict[str, Any] = {}
+
+
+Record = Header | Entered | Looped | Started | Spawned | Outcome | Spent | Ended
+
+_decoder: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
+
+
+class Journal:
+    """The attributes tell what was on disk at `load`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.header: Header | None = None
+        self.ended: dict[int, RunReport] = {}
+        self.variables: dict[str, Any] = {}
+        self.entered: dict[str, Entered] = {}
+        self.looped: dict[int, Looped] = {}
+        self.started: dict[Try, float] = {}
+        self.outcomes: dict[Try, Outcome] = {}
+        self.leader: Leader | None = None  # of the attempt that was cut
+        self.spent_seconds = 0.0
+
+    async def load(self) -> None:
+        with self._faults("read"), contextlib.suppress(FileNotFoundError):
+            await _aside(self._load)
+
+    async def create(self, serial: int) -> None:
+        self.header = Header(VERSION, serial)
+        line = _line(self.header)
+
+        def create() -> None:
+            self._path.parent.mkdir(mode=0o700, exist_ok=True)
+            sync_folder(self._path.parent.parent)
+            write_private(self._path, line)
+
+        with self._faults("write"):
+            await _aside(create)
+
+    def note(self, record: Record) -> None:
+        """It now survives the end of edgecore, and after `sync` a power cut too."""
+        rest = memoryview(_line(record))
+        with self._faults("write"), self._opened() as descriptor:
+            size = os.fstat(descriptor).st_size
+            if size + len(rest) > _MAX_BYTES:
+                raise JournalFault(f"the journal of a run may hold at most {_MAX_BYTES // MIB} MiB")
+            try:
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
+            except OSError:
+                os.ftruncate(descriptor, size)
+                raise
+
+    async def sync(self) -> None:
+        with self._faults("write"), self._opened() as descriptor:
+            await _aside(lambda: os.fsync(descriptor))
+
+    async def end_stage(self, stage: int, report: RunReport, variables: dict[str, Any] | None) -> None:
+        """`variables` is None if no stage can follow."""
+        assert self.header is not None
+        last = Ended(stage, report, variables or {})
+        header = Header(VERSION, self.header.serial, finished=variables is None)
+        records: list[Record] = [header, *(Ended(*earlier) for earlier in self.ended.items()), last]
+        try:
+            await _aside(lambda: write_private(self._path, b"".join(map(_line, records))))
+        except OSError:
+            self.note(last)  # a nearly full disk may have room for this
+            await self.sync()
+
+    def _load(self) -> None:
+        with self._path.open("r+b") as file:
+            size = 0
+            for number, line in enumerate(file, 1):
+                # Only a line without its end is torn. A whole one may have been acted on.
+                if not line.endswith(b"\n"):
+                    file.truncate(size)
+                    break
+                try:
+                    self._take(_record(line))
+                except ValueError:
+                    raise self._damaged(number) from None
+                size += len(line)
+        if self.header is None:
+            raise self._damaged(1)
+
+    def _take(self, record: Record) -> None:
+        match record:
+            case Header(version=version):
+                if version != VERSION:
+                    raise JournalFault(f"the journal {self._path} has version {version}: upgrade edgecore")
+                self.header = record
+            case Entered():
+                self.entered[record.path] = record
+            case Looped():
+                self.looped[record.task] = record
+            case Started():
+                self.started[record.key] = record.at
+            case Spawned():
+                self.leader = record.leader
+            case Outcome():
+                self.outcomes[record.key] = record
+                self.leader = None
+            case Spent():
+                self.spent_seconds = record.seconds
+            case Ended():
+                self.ended[record.stage] = record.report
+                self.variables = record.variables
+                self.leader, self.spent_seconds = None, 0.0
+
+    def _damaged(self, line: int) -> JournalFault:
+        return JournalFault(f"the journal {self._path} is damaged at line {line}, so what has run is unknown")
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[int]:
+        """By name each time, so that a deleted journal stops the run."""
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @contextlib.contextmanager
+    def _faults(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise JournalFault(f"cannot {verb} the journal {self._path}: {error.strerror}") from None
+
+
+def read_header(path: Path) -> Header | None:
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        if isinstance(record := _record(file.readline(256)), Header):
+            return record
+    return None
+
+
+def _line(record: Record) -> bytes:
+    body = msgspec.json.encode(record)
+    return b"%08x %s\n" % (zlib.crc32(body), body)
+
+
+def _record(line: bytes) -> Record:
+    body = line[9:-1]
+    if line[:9] != b"%08x " % zlib.crc32(body):
+        raise ValueError("wrong checksum")
+    return _decoder.decode(body)
+
+
+async def _aside(work: Callable[[], T]) -> T:
+    """Even a cancelled caller waits for the thread, so that the journal's next user is its only one."""
+    done = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        return await asyncio.shield(done)
+    except asyncio.CancelledError:
+        while not done.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([done])
+        raise

@@ -1,0 +1,57 @@
+"""The folder of journals, and its bounds."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from proto.limits import MIB
+
+FOLDER = "runs"
+
+_SUFFIX = ".journal"
+_MAX_JOURNALS = 200  # of finished runs, and again of those that await a stage or were withdrawn
+_MAX_BYTES = 32 * MIB
+
+
+class Shelved(NamedTuple):
+    serial: int
+    finished: bool
+    size_bytes: int
+    path: Path
+
+
+def journal_path(data_dir: Path, name: str) -> Path:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,199}", name):
+        name = "_" + hashlib.sha256(name.encode()).hexdigest()
+    return data_dir / FOLDER / (name + _SUFFIX)
+
+
+def journal_files(data_dir: Path) -> list[Path]:
+    """With the drafts that an interrupted write leaves."""
+    return [path for end in (_SUFFIX, f"{_SUFFIX}.new") for path in (data_dir / FOLDER).glob(f"*{end}")]
+
+
+def survey(data_dir: Path) -> list[Shelved]:
+    """The newest first."""
+    from edgecore.tasks.journal import read_header
+
+    found = []
+    with contextlib.suppress(OSError):  # writing the journal will tell of it
+        for path in journal_files(data_dir):
+            header = read_header(path) if path.suffix == _SUFFIX else None
+            serial, finished = (header.serial, header.finished) if header else (0, True)
+            with contextlib.suppress(FileNotFoundError):
+                found.append(Shelved(serial, finished, path.stat().st_size, path))
+    return sorted(found, reverse=True)
+
+
+def surplus(shelved: list[Shelved]) -> Iterator[Path]:
+    for finished in (True, False):
+        size_bytes = 0
+        for count, journal in enumerate((each for each in shelved if each.finished == finished), 1):
+            size_bytes += journal.size_bytes
+            if count >= _MAX_JOURNALS or size_bytes > _MAX_BYTES:  # one more is about to be made
+                yield journal.path

@@ -1,0 +1,44 @@
+"""Commands that outlive a killed edgecore. Process ids are reused, so an id alone is never signalled."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from pathlib import Path
+from typing import NamedTuple
+
+_POLL_SECONDS = 0.1
+
+
+class Leader(NamedTuple):
+    """The first process of a command's group."""
+
+    pid: int
+    boot_id: str
+    start_ticks: int
+
+
+def identify(pid: int) -> Leader | None:
+    """None if it has ended."""
+    try:
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return Leader(pid, boot_id, int(fields[19])) if fields and fields[0] != b"Z" else None
+
+
+def kill_survivor(leader: Leader | None) -> None:
+    if leader and _survives(leader):
+        with contextlib.suppress(OSError):
+            os.killpg(leader.pid, signal.SIGKILL)
+
+
+async def outwait(leader: Leader | None) -> None:
+    while leader and _survives(leader):
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _survives(leader: Leader) -> bool:
+    # A command that restarted edgecore may have left it in its own group.
+    return leader.pid != os.getpgrp() and identify(leader.pid) == leader

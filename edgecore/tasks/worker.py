@@ -1,0 +1,40 @@
+"""The workers for tasks. What runs them is loaded only once a run is allowed, since most nodes get none."""
+
+import functools
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from edgecore.storage import Storage
+from edgecore.work import Assignment, Worker
+from kubetether.logs import printable
+from proto.runs import RUN_KIND, SCRIPT_KIND, Run, RunReport, pack_report, unpack_report
+
+if TYPE_CHECKING:
+    from edgecore.tasks.runner import Runner
+
+log = logging.getLogger(__name__)
+
+_NOT_ALLOWED = "this node takes no tasks: start edgecore with --allow-tasks"
+
+
+def task_workers(data_dir: Path, store: Storage, node: str, allowed: bool) -> dict[str, Worker]:
+    @functools.cache
+    def runner() -> "Runner":
+        from edgecore.tasks.runner import Runner
+
+        return Runner(data_dir, store, node)
+
+    async def work(assignment: Assignment) -> None:
+        if assignment.last_report and unpack_report(assignment.last_report).ended:
+            return
+        run = assignment.spec(Run)
+        report = await runner().run(assignment, run) if allowed else RunReport({}, True, _NOT_ALLOWED)
+        outcome = f"failed: {printable(report.failure)}" if report.failure else "succeeded"
+        log.info("%s: stage %d %s", printable(run.title), run.stage + 1, outcome)
+        await assignment.report(pack_report(report))
+
+    async def hold(_: Assignment) -> None:
+        """Runs read their scripts from the store."""
+
+    return {RUN_KIND: work, SCRIPT_KIND: hold}
