@@ -95,6 +95,7 @@ class Flow:
         if not (first in journal.started or first in journal.outcomes or task.number in journal.looped):
             await self._hold()
         looped = await self._items(task)
+        outcomes: list[Outcome]
         if looped.error:
             now = time.time()
             outcomes, attempts = [], [Attempt(now, now, looped.error)]
