@@ -5,8 +5,11 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from proto.limits import KIB
+
+MAX_TEMPLATE_CHARACTERS = 256 * KIB
 MAX_VALUE_DEPTH = 32
-RESERVED_NAMES = ("node", "item", "facts")
+RESERVED_NAMES = ("node", "item", "facts", "vars")
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,62}")
 _KEYWORDS = {"true", "false", "none", "True", "False", "None", "and", "or", "not", "in", "is", "if", "self"}

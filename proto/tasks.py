@@ -14,6 +14,8 @@ MAX_RETRIES = 1000
 MAX_NAME_CHARACTERS = 200
 MAX_SECONDS = 30 * 86400
 
+_LEAST_PARSE_CHARACTERS = 16  # what it costs to start the parser
+_EXPRESSION_FIELDS = ("when", "failedWhen", "that", "var")
 _BLOCK_FIELDS = ("name", "block", "rescue", "always", "when", "barrier")
 _TASK_FIELDS = (
     *("name", "module", "when", "loop", "register", "retries", "delaySeconds", "timeoutSeconds"),
@@ -67,12 +69,31 @@ def tasks_in(steps: Iterable[Step]) -> Iterator[Task]:
 
 def read_tasks(raw: Any, path: str = "tasks") -> tuple[Stage, ...]:
     """The stages of a list, none of them empty. Raises a ValueError that starts with the path at fault."""
+    if _characters_to_parse(raw) > fields.MAX_TEMPLATE_CHARACTERS:
+        raise ValueError(
+            f"{path}: its templates and conditions may have at most {fields.MAX_TEMPLATE_CHARACTERS:,} "
+            "characters together; put long ones in a ConfigMap"
+        )
     stages: list[list[Step]] = []
     for step, written in zip(_Reader().steps(raw, path, 0), raw, strict=True):
         if not stages or written.get("barrier"):
             stages.append([])
         stages[-1].append(step)
     return tuple(tuple(stage) for stage in stages)
+
+
+def _characters_to_parse(raw: Any) -> int:
+    """Parsing holds up cloudcore, so its cost is bounded before it begins."""
+    total, waiting = 0, [("", raw)]
+    while waiting:
+        field, value = waiting.pop()
+        if isinstance(value, dict):
+            waiting.extend(value.items())
+        elif isinstance(value, list):
+            waiting.extend((field, each) for each in value)
+        elif isinstance(value, str) and (field in _EXPRESSION_FIELDS or fields.is_template(value)):
+            total += max(len(value), _LEAST_PARSE_CHARACTERS)
+    return total
 
 
 class _Reader:

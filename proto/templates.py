@@ -11,11 +11,8 @@ from jinja2 import StrictUndefined, TemplateSyntaxError, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from proto.fields import unknown
+from proto.fields import MAX_TEMPLATE_CHARACTERS, unknown
 from proto.filters import FILTERS, TESTS, plain, printed
-from proto.limits import KIB
-
-MAX_TEMPLATE_CHARACTERS = 256 * KIB
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -1,0 +1,165 @@
+"""Each module, with real programs, files and a real store."""
+
+import asyncio
+import base64
+import os
+import signal
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from edgecore.store import open_store
+from edgecore.tasks.modules import Context, Result, run_module
+from edgecore.tasks.rendering import Renderer
+from lab.waiting import until
+from proto.changes import Changes
+from proto.items import KindInfo, make_item
+from proto.runs import KEPT_OUTPUT_BYTES
+from proto.tasks import read_tasks
+
+
+class Device:
+    def __init__(self, renderer, store):
+        self.groups = []
+        self.context = Context(renderer, store, self.groups.append, arrival_seconds=0)
+
+    async def run(self, module, args, **variables):
+        ((task,),) = read_tasks([{"module": {"name": module, "args": args}}])
+        return await run_module(task, variables, self.context)
+
+    async def hold(self, kind, **fields):
+        metadata = {"namespace": "shop", "name": "till", "uid": kind, "resourceVersion": "1"}
+        item = make_item(f"v1/{kind}", {"metadata": metadata, **fields})
+        info = KindInfo(f"v1/{kind}", f"{kind.lower()}s", True)
+        await self.context.store.commit(Changes(kinds=(info,), puts=(item,)))
+
+
+@pytest.fixture
+async def device(tmp_path):
+    (tmp_path / "data").mkdir()
+    with open_store(tmp_path / "data") as store:
+        async with Renderer() as renderer:
+            yield Device(renderer, store)
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def key(name):
+    return {"namespace": "shop", "name": "till", "key": name}
+
+
+def mode(path):
+    return path.stat().st_mode & 0o7777
+
+
+async def test_programs(device, tmp_path, monkeypatch):
+    sly = "a b; $(exit 1) '{{ 1 }}'"
+    printed = await device.run("command", ["printf", "<%s>", "{{ sly }}", 7, "{{ [1, 2] }}"], sly=sly)
+    assert printed == Result(f"<{sly}><7><[1, 2]>", rc=0)
+    assert (await device.run("shell", "printf %s {{ sly | quote }}", sly=sly)).stdout == sly
+    assert await device.run("shell", r"cat; echo a; printf 'b\377' >&2") == Result("a", "b\ufffd", 0)
+    assert await device.run("shell", "echo a; exit 3") == Result("a", "", 3, "exit code 3")
+    assert (await device.run("shell", "kill -9 $$")).error == "killed by signal 9"
+
+    monkeypatch.setenv("EDGECORE_TOKEN", "t")
+    monkeypatch.setenv("NOTIFY_SOCKET", str(tmp_path / "notify"))
+    args = {"cmd": "echo $PWD $N $EDGECORE_TOKEN $NOTIFY_SOCKET", "chdir": str(tmp_path), "env": {"N": 1}}
+    assert (await device.run("shell", args)).stdout == f"{tmp_path} 1"
+
+    missing = await device.run("command", [str(tmp_path / "none")])
+    assert (missing.rc, "No such file" in missing.error) == (127, True)
+    assert "cannot enter" in (await device.run("shell", args | {"chdir": str(tmp_path / "none")})).error
+    assert "null byte" in (await device.run("command", ["echo", "a\0"])).error
+    started = len(device.groups)
+    assert await device.run("shell", "echo {{ nobody }}") == Result(error="'nobody' is undefined")
+    assert len(device.groups) == started
+
+
+async def test_a_gigabyte_of_output_leaves_memory_flat(device):
+    tracemalloc.start()
+    try:
+        result = await device.run("shell", "dd if=/dev/zero bs=1M count=1024 2>/dev/null; printf end")
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (result.rc, len(result.stdout), result.stdout[-4:]) == (0, KEPT_OUTPUT_BYTES, "\0end")
+    assert peak_bytes < 4 * 2**20
+
+
+async def test_a_background_child_outlives_its_task_but_not_a_cancellation(device, tmp_path):
+    left = int((await device.run("shell", "sleep 600 & echo $!")).stdout)
+    assert is_alive(left)
+    assert os.getpgid(left) == device.groups[0] != os.getpgrp()
+    os.kill(left, signal.SIGKILL)
+
+    note = tmp_path / "pid"
+    running = asyncio.create_task(device.run("shell", f"trap '' TERM; sleep 600 & echo $! >{note}; wait"))
+    child = await asyncio.to_thread(until, lambda: note.exists() and note.read_text().strip(), "the child")
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
+    assert not is_alive(device.groups[1])
+    until(lambda: not is_alive(child), "the child's end")
+
+
+async def test_files(device, tmp_path):
+    dest = tmp_path / "out" / "file"
+    inline = {"dest": str(dest), "content": "{{ n }}\n\n"}
+    assert "its folder does not exist" in (await device.run("copy", inline, n=1)).error
+    dest.parent.mkdir()
+    assert await device.run("copy", inline, n=1) == Result("changed")
+    assert await device.run("template", inline, n=1) == Result("unchanged")
+    assert (dest.read_text(), mode(dest)) == ("1\n\n", 0o644)
+    with dest.open() as reader:
+        await device.run("template", inline | {"mode": "{{ m }}"}, n=2, m="750")
+        assert reader.read() == "1\n\n"
+    await device.run("copy", inline, n=3)
+    assert "not clear as a mode" in (await device.run("copy", inline | {"mode": "{{ n }}"}, n=999)).error
+    assert "not a regular file" in (await device.run("copy", inline | {"dest": str(dest.parent)}, n=4)).error
+    assert (dest.read_text(), mode(dest)) == ("3\n\n", 0o750)
+
+    def to(**source):
+        return {"dest": str(dest), **source}
+
+    assert (
+        "ConfigMap shop/till is not on this node" in (await device.run("copy", to(configMap=key("a")))).error
+    )
+    await device.hold("ConfigMap", data={"a": "{# note #}{{ n }}\n"}, binaryData={"b": "/wA="})
+    assert (await device.run("copy", to(configMap=key("c")))).error == "ConfigMap shop/till has no key c"
+    for module, name, content in (
+        ("copy", "a", b"{# note #}{{ n }}\n"),
+        ("template", "a", b"5\n"),
+        ("copy", "b", b"\xff\0"),
+    ):
+        assert not (await device.run(module, to(configMap=key(name)), n=5)).error
+        assert dest.read_bytes() == content
+    assert "not UTF-8" in (await device.run("template", to(configMap=key("b")))).error
+    assert "'n' is undefined" in (await device.run("template", to(configMap=key("a")))).error
+
+    device.context = device.context._replace(arrival_seconds=60)
+    waiting = asyncio.create_task(device.run("copy", to(secret=key("a"))))
+    await asyncio.sleep(0)  # its first look finds nothing
+    await device.hold("Secret", data={"a": base64.b64encode(b"{{ hunter2 }}").decode()})
+    assert await waiting == Result("changed")
+    assert (dest.read_text(), mode(dest)) == ("{{ hunter2 }}", 0o600)
+    failed = await device.run("template", to(secret=key("a")))
+    assert "key a of Secret shop/till" in failed.error
+    assert "hunter2" not in repr(failed)
+    assert list(dest.parent.iterdir()) == [dest]
+
+
+async def test_assert_debug_and_set_fact(device):
+    assert await device.run("assert", {"that": "n == 1", "msg": "{{ nobody }}"}, n=1) == Result()
+    assert (await device.run("assert", {"that": ["n", "n > 1"]}, n=1)).error == "assertion failed: n > 1"
+    assert (await device.run("assert", {"that": False, "msg": "only {{ n }}"}, n=1)).error == "only 1"
+    assert (await device.run("debug", {"msg": "n is {{ n }}"}, n=1)).stdout == "n is 1"
+    assert (await device.run("debug", {"var": "n"}, n={"a": [1]})).stdout == '{"a": [1]}'
+    assert len((await device.run("debug", {"msg": "{{ 'x' * 99999 }}"})).stdout) == KEPT_OUTPUT_BYTES
+    result = await device.run("set_fact", {"a": "{{ n + 1 }}", "b": {"c": ["{{ n }}x", None]}}, n=1)
+    assert result.facts == {"a": 2, "b": {"c": ["1x", None]}}
