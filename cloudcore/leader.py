@@ -11,6 +11,7 @@ from cloudcore.hub.hub import Hub
 from cloudcore.kube.api import Api
 from cloudcore.kube.election import Election
 from cloudcore.kube.events import Events
+from cloudcore.machines.controller import Machines
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.nodes.status import NodeStatus
 from cloudcore.pods.calls import Calls
@@ -48,8 +49,9 @@ class Leader:
             {TOKEN_CALL: Tokens(api, wanted).answer, EVENTS_CALL: NodeEvents(api, fleet, wanted).answer},
         )
         self._prepull = Engine(PrePull(api, namespace), api, fleet, wanted, self._events, namespace)
+        self._machines = Machines(api, fleet, wanted, self._events)
         self._apps = Apps(api, fleet)
-        self._caches = [fleet.informer.loaded, self._sync.loaded, self._prepull.loaded]
+        self._caches = [fleet.informer.loaded, self._sync.loaded, self._prepull.loaded, self._machines.loaded]
 
     @property
     def problem(self) -> str | None:
@@ -65,6 +67,7 @@ class Leader:
             tasks.create_task(self._events.run(), name="events")
             tasks.create_task(self._sync.run(), name="sync")
             tasks.create_task(self._prepull.run(), name="prepull")
+            tasks.create_task(self._machines.run(), name="machines")
             # A session that opened on half-loaded caches would be told to delete what it holds.
             for cache in self._caches:
                 await cache.wait()

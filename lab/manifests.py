@@ -66,6 +66,26 @@ def edge_app(name: str, image: str, port: int = 8080, **spec: object) -> Json:
     }
 
 
+def edge_machine(name: str, **spec: object) -> Json:
+    """`name` is the node's."""
+    return {
+        "apiVersion": "kubetether.io/v1alpha1",
+        "kind": "EdgeMachine",
+        "metadata": {"name": name},
+        "spec": spec,
+    }
+
+
+def pipeline(name: str, tasks: Sequence[Json], **spec: object) -> Json:
+    """`spec` holds its other fields."""
+    return {
+        "apiVersion": "kubetether.io/v1alpha1",
+        "kind": "Pipeline",
+        "metadata": {"name": name},
+        "spec": {"tasks": list(tasks), **spec},
+    }
+
+
 def ended_status(job: Json) -> Json:
     """The status of an ImagePrePullJob or a Pipeline, or {} while it runs."""
     status: Json = job.get("status", {})

@@ -86,6 +86,7 @@ class RunReport(_Json, frozen=True):
     tasks: dict[int, TaskReport] = {}
     ended: bool = False
     failure: str = ""
+    untouched: bool = False  # the node turned the stage down, and is sure that it never began it
 
 
 def pack_report(report: RunReport) -> bytes:

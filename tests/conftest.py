@@ -25,7 +25,10 @@ LOG_LINES_SHOWN = 60
 SERVER_LOG_LINES_SHOWN = 8
 SWEPT_KINDS = (
     "EdgeApp",
+    "EdgeMachine",
     "ImagePrePullJob",
+    "Pipeline",
+    "Task",
     "SyncPolicy",
     "ClusterSyncPolicy",
     "ObjectSync",
@@ -96,8 +99,12 @@ def make_site(installation, namespace, tmp_path):
     """`with make_site(kubeconfig=..., cloudcore_flags=...) as site`, where a test must prepare first."""
 
     def sweep():
+        api = installation.cluster.api
+        # No cloudcore runs now, so nothing else would let go of them.
+        for name in api.names("EdgeMachine"):
+            api.patch("EdgeMachine", name, {"metadata": {"finalizers": None}})
         for kind in SWEPT_KINDS:
-            installation.cluster.api.delete_all(kind)
+            api.delete_all(kind)
 
     sweep()
     yield lambda **options: Site(installation, tmp_path / "site", namespace=namespace, **options)

@@ -29,7 +29,10 @@ def task_workers(data_dir: Path, store: Storage, node: str, allowed: bool) -> di
         if assignment.last_report and unpack_report(assignment.last_report).ended:
             return
         run = assignment.spec(Run)
-        report = await runner().run(assignment, run) if allowed else RunReport({}, True, _NOT_ALLOWED)
+        if allowed:
+            report = await runner().run(assignment, run)
+        else:
+            report = RunReport({}, True, _NOT_ALLOWED, not assignment.last_report and run.store == store.id)
         outcome = f"failed: {printable(report.failure)}" if report.failure else "succeeded"
         log.info("%s: stage %d %s", printable(run.title), run.stage + 1, outcome)
         await assignment.report(pack_report(report))

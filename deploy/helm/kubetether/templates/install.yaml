@@ -46,9 +46,12 @@ rules:
       - clusterobjectsyncs.reliablesyncs.kubeedge.io
       - clustersyncpolicies.kubetether.io
       - edgeapps.kubetether.io
+      - edgemachines.kubetether.io
       - imageprepulljobs.operations.kubeedge.io
       - objectsyncs.reliablesyncs.kubeedge.io
+      - pipelines.kubetether.io
       - syncpolicies.kubetether.io
+      - tasks.kubetether.io
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
     verbs: [get, create, patch]

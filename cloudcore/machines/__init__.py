@@ -1,0 +1,1 @@
+"""EdgeMachine: keeps one device at a declared configuration, with lists of tasks."""

@@ -1,0 +1,198 @@
+"""The rules of an EdgeMachine. Each decision is written to an object, and the next is made from that alone."""
+
+import copy
+import json
+
+import msgspec
+import pytest
+
+from cloudcore.machines.decision import Finalizer, Outcome, Target, decide
+from cloudcore.machines.machine import FINALIZER, RECORD_ANNOTATION, Failure, Record, read_machine
+from cloudcore.machines.posting import read_outcome, run_name
+from cloudcore.machines.status import status_of
+from proto.messages import Report
+from proto.runs import RUN_KIND, RunReport, TaskPhase, TaskReport, pack_report
+
+TASK = {"module": {"name": "command", "args": ["true"]}}
+ONLINE, OFFLINE, GONE = Target("node/key", "store"), Target("node/key"), Target()
+OK, BAD, REFUSED = Outcome(), Outcome(Failure("it broke")), Outcome(Failure("no"), ran_nothing=True)
+
+
+class Story:
+    def __init__(self, **spec):
+        lists = {name: [TASK] for name in ("create", "update", "verify", "delete")}
+        metadata = {"name": "n", "uid": "u", "generation": 1, "resourceVersion": "1", "annotations": {}}
+        self.obj = {"metadata": metadata, "spec": {"config": {"v": 1}, **lists, **spec}}
+        self.names = []
+        self.gone = False
+
+    def edit(self, **spec):
+        self.obj["spec"] |= spec
+        self.obj["metadata"]["generation"] += 1
+
+    def delete(self):
+        self.obj["metadata"]["deletionTimestamp"] = "2030-01-01T00:00:00Z"
+        self.edit()
+
+    def play(self, *outcomes, target=ONLINE):
+        """Returns what ran to those outcomes, and then where the machine stands."""
+        told = []
+        self._settle(target, None)
+        for outcome in outcomes:
+            operation = read_machine(self.obj).state.operation
+            told.append(f"{operation.running} {operation.spec.config['v']}")
+            self.names.append(run_name(operation))
+            self._settle(target, outcome)
+        if self.gone:
+            return [*told, "gone"]
+        return [*told, f"{self.obj['status']['phase']} {self.obj['status']['conditions'][0]['reason']}"]
+
+    def _settle(self, target, outcome):
+        for _ in range(8):
+            machine = read_machine(self.obj)
+            decision = decide(machine, target, outcome)
+            if decision is Finalizer.REMOVE:
+                self.gone = True
+                return
+            if decision is Finalizer.ADD:
+                self.obj["metadata"]["finalizers"] = [FINALIZER]
+            elif isinstance(decision, Record):
+                self.obj["metadata"]["annotations"][RECORD_ANNOTATION] = msgspec.json.encode(
+                    decision
+                ).decode()
+            elif (status := status_of(machine, decision)) == machine.status:
+                return
+            else:
+                self.obj["status"] = status
+            outcome = None  # as after a crash
+        pytest.fail("the writes do not end")
+
+
+@pytest.fixture
+def ready():
+    story = Story()
+    assert story.play(OK, OK) == ["create 1", "verify 1", "Ready Applied"]
+    return story
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "told", "back"),
+    [
+        ((OK, OK), ["update 2", "verify 2", "Ready Applied"], "Updating Running"),
+        ((BAD, OK), ["update 2", "update 1", "RolledBack RolledBack"], "Ready Applied"),
+        ((OK, BAD, OK), ["update 2", "verify 2", "update 1", "RolledBack RolledBack"], "Ready Applied"),
+        ((OK, REFUSED, OK), ["update 2", "verify 2", "update 1", "RolledBack RolledBack"], "Ready Applied"),
+        ((BAD, BAD), ["update 2", "update 1", "Failed RollbackFailed"], "Updating Running"),
+        ((REFUSED,), ["update 2", "Failed UpdateFailed"], "Ready Applied"),
+    ],
+)
+def test_an_update_and_then_the_old_spec_again(ready, outcomes, told, back):
+    ready.edit(config={"v": 2})
+    assert ready.play(*outcomes) == told
+    assert ready.play() == told[-1:]
+    ready.edit(config={"v": 1})
+    assert ready.play() == [back]
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "deletes"), [((BAD,), True), ((OK, BAD), True), ((REFUSED,), False)], ids=str
+)
+def test_a_failed_create_gets_its_delete_if_it_ran_anything(outcomes, deletes):
+    story = Story()
+    assert story.play(*outcomes)[-1] == "Failed CreateFailed"
+    assert not story.obj["metadata"]["annotations"]
+    story.edit(config={"v": 2})
+    story.delete()
+    assert story.play(*[OK] * deletes) == ["delete 1"] * deletes + ["gone"]
+
+
+def test_deletion_waits_for_the_run_and_the_node_but_not_for_a_node_that_is_gone():
+    story = Story()
+    story.play()
+    story.delete()
+    assert story.play(OK, OK, target=OFFLINE) == ["create 1", "verify 1", "Deleting NodeOffline"]
+    assert story.play() == ["Deleting Running"]
+    assert story.play(target=GONE) == ["gone"]
+
+
+def test_emptying_a_delete_that_failed_lets_go(ready):
+    ready.delete()
+    assert ready.play(BAD) == ["delete 1", "Deleting DeleteFailed"]
+    ready.edit(delete=[])
+    assert ready.play() == ["gone"]
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", "{}", '{"uid": "u"}', '{"uid": "u", "spec": {"delete": [1]}}', "[" * 5000], ids=len
+)
+def test_a_corrupt_record_runs_nothing_and_does_not_block_deletion(ready, text):
+    ready.obj["metadata"]["annotations"][RECORD_ANNOTATION] = text
+    assert ready.play() == ["Failed CorruptRecord"]
+    ready.delete()
+    assert ready.play(target=OFFLINE) == ["gone"]
+
+
+def test_only_another_object_or_device_is_provisioned_again(ready):
+    assert ready.play(target=Target("node/key", "new store")) == ["Ready Applied"]
+    assert ready.play(target=GONE) == ["Provisioning NodeMissing"]
+    assert ready.play() == ["Ready Applied"]
+    ready.obj["metadata"]["uid"] = "copy"
+    assert ready.play(OK, OK) == ["create 1", "verify 1", "Ready Applied"]
+    ready.edit(config={"v": 2})
+    ready.play()
+    assert ready.play(OK, OK, target=Target("node/other", "s")) == ["create 2", "verify 2", "Ready Applied"]
+
+
+def test_runs_have_new_names_but_the_same_ones_after_a_restore(ready):
+    backup = copy.deepcopy(ready)
+    for story in (ready, backup):
+        for version in (2, 1, True, 2):
+            story.edit(config={"v": version})
+            story.play(OK, OK)
+    assert ready.names == backup.names and len(set(ready.names)) == 10
+
+
+def test_update_defaults_to_create_and_an_empty_one_runs_nothing():
+    story = Story(create=[TASK, TASK | {"barrier": True}], update=None, verify=[])
+    assert story.play(OK, OK) == ["create 1", "create 1", "Ready Applied"]
+    story.edit(config={"v": 2})
+    assert story.play(OK, OK) == ["update 2", "update 2", "Ready Applied"]
+    story.edit(update=[])
+    assert story.play() == ["Ready Applied"]
+    assert read_machine(story.obj).record.spec.update == []
+
+
+@pytest.mark.parametrize(
+    ("spec", "other_annotation_kib", "cause"),
+    [
+        ({"verify": [TASK, {"module": {"name": "nope"}}]}, 0, "spec.verify[1]"),
+        ({"config": {"v": "x" * 131072}}, 0, "128 KiB"),
+        ({"config": {"v": "x" * 120000}}, 140, "no room"),
+        ({"config": {"v": json.loads("[" * 101 + "]" * 101)}}, 0, "nested"),
+    ],
+)
+def test_an_unfit_spec_is_refused_before_anything_runs(spec, other_annotation_kib, cause):
+    story = Story(**spec)
+    story.obj["metadata"]["annotations"]["other"] = "x" * 1024 * other_annotation_kib
+    assert story.play() == ["Failed InvalidSpec"]
+    assert cause in story.obj["status"]["conditions"][0]["message"]
+
+
+def test_a_report_names_the_task_that_was_not_rescued():
+    story = Story(create=[TASK, TASK])
+    story.play()
+    operation = read_machine(story.obj).state.operation
+
+    def outcome(report):
+        return read_outcome(operation, Report(RUN_KIND, "", pack_report(report)))
+
+    tasks = {
+        0: TaskReport(TaskPhase.FAILED, rescued=True),
+        1: TaskReport(TaskPhase.FAILED, stderr="x" * 9000 + "\x1bend\n"),
+    }
+    assert outcome(RunReport(tasks)) is None
+    failure = outcome(RunReport(tasks, True, "why")).failure
+    assert (failure.path, failure.stderr) == ("spec.create[1]", "x" * 4091 + "?end\n")
+    assert outcome(RunReport({}, True, "not allowed", untouched=True)).ran_nothing
+    assert not outcome(RunReport({}, True, "lost")).ran_nothing
+    assert "cannot be read" in read_outcome(operation, Report(RUN_KIND, "", b"junk")).failure.message
