@@ -14,6 +14,8 @@ from cloudcore.kube.events import Events
 from cloudcore.machines.controller import Machines
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.nodes.status import NodeStatus
+from cloudcore.pipelines.board import Board
+from cloudcore.pipelines.errand import Pipelines
 from cloudcore.pods.calls import Calls
 from cloudcore.pods.events import NodeEvents
 from cloudcore.pods.eviction import Eviction
@@ -50,8 +52,16 @@ class Leader:
         )
         self._prepull = Engine(PrePull(api, namespace), api, fleet, wanted, self._events, namespace)
         self._machines = Machines(api, fleet, wanted, self._events)
+        self._board = Board(api)
+        self._pipelines = Engine(Pipelines(self._board), api, fleet, wanted, self._events, namespace)
         self._apps = Apps(api, fleet)
-        self._caches = [fleet.informer.loaded, self._sync.loaded, self._prepull.loaded, self._machines.loaded]
+        self._caches = [
+            fleet.informer.loaded,
+            self._sync.loaded,
+            self._prepull.loaded,
+            self._pipelines.loaded,
+            self._machines.loaded,
+        ]
 
     @property
     def problem(self) -> str | None:
@@ -67,6 +77,8 @@ class Leader:
             tasks.create_task(self._events.run(), name="events")
             tasks.create_task(self._sync.run(), name="sync")
             tasks.create_task(self._prepull.run(), name="prepull")
+            tasks.create_task(self._pipelines.run(), name="pipelines")
+            tasks.create_task(self._board.run(), name="tasks")
             tasks.create_task(self._machines.run(), name="machines")
             # A session that opened on half-loaded caches would be told to delete what it holds.
             for cache in self._caches:

@@ -197,6 +197,8 @@ class Hub:
             device.sync = peer.sync = CloudSync(
                 NodeView(self._wanted, peer.name), self._wanted.packer, message
             )
+            device.store_id = message.store_id
+            self._tell_of(peer)
         elif isinstance(message, Report):
             for listener in self._fleet.on_report:
                 listener(peer.name, message)
@@ -308,7 +310,7 @@ class Hub:
         self._admitted[peer.name] = peer
         self._review_certificate(peer)
         device.connected, device.agent = True, peer.hello.agent
-        device.send, device.health = partial(self._send, peer), None
+        device.send, device.health, device.store_id = partial(self._send, peer), None, ""
         peer.session.send(Welcome(min(peer.hello.protocol, PROTOCOL_VERSION)))
         log.info("%s is connected", peer.name)
         self._tell_of(peer)

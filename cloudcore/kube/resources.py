@@ -50,3 +50,5 @@ CLUSTER_OBJECT_SYNCS = Resource(OBJECT_SYNCS.api_version, "ClusterObjectSync", "
 SYNC_POLICIES = Resource("kubetether.io/v1alpha1", "SyncPolicy", "syncpolicies", True)
 CLUSTER_SYNC_POLICIES = Resource(SYNC_POLICIES.api_version, "ClusterSyncPolicy", "clustersyncpolicies", False)
 PRE_PULL_JOBS = Resource("operations.kubeedge.io/v1alpha2", "ImagePrePullJob", "imageprepulljobs", False)
+PIPELINES = Resource(SYNC_POLICIES.api_version, "Pipeline", "pipelines", False)
+TASKS = Resource(SYNC_POLICIES.api_version, "Task", "tasks", False)

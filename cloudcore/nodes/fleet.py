@@ -33,6 +33,7 @@ class Device:
 
     sync: CloudSync | None = None  # outlives its session, as the last knowledge of what the disk holds
     connected: bool = False
+    store_id: str = ""  # empty until its latest session has named it
     # Belongs to one session, and does nothing once that has ended.
     send: Callable[[Message], None] = lambda _: None
     first_seen_at: float = field(default_factory=time.time)

@@ -4,7 +4,8 @@ A status cannot hold it: it is cut to fit, and a foreign CRD prunes the fields t
 """
 
 import logging
-from typing import Generic
+from collections.abc import Callable, Iterator
+from typing import Any, Generic
 
 import msgspec
 import zstandard
@@ -21,6 +22,17 @@ log = logging.getLogger(__name__)
 _MAX_BYTES = 900 * KIB  # a Secret holds 1 MiB
 _PREFIX = "rollout-"
 _SHORT_REASON_LENGTH = 80
+
+Lighten = Callable[[Rollout[Any, Any]], Iterator[Rollout[Any, Any]]]
+
+
+def without_progress(rollout: Rollout[S, P]) -> Iterator[Rollout[S, P]]:
+    """Gives up the detail of successes, and then that of failures."""
+    for phase in (Phase.SUCCEEDED, Phase.FAILED):
+        for slot in rollout.slots.values():
+            if slot.phase is phase:
+                slot.progress, slot.reason = None, slot.reason[:_SHORT_REASON_LENGTH]
+        yield rollout
 
 
 class Archive(Generic[S, P]):
@@ -41,13 +53,13 @@ class Archive(Generic[S, P]):
                     zstandard.decompress(read_record(secret)["state"]), type=self._state_type
                 )
             except (KeyError, ValueError, zstandard.ZstdError) as error:
-                log.warning("the Secret %s is damaged (%s), so its rollout starts again", name, error)
+                log.warning("the Secret %s is damaged: %s", name, error)
                 state = None
             found[name.removeprefix(_PREFIX)] = state
         return found
 
-    async def save(self, owner: Reference, rollout: Rollout[S, P]) -> None:
-        secret = make_record(_PREFIX + owner.uid, self._secret_type, {"state": _pack(rollout)})
+    async def save(self, owner: Reference, rollout: Rollout[S, P], lighten: Lighten) -> None:
+        secret = make_record(_PREFIX + owner.uid, self._secret_type, {"state": _pack(rollout, lighten)})
         reference = {"apiVersion": owner.resource.api_version, "kind": owner.resource.kind}
         secret["metadata"]["ownerReferences"] = [reference | {"name": owner.name, "uid": owner.uid}]
         await self._api.patch(SECRETS.path(self._namespace, _PREFIX + owner.uid), secret, "apply")
@@ -60,13 +72,8 @@ class Archive(Generic[S, P]):
                 raise
 
 
-def _pack(rollout: Rollout[S, P]) -> bytes:
-    """If it is too large, the detail of successes is given up, and then that of failures."""
-    packed = zstandard.compress(msgspec.json.encode(rollout))
-    for phase in (Phase.SUCCEEDED, Phase.FAILED):
-        if len(packed) > _MAX_BYTES:
-            for slot in rollout.slots.values():
-                if slot.phase is phase:
-                    slot.progress, slot.reason = None, slot.reason[:_SHORT_REASON_LENGTH]
-            packed = zstandard.compress(msgspec.json.encode(rollout))
+def _pack(rollout: Rollout[S, P], lighten: Lighten = without_progress) -> bytes:
+    packed, lighter = zstandard.compress(msgspec.json.encode(rollout)), lighten(rollout)
+    while len(packed) > _MAX_BYTES and (smaller := next(lighter, None)):
+        packed = zstandard.compress(msgspec.json.encode(smaller))
     return packed

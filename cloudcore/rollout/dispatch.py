@@ -1,47 +1,52 @@
 """Puts a rollout's work on its nodes, and takes it off, through `Wanted`."""
 
-from typing import Any
+from collections.abc import Iterable, Set
+from typing import NamedTuple
 
-from cloudcore.rollout.errand import Work
-from cloudcore.rollout.state import Phase, Rollout
+import msgspec
+
 from cloudcore.sync.wanted import Claim, Wanted
 from proto.items import Key
+from proto.names import node_id
 from proto.work import make_work, work_info
 
-# The nodes that hold each item, by whether it is the running one, and by round.
-Holders = dict[tuple[bool, int], set[str]]
+
+class Parcel(NamedTuple):
+    """One item, and the nodes that hold it."""
+
+    key: Key
+    spec: msgspec.Struct
+    nodes: Set[str]
+    needs: Key | None = None  # another parcel, which reaches the disk no later
 
 
-def holders_of(rollout: Rollout[Any, Any], *, standing: bool) -> Holders:
-    holders: Holders = {}
-    for name, slot in rollout.slots.items():
-        if slot.phase is Phase.RUNNING or (standing and slot.phase is Phase.SUCCEEDED):
-            holders.setdefault((slot.phase is Phase.RUNNING, slot.round), set()).add(name)
-    return holders
+def item_key(kind: str, uid: str, number: int, node: str = "") -> Key:
+    """For a round of a job. With `node`, the item is that node's own."""
+    return Key(kind, "", f"{uid}.{node_id(node)}.{number}" if node else f"{uid}.{number}")
 
 
 def read_item_name(name: str) -> tuple[str, str]:
     """The job's UID and the round."""
-    uid, _, number = name.rpartition(".")
-    return uid, number
+    return name.partition(".")[0], name.rpartition(".")[2]
 
 
 class Dispatch:
-    def __init__(self, wanted: Wanted, owner: str, uid: str) -> None:
+    def __init__(self, wanted: Wanted, owner: str) -> None:
         self._wanted = wanted
         self._owner = owner
-        self._uid = uid
         self._claims: dict[Key, Claim] = {}
+        self._specs: dict[Key, msgspec.Struct] = {}
 
-    def place(self, holders: Holders, work: Work) -> None:
+    def place(self, parcels: Iterable[Parcel]) -> None:
         placed = set()
-        for (running, number), nodes in holders.items():
-            if what := work.running if running else work.standing:
-                item = make_work(what[0], f"{self._uid}.{number}", what[1])
-                self._wanted.describe(work_info(item.key.kind))
-                self._wanted.put(item)
-                self._wanted.assign(self._claims.setdefault(item.key, Claim(self._owner)), nodes, {item.key})
-                placed.add(item.key)
+        for key, spec, nodes, needs in parcels:
+            if spec != self._specs.get(key):
+                self._specs[key] = spec
+                self._wanted.describe(work_info(key.kind))
+                self._wanted.put(make_work(key.kind, key.name, spec))
+            claim = self._claims.setdefault(key, Claim(self._owner, last=key if needs else None))
+            self._wanted.assign(claim, nodes, {key, needs} if needs else {key})
+            placed.add(key)
         self._withdraw(self._claims.keys() - placed)
 
     def withdraw(self) -> None:
@@ -49,5 +54,6 @@ class Dispatch:
 
     def _withdraw(self, keys: set[Key]) -> None:
         for key in keys:
+            del self._specs[key]
             self._wanted.release(self._claims.pop(key))
             self._wanted.drop(key)

@@ -20,11 +20,11 @@ from cloudcore.kube.queue import WorkQueue
 from cloudcore.nodes.fleet import Fleet, Node
 from cloudcore.rollout import schedule
 from cloudcore.rollout.archive import Archive
-from cloudcore.rollout.dispatch import Dispatch, holders_of, read_item_name
+from cloudcore.rollout.dispatch import Dispatch, read_item_name
 from cloudcore.rollout.errand import Errand, Job, Work
 from cloudcore.rollout.schedule import Presence
 from cloudcore.rollout.state import P, Phase, Rollout, S
-from cloudcore.rollout.terms import Invalid, check_annotations, is_standing, read_window
+from cloudcore.rollout.terms import Invalid, check_annotations, is_paused, is_standing, read_window
 from cloudcore.sync.wanted import Wanted
 from kubetether.backoff import Backoff
 from kubetether.logs import Fault, printable
@@ -41,7 +41,11 @@ _STATUS_GAP_SECONDS = 0.5
 _STATUS_GAP_SECONDS_PER_NODE = 0.001
 _RETURN_SECONDS = 10.0  # for the nodes to find a cloudcore that has just started
 _OUTBOX_SECONDS = 4.0
+_PUBLISH_SECONDS = 0.1
 _MAX_FAILURE_EVENTS = 10
+_STATE_LOST = (
+    "its saved state is missing or damaged, so what has run is unknown, and nothing more was started"
+)
 
 
 @dataclass(eq=False)
@@ -50,6 +54,9 @@ class _Live(Generic[S, P]):
     dispatch: Dispatch
     work: Work
     unsaved: bool = False
+    progressed: bool = False  # since the last save; that can wait for the next status
+    compared: Json | None = None  # the spec that `edited` is about
+    edited: bool = False
     status: Json | None = None  # as last written
     status_due_at: float = 0.0
     told_failed: set[str] = field(default_factory=set)
@@ -100,8 +107,18 @@ class Engine(Generic[S, P]):
     def _parse(self, obj: Json) -> Job:
         metadata = obj["metadata"]
         reference = Reference(self._errand.resource, "", metadata["name"], metadata["uid"])
-        over = self._errand.is_over(obj.get("status") or {})
-        return Job(reference, metadata.get("annotations") or {}, obj.get("spec") or {}, over)
+        status = obj.get("status") or {}
+        return Job(
+            reference,
+            metadata.get("annotations") or {},
+            obj.get("spec") or {},
+            self._errand.is_over(status),
+            begun=self._errand.once and bool(status),
+            deleting="deletionTimestamp" in metadata,
+        )
+
+    def _is_standing(self, job: Job) -> bool:
+        return not self._errand.once and is_standing(job.annotations)
 
     def _job_changed(self, old: Job | None, new: Job | None) -> None:
         if old and not (new and new.reference == old.reference):
@@ -127,7 +144,9 @@ class Engine(Generic[S, P]):
         slot = live.rollout.slots.get(node) if live else None
         if live is None or slot is None or number != str(slot.round):
             return
-        before = slot.phase
+        if self._errand.once and slot.phase is not Phase.RUNNING:
+            return
+        before, progress = slot.phase, slot.progress
         if not report.refusal:
             self._errand.absorb(live.rollout.spec, slot, report, time.time())
         elif slot.phase is Phase.RUNNING or (
@@ -136,6 +155,7 @@ class Engine(Generic[S, P]):
             slot.progress = slot.progress if slot.phase is Phase.RUNNING else None
             slot.end(time.time(), printable(report.refusal, 500))
         live.unsaved |= slot.phase is not before
+        live.progressed |= self._errand.once and slot.progress != progress
         self._queue.add(uid, _GATHER_SECONDS)
 
     async def _restore(self) -> None:
@@ -147,9 +167,7 @@ class Engine(Generic[S, P]):
                     self._queue.add(uid)
                     if rollout and (job := self._jobs.get(uid)):
                         live = await self._bring_to_life(job, rollout)
-                        live.dispatch.place(
-                            holders_of(rollout, standing=is_standing(job.annotations)), live.work
-                        )
+                        live.dispatch.place(self._errand.parcels(job, rollout, live.work))
                         live.told_failed = {
                             n for n, slot in rollout.slots.items() if slot.phase is Phase.FAILED
                         }
@@ -164,13 +182,15 @@ class Engine(Generic[S, P]):
     async def _bring_to_life(self, job: Job, rollout: Rollout[S, P]) -> _Live[S, P]:
         resource, _, name, uid = job.reference
         work = await self._errand.work(rollout.spec)
-        live = self._live[uid] = _Live(rollout, Dispatch(self._wanted, f"{resource.kind} {name}", uid), work)
+        live = self._live[uid] = _Live(rollout, Dispatch(self._wanted, f"{resource.kind} {name}"), work)
         return live
 
     async def _reconcile(self, uid: str) -> None:
         job, live = self._jobs.get(uid), self._live.get(uid)
+        if job and job.deleting:
+            job = None
         if job and live and self._is_edited(job, live):
-            if is_standing(job.annotations):
+            if self._is_standing(job):
                 live.dispatch.withdraw()
                 del self._live[uid]
                 live = None
@@ -183,6 +203,7 @@ class Engine(Generic[S, P]):
         if live:
             live.dispatch.withdraw()
             del self._live[uid]
+            self._errand.forget(uid)
         if job is None:
             self._closed.pop(uid, None)
         elif live:
@@ -192,37 +213,44 @@ class Engine(Generic[S, P]):
             self._archived.remove(uid)
 
     def _is_edited(self, job: Job, live: _Live[S, P]) -> bool:
-        try:
-            return self._errand.read(job) != (live.rollout.terms, live.rollout.spec)
-        except Invalid:
-            return True
+        if job.spec != live.compared:
+            try:
+                live.edited = self._errand.read(job) != (live.rollout.terms, live.rollout.spec)
+            except Invalid:
+                live.edited = True
+        live.compared = job.spec
+        return live.edited
 
     def _should_start(self, job: Job) -> bool:
         closed = self._closed.get(job.reference.uid)
-        if is_standing(job.annotations):  # which revives a job that has ended
+        if self._is_standing(job):  # which revives a job that has ended
             return closed is None or closed._replace(over=job.over) != job
         return closed is None and not job.over
 
     async def _start(self, job: Job) -> _Live[S, P] | None:
+        if self._errand.once and (job.begun or job.reference.uid in self._archived):
+            await self._errand.abandon(job)
+            await self._refuse(job, _STATE_LOST)
+            return None
         try:
             check_annotations(job.annotations)
             terms, spec = self._errand.read(job)
             now = time.time()
             # Rounds name the work, and a node may still hold that of an earlier life of this job.
             rollout = self._errand.state_type(terms, spec, now, first_round=int(now * 1000))
-            if not schedule.enlist(rollout, self._targets(rollout)) and not is_standing(job.annotations):
+            if not schedule.enlist(rollout, self._targets(rollout)) and not self._is_standing(job):
                 raise Invalid("labelSelector matches no edge node")
         except Invalid as error:
             await self._refuse(job, str(error))
             return None
         live = await self._bring_to_life(job, rollout)
-        live.unsaved = True
+        live.unsaved, live.compared = True, job.spec
         self._closed.pop(job.reference.uid, None)
         self._events.record(job.reference, "Started", f"started on {len(rollout.slots)} nodes", warning=False)
         return live
 
     async def _refuse(self, job: Job, cause: str) -> None:
-        remedy = "correct it" if is_standing(job.annotations) else "delete the job and apply it again"
+        remedy = "correct it" if self._is_standing(job) else "delete the job and apply it again"
         await self._write_status(job, self._errand.refusal_status(f"{cause}; {remedy}"))
         self._closed[job.reference.uid] = job
         self._events.record(job.reference, "Invalid", cause)
@@ -240,31 +268,36 @@ class Engine(Generic[S, P]):
         if device := self._fleet.devices.get(node):
             if not device.connected:
                 return Presence.OFFLINE
-            return (
-                Presence.RETURNING
-                if time.time() < device.first_seen_at + _OUTBOX_SECONDS
-                else Presence.ONLINE
-            )
+            returning = time.time() < device.first_seen_at + _OUTBOX_SECONDS
+            if self._errand.once and not device.store_id:
+                return Presence.UNSEEN if returning else Presence.OFFLINE
+            return Presence.RETURNING if returning else Presence.ONLINE
         return Presence.UNSEEN if time.time() < self._unseen_until else Presence.OFFLINE
+
+    def _store_of(self, node: str) -> str:
+        return device.store_id if (device := self._fleet.devices.get(node)) else ""
 
     async def _advance(self, job: Job, live: _Live[S, P]) -> bool:
         """Returns whether the job is over, and its last status written."""
-        rollout, standing, now = live.rollout, is_standing(job.annotations), time.time()
+        rollout, standing, now = live.rollout, self._is_standing(job), time.time()
         if standing:
             live.unsaved |= schedule.enlist(rollout, self._targets(rollout))
         elif not rollout.slots:
             await self._refuse(job, "labelSelector matches no edge node")
             return True
         note = _hold(job, now)
-        plan = schedule.plan(rollout, self._presence, now, standing=standing, held=bool(note))
+        if once := self._errand.once:
+            live.unsaved |= schedule.set_paused(rollout, is_paused(job.annotations), now)
+            live.unsaved |= schedule.check_stores(rollout, self._store_of, now)
+        plan = schedule.plan(rollout, self._presence, now, standing=standing, held=bool(note), once=once)
         live.unsaved |= plan.changed
         if plan.dispatch:
             await self._dispatch(live, plan.dispatch)
             self._queue.add(job.reference.uid, _GATHER_SECONDS)
-        holders = holders_of(rollout, standing=standing)
-        if live.unsaved:
+        parcels = self._errand.parcels(job, rollout, live.work)
+        if live.unsaved or (live.progressed and now >= live.status_due_at):
             await self._save(job, live)
-        live.dispatch.place(holders, live.work)
+        live.dispatch.place(parcels)
 
         # A report that came during the save is not on record yet, and has asked for another round.
         over = rollout.ended and not standing and not live.unsaved
@@ -272,7 +305,11 @@ class Engine(Generic[S, P]):
         if now < self._unseen_until:
             wake_at = min(wake_at, self._unseen_until)
         if over or now >= live.status_due_at:
-            await self._tell(job, live, note)
+            published = await self._errand.publish(job, rollout)
+            if once and rollout.ended and not (over and published):
+                over, wake_at = False, now + _PUBLISH_SECONDS  # its own last status comes after all else
+            else:
+                await self._tell(job, live, note)
         else:
             wake_at = min(wake_at, live.status_due_at)
         if not over and wake_at < math.inf:
@@ -287,15 +324,18 @@ class Engine(Generic[S, P]):
         for node in nodes:
             slot = live.rollout.slots[node]
             slot.phase, slot.since, slot.round = Phase.RUNNING, now, slot.round + 1
+            slot.stage = live.rollout.stage
+            if self._errand.once:
+                slot.store = slot.store or self._store_of(node)
             if work.refusal:
                 slot.end(now, work.refusal)
         live.unsaved = True
 
     async def _save(self, job: Job, live: _Live[S, P]) -> None:
-        live.unsaved = False
+        live.unsaved = live.progressed = False
         self._archived.add(job.reference.uid)
         try:
-            await self._archive.save(job.reference, live.rollout)
+            await self._archive.save(job.reference, live.rollout, self._errand.lighten)
         except ApiError:
             live.unsaved = True
             raise
@@ -310,6 +350,7 @@ class Engine(Generic[S, P]):
         )
         if status != live.status:
             await self._write_status(job, status)
+        if status != live.status or self._errand.once:  # whose other objects may have changed
             gap_seconds = _STATUS_GAP_SECONDS + _STATUS_GAP_SECONDS_PER_NODE * len(rollout.slots)
             live.status, live.status_due_at = status, time.time() + gap_seconds
         for node, slot in rollout.slots.items():

@@ -1,5 +1,6 @@
 """What a kind of work tells the rollout engine."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -7,8 +8,10 @@ import msgspec
 from cloudcore.kube.api import Json
 from cloudcore.kube.events import Reference
 from cloudcore.kube.resources import Resource
-from cloudcore.rollout.state import P, Rollout, S, Slot
-from cloudcore.rollout.terms import Terms
+from cloudcore.rollout.archive import without_progress
+from cloudcore.rollout.dispatch import Parcel, item_key
+from cloudcore.rollout.state import P, Phase, Rollout, S, Slot
+from cloudcore.rollout.terms import Terms, is_standing
 from proto.messages import Report
 
 
@@ -19,6 +22,8 @@ class Job(NamedTuple):
     annotations: dict[str, str]
     spec: Json
     over: bool  # by its status
+    begun: bool = False  # it has a status
+    deleting: bool = False
 
 
 class Work(NamedTuple):
@@ -33,6 +38,9 @@ class Errand(Protocol[S, P]):
     resource: Resource
     state_type: type[Rollout[S, P]]
     kinds: frozenset[str]  # of its work items
+    # The work is not safe to repeat. It is then bound to each node's store, can be paused, never stands,
+    # stops at too many failures, and fails rather than starts again if its state is lost.
+    once: bool = False
 
     def is_over(self, status: Json, /) -> bool: ...
 
@@ -49,3 +57,31 @@ class Errand(Protocol[S, P]):
 
     def refusal_status(self, cause: str) -> Json:
         """For a job that is invalid."""
+
+    def parcels(self, job: Job, rollout: Rollout[S, P], work: Work) -> list[Parcel]:
+        """What the nodes should hold now. Here, those of one round share an item."""
+        held = {Phase.RUNNING: work.running}
+        if work.standing and is_standing(job.annotations):
+            held[Phase.SUCCEEDED] = work.standing
+        holders: dict[tuple[Phase, int], set[str]] = {}
+        for name, slot in rollout.slots.items():
+            if slot.phase in held:
+                holders.setdefault((slot.phase, slot.round), set()).add(name)
+        return [
+            Parcel(item_key(held[phase][0], job.reference.uid, number), held[phase][1], nodes)
+            for (phase, number), nodes in holders.items()
+        ]
+
+    def lighten(self, rollout: Rollout[S, P]) -> Iterator[Rollout[S, P]]:
+        """Ever smaller forms of a state that is too large to save."""
+        return without_progress(rollout)
+
+    async def publish(self, job: Job, rollout: Rollout[S, P]) -> bool:
+        """Start to update any other objects that show the rollout. Returns whether they are current."""
+        return True
+
+    async def abandon(self, job: Job) -> None:
+        """The job's state is lost: end those objects."""
+
+    def forget(self, uid: str) -> None:
+        """The job has ended, or is gone."""

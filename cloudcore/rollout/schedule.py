@@ -39,20 +39,72 @@ def enlist(rollout: Rollout[Any, Any], nodes: Iterable[str]) -> bool:
     return True
 
 
+def set_paused(rollout: Rollout[Any, Any], paused: bool, now: float) -> bool:
+    """Stop the clock, or give the running nodes back the time that it stood. Returns whether that was news."""
+    if paused == (rollout.paused_at is not None):
+        return False
+    if rollout.paused_at is not None:
+        for slot in rollout.slots.values():
+            if slot.phase is Phase.RUNNING and slot.since is not None:
+                slot.since += now - rollout.paused_at
+    rollout.paused_at = now if paused else None
+    return True
+
+
+def check_stores(rollout: Rollout[Any, Any], store_of: Callable[[str], str], now: float) -> bool:
+    """Fail each node that has lost the record of what it ran. Returns whether there was one."""
+    changed = False
+    for name, slot in rollout.slots.items():
+        if slot.store and not slot.ended and store_of(name) not in ("", slot.store):
+            slot.end(now, "the node's store was replaced during the run, so what has run is unknown")
+            changed = True
+    return changed
+
+
 def plan(
-    rollout: Rollout[Any, Any], presence: Callable[[str], Presence], now: float, *, standing: bool, held: bool
+    rollout: Rollout[Any, Any],
+    presence: Callable[[str], Presence],
+    now: float,
+    *,
+    standing: bool,
+    held: bool,
+    once: bool = False,
 ) -> Plan:
-    """Apply the deadlines, and choose whom to dispatch. While `held`, nobody starts and nobody is waited for."""
+    """Apply the deadlines, and choose whom to dispatch. While `held`, nobody starts and nobody is waited for.
+
+    Work that runs `once` may itself take a node offline, so such a node keeps its place among the busy.
+    """
     ready, busy, changed, wake_at = [], 0, False, math.inf
+    held |= rollout.paused_at is not None
     for name, slot in rollout.slots.items():
         here, before = presence(name), (slot.phase, slot.since)
         wake_at = min(wake_at, _keep_time(rollout, slot, here, now, standing=standing, held=held))
         changed |= before != (slot.phase, slot.since)
-        if slot.phase is Phase.RUNNING and here is not Presence.OFFLINE:
+        if slot.phase is Phase.RUNNING and (once or here is not Presence.OFFLINE):
             busy += 1
         elif slot.phase is Phase.WAITING and here in _CONNECTED and not held:
             ready.append(name)
+    if once and not rollout.held:
+        return Plan([], _halt(rollout, now) or changed, wake_at)
+    if rollout.stage_ended and not rollout.ended:
+        _open_next_stage(rollout)
+        return plan(rollout, presence, now, standing=standing, held=held, once=once)._replace(changed=True)
     return Plan(ready[: max(rollout.terms.concurrency - busy, 0)], changed, wake_at)
+
+
+def _halt(rollout: Rollout[Any, Any], now: float) -> bool:
+    unfinished = (Phase.WAITING, Phase.SUCCEEDED) if rollout.has_later_stage else (Phase.WAITING,)
+    stopped = [slot for slot in rollout.slots.values() if slot.phase in unfinished]
+    for slot in stopped:
+        slot.phase, slot.since = Phase.STOPPED, now
+    return bool(stopped)
+
+
+def _open_next_stage(rollout: Rollout[Any, Any]) -> None:
+    rollout.stage += 1
+    for slot in rollout.slots.values():
+        if slot.phase is Phase.SUCCEEDED:
+            slot.phase, slot.since = Phase.WAITING, None
 
 
 def _keep_time(
@@ -73,6 +125,8 @@ def _keep_time(
         return math.inf
     if slot.phase is Phase.WAITING and (here in _CONNECTED or standing or held):
         slot.since = None
+        return math.inf
+    if rollout.paused_at is not None:
         return math.inf
     if slot.since is None:
         slot.since = now

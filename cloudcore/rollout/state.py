@@ -17,6 +17,7 @@ class Phase(StrEnum):
     RUNNING = "running"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
+    STOPPED = "stopped"  # it had work left when too many others had failed
 
 
 class Slot(msgspec.Struct, Generic[P], omit_defaults=True):
@@ -28,10 +29,12 @@ class Slot(msgspec.Struct, Generic[P], omit_defaults=True):
     reason: str = ""
     timed_out: bool = False
     progress: P | None = None
+    store: str = ""  # for work that runs once: the store that it was first sent to
+    stage: int = 0  # of its latest dispatch
 
     @property
     def ended(self) -> bool:
-        return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
+        return self.phase in (Phase.SUCCEEDED, Phase.FAILED, Phase.STOPPED)
 
     def end(self, now: float, failure: str | None, *, timed_out: bool = False) -> None:
         self.phase = Phase.SUCCEEDED if failure is None else Phase.FAILED
@@ -53,14 +56,24 @@ class Rollout(msgspec.Struct, Generic[S, P]):
     started_at: float
     slots: dict[str, Slot[P]] = {}
     first_round: int = 0  # of a node that joins a standing rollout, which it may have left before
+    stage: int = 0
+    paused_at: float | None = None
 
     @property
     def counts(self) -> Counter[Phase]:
         return Counter(slot.phase for slot in self.slots.values())
 
     @property
-    def ended(self) -> bool:
+    def has_later_stage(self) -> bool:
+        return self.stage + 1 < self.terms.stages
+
+    @property
+    def stage_ended(self) -> bool:
         return bool(self.slots) and all(slot.ended for slot in self.slots.values())
+
+    @property
+    def ended(self) -> bool:
+        return self.stage_ended and not (self.has_later_stage and self.counts[Phase.SUCCEEDED])
 
     @property
     def held(self) -> bool:

@@ -11,6 +11,7 @@ import msgspec
 from proto.selectors import Selector
 
 KEEP_ANNOTATION = "kubetether.io/keep"
+PAUSE_ANNOTATION = "kubetether.io/pause"
 WINDOW_ANNOTATION = "kubetether.io/window"
 
 _DECIMAL = re.compile(r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,2})?")
@@ -30,6 +31,7 @@ class Terms(msgspec.Struct, frozen=True):
     concurrency: int
     tolerance: str
     timeout_seconds: int
+    stages: int = 1
 
     def tolerates(self, failed: int, total: int) -> bool:
         return failed <= total * Fraction(self.tolerance)
@@ -97,6 +99,11 @@ def read_window(annotations: dict[str, str]) -> Window | None:
 
 def is_standing(annotations: dict[str, str]) -> bool:
     return annotations.get(KEEP_ANNOTATION, "").strip().lower() == "true"
+
+
+def is_paused(annotations: dict[str, str]) -> bool:
+    """Any value but "false" pauses, since a misspelt one must not let commands run."""
+    return annotations.get(PAUSE_ANNOTATION, "false").strip().lower() != "false"
 
 
 def check_annotations(annotations: dict[str, str]) -> None:

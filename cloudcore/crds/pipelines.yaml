@@ -1,0 +1,211 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: pipelines.kubetether.io
+  labels:
+    app.kubernetes.io/part-of: kubetether
+spec:
+  group: kubetether.io
+  scope: Cluster
+  names:
+    kind: Pipeline
+    listKind: PipelineList
+    plural: pipelines
+    singular: pipeline
+    categories: [kubetether]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Stage, type: string, jsonPath: .status.stage}
+        - {name: Nodes, type: integer, jsonPath: .status.nodeResult.total}
+        - {name: Succeeded, type: integer, jsonPath: .status.nodeResult.succeeded}
+        - {name: Failed, type: integer, jsonPath: .status.nodeResult.failed}
+        - {name: Tasks, type: integer, jsonPath: .status.taskResult.total}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Reason, type: string, jsonPath: .status.reason, priority: 1}
+      schema:
+        openAPIV3Schema:
+          type: object
+          description: Runs a list of tasks once on each of some edge nodes, as edgecore's user.
+          required: [spec]
+          properties:
+            apiVersion:
+              type: string
+            kind:
+              type: string
+            metadata:
+              type: object
+            spec:
+              type: object
+              description: What to run where. An edit has no effect once the Pipeline has started.
+              required: [tasks]
+              x-kubernetes-validations:
+                - rule: (has(self.nodeNames) && size(self.nodeNames) > 0) != has(self.labelSelector)
+                  message: give exactly one of nodeNames and labelSelector
+              properties:
+                nodeNames:
+                  type: array
+                  description: The nodes, by name. Give this or labelSelector.
+                  items:
+                    type: string
+                    minLength: 1
+                    maxLength: 253
+                labelSelector:
+                  type: object
+                  description: The edge nodes, by label. An empty selector means all. Give this or nodeNames.
+                  x-kubernetes-map-type: atomic
+                  properties:
+                    matchLabels:
+                      type: object
+                      description: Labels that must all be there, with these values.
+                      maxProperties: 100
+                      x-kubernetes-validations:
+                        - rule: self.all(k, k.matches('^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                          message: every key must be a valid label key
+                      additionalProperties:
+                        type: string
+                        pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$'
+                    matchExpressions:
+                      type: array
+                      description: Tests that must all hold.
+                      maxItems: 100
+                      items:
+                        type: object
+                        required: [key, operator]
+                        x-kubernetes-validations:
+                          - rule: (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)
+                            message: In and NotIn need values, and Exists and DoesNotExist take none
+                        properties:
+                          key:
+                            type: string
+                            description: The label to test.
+                            maxLength: 317
+                            pattern: '^([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'
+                          operator:
+                            type: string
+                            description: How to test it.
+                            enum: [In, NotIn, Exists, DoesNotExist]
+                          values:
+                            type: array
+                            description: The values for In and NotIn.
+                            items:
+                              type: string
+                              maxLength: 63
+                              pattern: '^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$'
+                concurrency:
+                  type: integer
+                  description: How many nodes run at once. Left out or 0, it means 1.
+                  format: int32
+                  minimum: 0
+                failureTolerate:
+                  type: string
+                  description: The share of the nodes that may fail, as a decimal in a string. Left out, it means "0".
+                  maxLength: 64
+                  pattern: '^(\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?)?$'
+                timeoutSeconds:
+                  type: integer
+                  description: >-
+                    How long a node has for each stage, and how long an offline node is waited for. Left out or
+                    0, it means 3600.
+                  format: int32
+                  minimum: 0
+                vars:
+                  type: object
+                  description: Values that templates and conditions see by name.
+                  x-kubernetes-preserve-unknown-fields: true
+                tasks:
+                  type: array
+                  description: Tasks and blocks, in order. cloudcore checks them before any node runs.
+                  minItems: 1
+                  items:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+            status:
+              type: object
+              description: How far the run has got. Its Tasks have each node's results.
+              properties:
+                phase:
+                  type: string
+                  description: Pending, Running, Succeed or Failed.
+                reason:
+                  type: string
+                  description: Why it failed or waits, and whether detail was left out.
+                stage:
+                  type: string
+                  description: The stage that is being rolled out, such as 1/3.
+                nodeResult:
+                  type: object
+                  description: The nodes, by where they stand in this stage.
+                  properties:
+                    total:
+                      type: integer
+                      description: All the nodes.
+                    waiting:
+                      type: integer
+                      description: Those that have not started it.
+                    running:
+                      type: integer
+                      description: Those that are at work.
+                    succeeded:
+                      type: integer
+                      description: Those that ended it well.
+                    failed:
+                      type: integer
+                      description: Those that failed, in any stage.
+                    stopped:
+                      type: integer
+                      description: Those that had work left when too many others had failed.
+                taskResult:
+                  type: object
+                  description: The Tasks, each counted once however many nodes run it.
+                  properties:
+                    total:
+                      type: integer
+                      description: All the Tasks.
+                    success:
+                      type: integer
+                      description: Those whose phase is Success.
+                    failed:
+                      type: integer
+                      description: Those whose phase is Failed.
+                    skipped:
+                      type: integer
+                      description: Those whose phase is Skipped.
+                    ignored:
+                      type: integer
+                      description: Those whose phase is Ignored.
+                failedDetail:
+                  type: array
+                  description: The failures that no rescue absorbed.
+                  items:
+                    type: object
+                    properties:
+                      task:
+                        type: string
+                        description: The task's name. It is empty for a failure outside any task.
+                      path:
+                        type: string
+                        description: Where the task is in the spec.
+                      hosts:
+                        type: array
+                        description: The nodes on which it failed.
+                        items:
+                          type: object
+                          properties:
+                            host:
+                              type: string
+                              description: The node.
+                            stdout:
+                              type: string
+                              description: The end of its standard output.
+                            stdErr:
+                              type: string
+                              description: The end of its standard error, or the error if that is empty.
+                            error:
+                              type: string
+                              description: Why it failed.

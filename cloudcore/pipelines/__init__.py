@@ -1,0 +1,1 @@
+"""Pipeline, as an errand of the rollout engine, and the Task objects that show it."""
