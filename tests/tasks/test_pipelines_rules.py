@@ -1,0 +1,158 @@
+"""The cloud's rules for Pipelines, without servers."""
+
+import json
+import re
+import secrets
+
+import msgspec
+import pytest
+import zstandard
+
+from cloudcore.kube.events import Reference
+from cloudcore.pipelines.board import task_frame
+from cloudcore.pipelines.errand import Pipelines
+from cloudcore.pipelines.grid import State, columns_of, lighten
+from cloudcore.pipelines.spec import Outline, read_spec
+from cloudcore.pipelines.status import pipeline_status, recall, task_status
+from cloudcore.rollout.archive import _pack
+from cloudcore.rollout.schedule import Presence, check_stores, enlist, plan, set_paused
+from cloudcore.rollout.state import Phase
+from proto.messages import Report
+from proto.runs import RUN_KIND, Attempt, RunReport, TaskPhase, TaskReport, pack_report
+
+TASK = {"module": {"name": "shell", "args": "true"}}
+
+
+def rollout_of(nodes, stages=1, **fields):
+    tasks = [TASK, *[TASK | {"barrier": True}] * (stages - 1)]
+    rollout = State(*read_spec({"nodeNames": list(nodes), "tasks": tasks, **fields}, {}), 0.0)
+    enlist(rollout, nodes)
+    return rollout
+
+
+def step(rollout, now=0.0, presence=lambda _: Presence.ONLINE):
+    chosen = plan(rollout, presence, now, standing=False, held=False, once=True).dispatch
+    for name in chosen:
+        slot = rollout.slots[name]
+        slot.phase, slot.since, slot.stage, slot.store = Phase.RUNNING, now, rollout.stage, "store"
+    return chosen
+
+
+def hear(rollout, node, body):
+    Pipelines(None).absorb(rollout.spec, rollout.slots[node], Report(RUN_KIND, "", body), 1.0)
+
+
+def finish(rollout, node, failure="", **fields):
+    task = TaskReport(TaskPhase.FAILED if failure else TaskPhase.SUCCESS, **fields)
+    hear(rollout, node, pack_report(RunReport({rollout.stage: task}, True, failure)))
+
+
+@pytest.mark.parametrize("concurrency", [1, 2, 3, 9])
+def test_each_stage_waits_for_all_of_the_one_before(concurrency):
+    rollout, order, running = rollout_of("abc", 3, concurrency=concurrency), [], []
+    for _ in range(9):
+        running += step(rollout)
+        assert not rollout.ended and len(running) <= concurrency
+        order.append(rollout.stage)
+        finish(rollout, running.pop(0))
+    assert rollout.ended and order == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+def test_past_the_tolerance_running_nodes_finish_and_nothing_starts():
+    rollout = rollout_of("abc", 2, concurrency=2)
+    assert step(rollout) == ["a", "b"]
+    finish(rollout, "a", "broke")
+    assert step(rollout) == [] and pipeline_status(rollout, "")["phase"] == "Running"
+    finish(rollout, "b")
+    assert step(rollout) == [] and pipeline_status(rollout, "")["phase"] == "Failed"
+    assert [[cell.phase for cell in column] for column in columns_of(rollout)] == [
+        ["Failed", "Success", "Skipped"],
+        ["Skipped"] * 3,
+    ]
+
+
+def test_a_node_that_goes_offline_keeps_its_place_and_a_pause_stops_its_clock():
+    rollout = rollout_of("ab", timeoutSeconds=10)
+    step(rollout)
+    assert step(rollout, 1, lambda node: Presence.OFFLINE if node == "a" else Presence.ONLINE) == []
+    set_paused(rollout, True, 4)
+    step(rollout, 50)
+    set_paused(rollout, False, 100)
+    step(rollout, 105)
+    assert rollout.slots["a"].phase is Phase.RUNNING
+    step(rollout, 106)
+    assert rollout.slots["a"].timed_out
+
+
+def test_a_store_that_is_replaced_at_a_barrier_fails_its_node():
+    rollout = rollout_of("ab", 2, concurrency=2, failureTolerate="0.5")
+    for node in step(rollout):
+        finish(rollout, node)
+    plan(rollout, lambda _: Presence.OFFLINE, 2, standing=False, held=False, once=True)
+    assert check_stores(rollout, {"a": "another", "b": ""}.get, 3)
+    assert step(rollout, 3) == ["b"]
+    assert [column[0].phase for column in columns_of(rollout)] == ["Success", "Failed"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"\xff",
+        zstandard.compress(b"[]"),
+        pack_report(RunReport({7: TaskReport(TaskPhase.SUCCESS)})),
+        pack_report(RunReport({0: TaskReport(TaskPhase.SUCCESS, restarts=-1)})),
+        pack_report(RunReport({0: TaskReport(TaskPhase.RUNNING)}, ended=True)),
+    ],
+)
+def test_nonsense_fails_its_node_alone(body):
+    rollout = rollout_of("ab", concurrency=2)
+    step(rollout)
+    hear(rollout, "a", body)
+    assert [slot.phase for slot in rollout.slots.values()] == [Phase.FAILED, Phase.RUNNING]
+
+
+def test_text_and_times_from_a_node_are_bounded():
+    rollout = rollout_of("a")
+    step(rollout)
+    finish(rollout, "a", stdout="é" * 9000 + "\x1b[2J\n", attempts=(Attempt(1e300, -1.0),), rc=2**60)
+    (condition,) = task_status("a", columns_of(rollout)[0])["conditions"]
+    (result,) = condition["hostResults"]
+    assert result["stdout"].endswith("é\\x1b[2J\n") and len(result["stdout"].encode()) <= 4096
+    assert "startTimestamp" not in condition and "rc" not in result
+
+
+def test_a_large_status_keeps_its_failures_and_every_nodes_phase():
+    nodes = [f"till-{number}" for number in range(1000)]
+    rollout = rollout_of(nodes, concurrency=1000)
+    for number, node in enumerate(step(rollout)):
+        finish(rollout, node, "broke" if number >= 990 else "", stdout="<" * 4096)
+    status = task_status(nodes, columns_of(rollout)[0])
+    assert len(json.dumps(status).replace("<", "\\u003c")) < 2**20 and "left out" in status["reason"]
+    assert [len(failure["stdout"]) for failure in status["failedDetail"]] == [4096] * 10
+    assert {result["host"] for result in status["conditions"][0]["hostResults"]} == set(nodes)
+
+
+def test_output_that_the_saved_state_has_no_room_for_comes_back_from_the_tasks():
+    nodes = [f"till-{number}" for number in range(100)]
+    rollout = rollout_of(nodes, 5, concurrency=100)
+    for _ in range(5):
+        for node in step(rollout):
+            finish(rollout, node, stdout=secrets.token_urlsafe(3000))
+    statuses = [task_status(nodes, column) for column in columns_of(rollout)]
+    packed = _pack(rollout, lighten)
+    assert len(packed) < 900 * 1024
+    restored = msgspec.json.decode(zstandard.decompress(packed), type=State)
+    assert pipeline_status(restored, "") == pipeline_status(rollout, "") and restored != rollout
+    for number, status in enumerate(statuses):
+        recall(restored, number, status)
+    assert restored == rollout
+
+
+@pytest.mark.parametrize("pipeline", ["p", "a." * 126 + "b", "a" * 62 + "-b"])
+@pytest.mark.parametrize("task", ["", "Räume / auf!", "日本語", "x" * 200])
+def test_any_name_makes_a_valid_task(pipeline, task):
+    owner = Reference(Pipelines.resource, "", pipeline, "0123abcd-0000")
+    metadata = task_frame(owner, 7, Outline(task, "tasks[7]", "shell", 0, False))["metadata"]
+    assert re.fullmatch(r"[a-z0-9][-a-z0-9]{0,251}[a-z0-9]", metadata["name"])
+    for value in metadata["labels"].values():
+        assert re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?", value)
