@@ -1,20 +1,31 @@
-"""Every manifest in examples/ is applied, with the changes that its comment asks for, and takes effect."""
+"""Every manifest in examples/ is applied, with the changes that its comment asks for, and takes effect.
 
+The EdgeMachine is run with the other tests of its kind.
+"""
+
+import os
+import shutil
+import time
+
+import pytest
 import yaml
 
 from lab.bundle import ROOT
-from lab.manifests import ended_status
+from lab.certificates import Authority
+from lab.manifests import ended_status, secret
 from lab.registry import Registry
 from lab.waiting import until, until_equal
 
 EXAMPLES = {path: list(yaml.safe_load_all(path.read_text())) for path in sorted(ROOT.glob("examples/*.yaml"))}
 NO_UID = "00000000-0000-0000-0000-000000000000"
+RUN_COMMANDS = {"Pipeline", "EdgeMachine"}
+OUTPUT_ONLY = {"Task"}
 
 
 def test_each_of_our_kinds_has_an_example():
     crds = [yaml.safe_load(path.read_text()) for path in ROOT.glob("cloudcore/crds/*.yaml")]
     shown = {body["kind"] for bodies in EXAMPLES.values() for body in bodies}
-    assert crds and {crd["spec"]["names"]["kind"] for crd in crds} <= shown
+    assert crds and {crd["spec"]["names"]["kind"] for crd in crds} - OUTPUT_ONLY <= shown
 
 
 def test_the_examples_take_effect(site, tmp_path):
@@ -24,6 +35,8 @@ def test_the_examples_take_effect(site, tmp_path):
         image = registry.push("kiosk:2")
         try:
             for path in sorted(EXAMPLES, key=lambda path: NO_UID in path.read_text()):
+                if any(body["kind"] in RUN_COMMANDS for body in EXAMPLES[path]):
+                    continue
                 text = path.read_text().replace("registry.example.com", registry.address)
                 if NO_UID in text:
                     spec = EXAMPLES[path][0]["spec"]
@@ -42,3 +55,55 @@ def test_the_examples_take_effect(site, tmp_path):
         finally:
             site.cluster.kubectl("delete", "-n", site.namespace, "edgeapps,deployments,services", "--all")
             site.cluster.kubectl("delete", "priorityclass", "checkout", "signage", "--ignore-not-found")
+
+
+def run_pipeline(site, example, name, **variables):
+    """Gives its last status. `variables` must replace each of the example's that names a path or a service."""
+    *others, pipeline = yaml.safe_load_all((ROOT / "examples" / example).read_text())
+    assert variables.keys() <= pipeline["spec"]["vars"].keys()
+    pipeline["metadata"]["name"] = name
+    pipeline["spec"]["vars"] |= variables
+    text = yaml.safe_dump_all([*others, pipeline])
+    assert not [
+        word for word in ("/etc/", "/var/log", "systemctl") if word in text.replace(str(site.folder), "")
+    ]
+    site.cluster.kubectl("apply", "--validate=strict", "-n", site.namespace, "-f-", stdin=text)
+    return until(lambda: ended_status(site.api.get("Pipeline", name)), f"{name} to end")
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_the_pipelines_clean_logs_and_roll_a_certificate_out_or_back(site):
+    site.add_edge("till-1", labels={"region": "north"}, flags=["--allow-tasks"])
+    logs, tls = site.folder / "till's logs", site.folder / "till's tls"
+
+    logs.mkdir()
+    for name, days in {"new.log": 1, "old.log": 9, "old.log.1.gz": 30, "old.db": 30}.items():
+        (logs / name).touch()
+        os.utime(logs / name, (time.time() - days * 86_400,) * 2)
+    status = run_pipeline(site, "pipeline-logs.yaml", "logs", dirs=[str(logs / "absent"), str(logs)])
+    assert status["phase"] == "Succeed", status
+    assert {path.name for path in logs.iterdir()} == {"new.log", "old.db"}
+
+    certificate, key = (pem.decode() for pem in Authority().issue("till"))
+    site.api.create(secret("till-tls-2", {"tls.crt": certificate, "tls.key": key}))
+    (tls / "till-tls-1").mkdir(parents=True)
+    (tls / "till-tls-1/tls.crt").write_text("old\n")
+    (tls / "current").symlink_to("till-tls-1")
+    served = tls / "served"
+    reload = f'cat "{tls}/current/tls.crt" >> "{served}"'
+
+    def roll_out(name, command):
+        variables = {"namespace": site.namespace, "dir": str(tls), "reload": command}
+        return run_pipeline(site, "pipeline-certificate.yaml", name, **variables)
+
+    status = roll_out("refused", f'{reload} && grep -qx old "{tls}/current/tls.crt"')
+    assert status["phase"] == "Failed" and "till-1 could not use till-tls-2" in str(status), status
+    assert (os.readlink(tls / "current"), served.read_text()) == ("till-tls-1", f"{certificate}old\n")
+
+    served.unlink()
+    status = roll_out("taken", reload)
+    assert status["phase"] == "Succeed", status
+    assert (served.read_text(), (tls / "current/tls.key").read_text()) == (certificate, key)
+    assert (tls / "current/tls.key").stat().st_mode & 0o777 == 0o600
+    told = str([site.api.list("Pipeline"), site.api.list("Task"), site.logs()])
+    assert key.splitlines()[1] not in told
