@@ -82,6 +82,8 @@ class Errand(Protocol[S, P]):
 
     async def abandon(self, job: Job) -> None:
         """The job's state is lost: end those objects."""
+        return
 
     def forget(self, uid: str) -> None:
         """The job has ended, or is gone."""
+        return
