@@ -44,6 +44,7 @@ x-edge: &edge
 x-edge-settings: &edge-settings
   EDGECORE_JOIN: https://cloudcore:8443
   EDGECORE_TOKEN_FILE: /token/token
+  EDGECORE_ALLOW_TASKS: "true"
   EDGECORE_CRI_ENDPOINT: none
   EDGECORE_INSECURE_REGISTRY: registry:5000
   EDGECORE_PROXY: none  # Docker hands the host's proxy to every container

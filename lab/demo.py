@@ -40,6 +40,12 @@ class LocalStage:
     def images(self, node: str) -> set[str]:
         return self._edges[node].images()
 
+    def folder(self, node: str) -> str:
+        return str(self._edges[node].data_dir)
+
+    def read(self, node: str, name: str) -> str:
+        return (self._edges[node].data_dir / name).read_text()
+
     def disconnect(self, node: str) -> None:
         self._edges[node].link.refuse()
 
@@ -72,7 +78,7 @@ def _show(folder: Path, console: Console) -> None:
             Site(Installation(cluster), folder, namespace=NAMESPACE) as site,
         ):
             console.print(f"Joining {', '.join(NODES)}")
-            site.add_edges(*NODES, relay=True)
+            site.add_edges(*NODES, relay=True, flags=["--allow-tasks"])
             take_tour(LocalStage(site, registry), console)
             console.print("\nThe tour held.", style="bold green")
             if sys.stdin.isatty() and sys.stdout.isatty():
@@ -99,7 +105,7 @@ Everything is still running. In another terminal:
   . {shlex.quote(str(script))}    # kubectl is now the demo's cluster, and edgectl is kubectl on {NODES[0]}
 
   kubectl get nodes
-  kubectl get syncpolicies,objectsyncs,imageprepulljobs
+  kubectl get syncpolicies,objectsyncs,imageprepulljobs,pipelines,tasks
   kubectl create configmap hello --from-literal=greeting=hi
   kubectl label configmap hello app=till
   edgectl get configmaps

@@ -28,7 +28,7 @@ class Stage(Protocol):
 
     @property
     def nodes(self) -> Sequence[str]:
-        """Three or more edges that have joined."""
+        """Three or more edges that have joined, and allow tasks."""
 
     def held(self, node: str, kind: str) -> list[Json]:
         """What the device itself holds of that kind in NAMESPACE. It answers while disconnected too."""
@@ -38,6 +38,12 @@ class Stage(Protocol):
 
     def images(self, node: str) -> set[str]:
         """The names of the images that the device itself holds."""
+
+    def folder(self, node: str) -> str:
+        """A folder that the device's tasks may write to, by the path that the device knows."""
+
+    def read(self, node: str, name: str) -> str:
+        """A file in that folder."""
 
     def disconnect(self, node: str) -> None: ...
 
@@ -128,6 +134,35 @@ def images_are_pulled(stage: Stage, say: Say) -> None:
     say(f"so the job ends in Failure: {status['reason']}")
 
 
+def pipeline_runs(stage: Stage, say: Say) -> None:
+    """A pipeline runs commands on the devices"""
+    closed, *others = stage.nodes
+    sign = "{{ folders[node.name] }}/sign.txt"
+    write = {"name": "template", "args": {"dest": sign, "content": "{{ node.name }} is open\n"}}
+    check = {"name": "command", "args": ["test", "{{ node.name }}", "!=", closed]}
+    amend = {"name": "shell", "args": {"cmd": 'echo "but not today" >> "$SIGN"', "env": {"SIGN": sign}}}
+    tasks = [
+        {"name": "write a sign", "module": write},
+        {"block": [{"name": "check", "module": check}], "rescue": [{"name": "amend", "module": amend}]},
+    ]
+    folders = {node: stage.folder(node) for node in stage.nodes}
+    fields = {"labelSelector": {}, "concurrency": len(stage.nodes), "vars": {"folders": folders}}
+    stage.api.create(manifests.pipeline("till", tasks, **fields))
+    say(
+        f"Pipeline till writes a sign on every edge, then runs a check that fails on {closed}, and has a rescue"
+    )
+    status = until(lambda: manifests.ended_status(stage.api.get("Pipeline", "till")), "the pipeline to end")
+    if status["phase"] != "Succeed":
+        raise LabError(f"the rescue should absorb the failure, but the pipeline's status is {status}")
+    signs = {node: stage.read(node, "sign.txt").splitlines() for node in stage.nodes}
+    wanted = {closed: [f"{closed} is open", "but not today"]} | {node: [f"{node} is open"] for node in others}
+    if signs != wanted:
+        raise LabError(f"the signs on the edges should be {wanted}, but are {signs}")
+    for lines in signs.values():
+        say(f"  {', '.join(lines)}")
+    say(f"the rescue ran on {closed} alone, so the pipeline ends in Succeed")
+
+
 def node_is_deleted(stage: Stage, say: Say) -> None:
     """A Node is deleted"""
     *others, leaving = stage.nodes
@@ -146,6 +181,7 @@ STEPS = (
     object_is_deleted,
     node_catches_up,
     images_are_pulled,
+    pipeline_runs,
     node_is_deleted,
 )
 

@@ -58,6 +58,12 @@ class ComposeStage:
         listed = json.loads(_edgecore(node, "images", "--cri-endpoint=none", "-o", "json"))
         return {image["name"] for image in listed["images"]}
 
+    def folder(self, node: str) -> str:
+        return "/var/lib/kubetether"
+
+    def read(self, node: str, name: str) -> str:
+        return (EDGES / node / name).read_text()
+
     def disconnect(self, node: str) -> None:
         (EDGES / node / link.ASKED).touch()
         until((EDGES / node / link.BEGUN).exists, f"the link of {node} to go down")
@@ -66,10 +72,14 @@ class ComposeStage:
         (EDGES / node / link.ASKED).unlink(missing_ok=True)
 
     def clear_last_tour(self) -> None:
-        for kind in ("ImagePrePullJob", "SyncPolicy", "ConfigMap"):
+        for kind in ("ImagePrePullJob", "Pipeline"):  # these have no namespace
+            if self.api.find(kind, "till"):
+                self.api.delete(kind, "till")
+        for kind in ("SyncPolicy", "ConfigMap"):
             for name in self.api.names(kind):
-                if kind != "ImagePrePullJob" or name == "till":  # a job has no namespace
-                    self.api.delete(kind, name)
+                self.api.delete(kind, name)
+        for node in self.nodes:
+            (EDGES / node / "sign.txt").unlink(missing_ok=True)
         until_equal(lambda: self.api.names("ObjectSync"), set(), "the last tour's records to go")
 
     def restore_nodes(self) -> None:
