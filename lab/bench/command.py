@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lab import manifests
-from lab.bench import fanout, latency, memory, outage, pods, prepull, traffic
+from lab.bench import fanout, latency, memory, outage, pipeline, pods, prepull, traffic
 from lab.bench.figures import Figure, table
 from lab.bench.meters import describe_machine
 from lab.bench.plot import Plot
@@ -36,6 +36,7 @@ SCENARIOS = {
     "fanout": Scenario("time for 20 changes to reach 100 nodes (workload W)", fanout.fanout),
     "memory": Scenario("edgecore's resident memory", memory.memory),
     "prepull": Scenario("time and status writes for a job over 1,000 nodes", prepull.prepull),
+    "pipeline": Scenario("time for ten trivial tasks on 200 nodes", pipeline.pipeline),
 }
 
 # These run real pods, so each has a World of its own, in private namespaces.

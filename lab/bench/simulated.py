@@ -1,4 +1,4 @@
-"""A simulated node: edgecore's own join, uplink, agent and workers on a real broker, with memory for a disk."""
+"""A simulated node: edgecore's own join, uplink, agent and workers on a real broker, with memory for a store."""
 
 import secrets
 from collections.abc import Callable, Iterable
@@ -11,6 +11,7 @@ from edgecore.agent import Agent
 from edgecore.enrol import enrol
 from edgecore.images.backend import HeldImage
 from edgecore.images.prepull import PrePuller
+from edgecore.tasks.worker import task_workers
 from proto.changes import Changes
 from proto.items import Item, Key, KindInfo, Stamp
 from proto.prepull import RegistryLogin
@@ -95,4 +96,5 @@ async def join_node(name: str, cloud_url: str, token: str, folder: Path, store: 
     brokers = [parse_broker(url) for url in identity.brokers]
     uplink = Uplink(name, identity.credentials, brokers, Topics(identity.topic_prefix))
     backend = MemoryBackend(folder)
-    return Agent(uplink, store, PrePuller(lambda: backend, max_used_percent=100).workers())
+    pulls = PrePuller(lambda: backend, max_used_percent=100).workers()
+    return Agent(uplink, store, pulls | task_workers(folder / name, store, name, allowed=True))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lab.bench import fanout, main, prepull
+from lab.bench import fanout, main, pipeline, prepull
 from lab.bench.command import report
 from lab.bench.figures import BYTES, Figure
 from lab.bench.plot import Plot
@@ -20,11 +20,15 @@ def test_a_scenario_runs_on_real_servers_and_prints_its_figure(site, capsys):
     assert "cloudcore" in printed
 
 
-def test_the_prepull_scenario_counts_status_writes(site):
+def test_the_scenarios_of_work_run_it_on_every_node(site):
     seconds, writes = prepull.prepull(Plot(site, site.namespace), node_count=3)
 
     assert site.api.get("ImagePrePullJob", site.namespace)["status"]["done"] == "3/3"
     assert seconds.value > 0 and writes.value >= 1
+
+    (seconds,) = pipeline.pipeline(Plot(site, "trivial"), node_count=3)
+    assert [task["status"]["phase"] for task in site.api.list("Task")] == ["Success"] * 10
+    assert seconds.value > 0
 
 
 def test_a_miss_or_a_failure_gives_a_failing_exit(capsys):

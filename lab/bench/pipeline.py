@@ -1,0 +1,40 @@
+"""One Pipeline of tasks that take no time over a large fleet, which leaves the cost of running and steering it."""
+
+import time
+from collections.abc import Iterator
+
+from lab import manifests
+from lab.bench.figures import SECONDS, Figure
+from lab.bench.fleet import Fleet
+from lab.bench.meters import CpuMeter
+from lab.bench.plot import Plot
+from lab.waiting import LabError, until
+
+_TASK_COUNT = 10
+
+
+def pipeline(plot: Plot, node_count: int = 200) -> Iterator[Figure]:
+    names = [f"{plot.namespace}-{number}" for number in range(node_count)]
+    tasks = [{"module": {"name": "command", "args": ["true"]}}] * _TASK_COUNT
+    body = manifests.pipeline(plot.namespace, tasks, nodeNames=names, concurrency=node_count)
+    with Fleet(plot.site, names) as fleet:
+        plot.wait_for_receipts()
+        cpu = CpuMeter(plot.servers | {"the nodes": fleet})
+        with cpu.running():
+            started = time.monotonic()
+            plot.api.create(body)
+            status = until(
+                lambda: manifests.ended_status(plot.api.get("Pipeline", plot.namespace)),
+                "the pipeline to end",
+            )
+            seconds = time.monotonic() - started
+    if status["phase"] != "Succeed":
+        raise LabError(f"not every task succeeded on every node: {status}")
+    yield Figure(
+        f"A pipeline of {_TASK_COUNT} tasks over {node_count:,} nodes, all at once",
+        seconds,
+        10,
+        SECONDS,
+        f"{_TASK_COUNT * node_count:,} commands; every one succeeded",
+        {"the pipeline": cpu.seconds()},
+    )
