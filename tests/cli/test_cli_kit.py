@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 import sys
 from typing import Annotated
@@ -16,6 +15,7 @@ from kubetether.backoff import Backoff
 from kubetether.errors import UserError
 from kubetether.files import write_private
 from kubetether.logs import Fault, printable
+from lab.process import run
 
 
 @pytest.fixture
@@ -131,18 +131,23 @@ def test_a_user_error_comes_out_of_its_groups_as_plain_text(demo):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_lets_a_daemon_clean_up(number):
-    steps = []
+    # In a process of its own, because a signal also sets the deadline at which that process is ended.
+    program = f"""
+import asyncio, os
+from kubetether.cli import serve
 
-    async def daemon():
-        try:
-            os.kill(os.getpid(), number)
-            await asyncio.Event().wait()
-        finally:
-            await asyncio.sleep(0)
-            steps.append("cleaned")
+async def daemon():
+    try:
+        os.kill(os.getpid(), {number:d})
+        await asyncio.Event().wait()
+    finally:
+        await asyncio.sleep(0)
+        print("cleaned")
 
-    cli.serve(daemon())
-    assert steps == ["cleaned"]
+serve(daemon())
+print("returned")
+"""
+    assert run([sys.executable, "-c", program]).stdout == "cleaned\nreturned\n"
 
 
 def test_a_daemon_fails_with_the_user_error_of_its_task():
