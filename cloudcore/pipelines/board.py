@@ -32,6 +32,8 @@ UID_LABEL = "kubetether.io/pipeline-uid"
 
 _TASKS_PER_SECOND = 100
 _ECHO_SECONDS = 1.0  # for our own writes to come back on the watch
+_GATHER_SECONDS_PER_NODE = 0.015  # each write holds every node's result, and costs the API server as much
+_MAX_GATHER_SECONDS = 10.0
 _PAGE_OBJECTS = 50
 
 
@@ -75,9 +77,12 @@ class Board:
             await self._open(owner, rollout)
         names = self._names[owner.uid]
         if owner.uid not in self._ended:
+            gather_seconds = min(_GATHER_SECONDS_PER_NODE * len(rollout.slots), _MAX_GATHER_SECONDS)
             for name, column in zip(names, columns_of(rollout), strict=True):
                 if column != (entry := self._entries[name]).column:
                     entry.column, entry.current = column, False
+                    self._queue.add(name, gather_seconds if entry.written else 0)
+                if rollout.ended and not entry.current:
                     self._queue.add(name)
             if rollout.ended:
                 self._ended.add(owner.uid)
