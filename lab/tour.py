@@ -141,7 +141,7 @@ def pipeline_runs(stage: Stage, say: Say) -> None:
     write = {"name": "template", "args": {"dest": sign, "content": "{{ node.name }} is open\n"}}
     check = {"name": "command", "args": ["test", "{{ node.name }}", "!=", closed]}
     amend = {"name": "shell", "args": {"cmd": 'echo "but not today" >> "$SIGN"', "env": {"SIGN": sign}}}
-    tasks = [
+    tasks: list[Json] = [
         {"name": "write a sign", "module": write},
         {"block": [{"name": "check", "module": check}], "rescue": [{"name": "amend", "module": amend}]},
     ]
