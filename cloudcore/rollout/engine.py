@@ -103,6 +103,8 @@ class Engine(Generic[S, P]):
         """A kind of job that is forbidden, or whose CRD is missing, must not hold up sync."""
         if (problem := self._informer.problem) and problem.status in (403, 404):
             self.loaded.set()
+            if problem.status == 404:  # so there are no jobs, and another controller may share our work kinds
+                self._wanted.freeze(frozenset(), self._errand.resource.kind)
 
     def _parse(self, obj: Json) -> Job:
         metadata = obj["metadata"]
