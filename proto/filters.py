@@ -68,4 +68,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
 TESTS: dict[str, Callable[..., bool]] = {
     "match": lambda value, pattern: re.match(pattern, printed(value)) is not None,
     "search": lambda value, pattern: re.search(pattern, printed(value)) is not None,
+    "failed": lambda result: bool(result["failed"]),
+    "succeeded": lambda result: not result["failed"],
+    "skipped": lambda result: bool(result["skipped"]),
 }

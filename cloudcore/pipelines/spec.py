@@ -5,6 +5,7 @@ import msgspec
 from cloudcore.kube.api import Json
 from cloudcore.rollout.terms import KEEP_ANNOTATION, Invalid, Terms, is_standing, read_terms
 from kubetether.logs import printable
+from proto.fields import RESERVED_NAMES
 from proto.limits import KIB
 from proto.runs import Script
 from proto.tasks import read_tasks, tasks_in
@@ -32,6 +33,8 @@ def read_spec(spec: Json, annotations: dict[str, str]) -> tuple[Terms, PipelineS
         raise Invalid(f"the annotation {KEEP_ANNOTATION} does not apply to a Pipeline, which runs once")
     terms = read_terms(spec, tolerance="0", timeout_seconds=3600)
     script = Script(spec.get("tasks") or [], spec.get("vars") or {})
+    if hidden := [name for name in RESERVED_NAMES if name in script.vars]:
+        raise Invalid(f"vars: {hidden[0]} is built in, so choose another name")
     try:
         if len(msgspec.json.encode(script)) > _MAX_SCRIPT_BYTES:
             raise Invalid(f"tasks and vars are past the limit of {_MAX_SCRIPT_BYTES // KIB} KiB")

@@ -252,7 +252,11 @@ class Engine(Generic[S, P]):
         return live
 
     async def _refuse(self, job: Job, cause: str) -> None:
-        remedy = "correct it" if self._is_standing(job) else "delete the job and apply it again"
+        remedy = (
+            "correct it"
+            if self._is_standing(job)
+            else f"delete the {job.reference.resource.kind} and apply it again"
+        )
         await self._write_status(job, self._errand.refusal_status(f"{cause}; {remedy}"))
         self._closed[job.reference.uid] = job
         self._events.record(job.reference, "Invalid", cause)

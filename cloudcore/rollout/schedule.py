@@ -74,18 +74,25 @@ def plan(
 
     Work that runs `once` may itself take a node offline, so such a node keeps its place among the busy.
     """
-    ready, busy, changed, wake_at = [], 0, False, math.inf
+    ready, busy, missing, changed, wake_at = [], 0, 0, False, math.inf
     held |= rollout.paused_at is not None
     for name, slot in rollout.slots.items():
         here, before = presence(name), (slot.phase, slot.since)
         wake_at = min(wake_at, _keep_time(rollout, slot, here, now, standing=standing, held=held))
         changed |= before != (slot.phase, slot.since)
+        missing += here is Presence.MISSING and not slot.ended
         if slot.phase is Phase.RUNNING and (once or here is not Presence.OFFLINE):
             busy += 1
         elif slot.phase is Phase.WAITING and here in _CONNECTED and not held:
             ready.append(name)
     if once and not rollout.held:
         return Plan([], _halt(rollout, now) or changed, wake_at)
+    if (
+        once
+        and missing
+        and not rollout.terms.tolerates(rollout.counts[Phase.FAILED] + missing, len(rollout.slots))
+    ):
+        return Plan([], changed, wake_at)  # they are about to fail, and so to stop all the others
     if rollout.stage_ended and not rollout.ended:
         _open_next_stage(rollout)
         return plan(rollout, presence, now, standing=standing, held=held, once=once)._replace(changed=True)

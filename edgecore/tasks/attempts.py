@@ -77,13 +77,15 @@ class Attempts:
     async def _run(self, task: Task, key: Try, variables: dict[str, Any]) -> Outcome:
         self._journal.note(Started(key, time.time()))
         await self._journal.sync()
+        printed = [("", "")]
+        context = Context(
+            self._renderer, self._store, self._spawned, on_cut=lambda *both: printed.append(both)
+        )
         try:
             async with asyncio.timeout(task.timeout_seconds or None):
-                result = await run_module(
-                    task, variables, Context(self._renderer, self._store, self._spawned)
-                )
+                result = await run_module(task, variables, context)
         except TimeoutError:
-            return Outcome(key, time.time(), _timed_out(task))
+            return Outcome(key, time.time(), _timed_out(task), *printed[-1])
         outcome = Outcome(
             key, time.time(), result.error, result.stdout, result.stderr, result.rc, dict(result.facts or {})
         )

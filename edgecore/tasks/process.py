@@ -13,6 +13,7 @@ from proto.limits import MIB
 from proto.runs import KEPT_OUTPUT_BYTES
 
 OnStart = Callable[[int], Awaitable[None] | None]
+OnCut = Callable[[str, str], None]
 
 _LINGER_SECONDS = 0.25  # for output from children that outlive the program
 _REAP_SECONDS = 5.0  # a process that is stuck in the kernel does not die
@@ -32,7 +33,7 @@ class Ended(NamedTuple):
 
 
 async def run_process(
-    argv: Sequence[str], chdir: str | None, env: Mapping[str, str], on_start: OnStart
+    argv: Sequence[str], chdir: str | None, env: Mapping[str, str], on_start: OnStart, on_cut: OnCut
 ) -> Ended:
     """Raises NotStarted. Cancelling it kills the group; a program that ends by itself may leave children."""
     child = _start(argv, chdir, env)
@@ -49,6 +50,7 @@ async def run_process(
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         await _wait_for(_REAP_SECONDS, exited)
+        on_cut(stdout.text(), stderr.text())
         raise
     finally:
         stdout.close()

@@ -17,6 +17,7 @@ from cloudcore.pipelines.status import pipeline_status, recall, task_status
 from cloudcore.rollout.archive import _pack
 from cloudcore.rollout.schedule import Presence, check_stores, enlist, plan, set_paused
 from cloudcore.rollout.state import Phase
+from cloudcore.rollout.terms import Invalid
 from proto.messages import Report
 from proto.runs import RUN_KIND, Attempt, RunReport, TaskPhase, TaskReport, pack_report
 
@@ -56,6 +57,17 @@ def test_each_stage_waits_for_all_of_the_one_before(concurrency):
         order.append(rollout.stage)
         finish(rollout, running.pop(0))
     assert rollout.ended and order == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize(("tolerance", "started"), [("0", []), ("0.5", ["a"])])
+def test_a_mistyped_node_counts_before_any_other_starts(tolerance, started):
+    rollout = rollout_of("?a", failureTolerate=tolerance)
+    assert step(rollout, presence=lambda n: Presence.MISSING if n == "?" else Presence.ONLINE) == started
+
+
+def test_vars_cannot_hide_what_is_built_in():
+    with pytest.raises(Invalid, match="vars: node is built in"):
+        rollout_of("a", vars={"node": "x"})
 
 
 def test_past_the_tolerance_running_nodes_finish_and_nothing_starts():

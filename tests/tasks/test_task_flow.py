@@ -119,7 +119,9 @@ async def test_conditions_loops_and_registered_results(device):
         say("{{ each.results | map(attribute='stdout') | join(',') }} {{ each.results[1].skipped }}"),
         shell("exit {{ item.rc }}", loop=[{"rc": 3}, {"rc": 0}], register="mixed", ignoreError=True),
         shell("exit 1", when=["false"], register="never"),
-        say("{{ mixed.results | map(attribute='rc') | join(',') }} {{ mixed.failed }} {{ never.skipped }}"),
+        say(
+            "{{ mixed.results | map(attribute='rc') | join(',') }} {{ mixed is failed }} {{ never is skipped }}"
+        ),
         shell("exit 1", failedWhen=["result.rc > 1"]),
         shell("echo bad", failedWhen=["'bad' in result.stdout"], ignoreError=True),
         say("no", loop="{{ absent }}", when=["absent is defined"]),
@@ -169,7 +171,7 @@ async def test_retries_and_time_outs(device):
     tasks = [
         here(flaky, loop=["b", "a"], retries=5, delaySeconds=0.05),
         shell("false", retries=4, ignoreError=True),
-        here("sleep 600 & echo $! >> pids; wait", timeoutSeconds=0.5, ignoreError=True),
+        here("echo so far; sleep 600 & echo $! >> pids; wait", timeoutSeconds=0.5, ignoreError=True),
     ]
     report = await device.run("a", tasks)
     assert (phases(report), words()) == ("Success Ignored Ignored", ["b", "a", "b", "b"])
@@ -178,6 +180,7 @@ async def test_retries_and_time_outs(device):
     assert second.started - first.ended >= 0.04
     assert len(report.tasks[1].attempts) == 3
     assert report.tasks[2].attempts[0].error == "timed out after 0.5 s"
+    assert report.tasks[2].stdout == "so far"
 
     stuck = [here("sleep 600 & echo $! >> pids; wait"), shell("true")]
     report = await device.run("b", stuck, timeout_seconds=1)

@@ -12,7 +12,9 @@ async def run(args: Arguments, variables: Variables, context: Context) -> Result
 
 async def execute(argv: list[str], rendered: Arguments, context: Context) -> Result:
     try:
-        ended = await run_process(argv, rendered.get("chdir"), rendered.get("env", {}), context.on_start)
+        ended = await run_process(
+            argv, rendered.get("chdir"), rendered.get("env", {}), context.on_start, context.on_cut
+        )
     except NotStarted as fault:
         return Result(rc=fault.rc, error=str(fault))
     error = f"killed by signal {-ended.rc}" if ended.rc < 0 else f"exit code {ended.rc}"

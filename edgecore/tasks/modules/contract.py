@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from edgecore.storage import Storage
-from edgecore.tasks.process import OnStart
+from edgecore.tasks.process import OnCut, OnStart
 from edgecore.tasks.rendering import Renderer, Variables
 
 Arguments = dict[str, Any]  # as proto/arguments.py left them, and not yet rendered
@@ -16,6 +16,7 @@ class Context(NamedTuple):
     store: Storage
     on_start: OnStart  # is told the process group of a program, and is awaited if it is async
     arrival_seconds: float = 10.0  # how long a ConfigMap or Secret is waited for
+    on_cut: OnCut = lambda stdout, stderr: None  # is told what a cancelled program had printed
 
 
 class Result(NamedTuple):
