@@ -1,0 +1,55 @@
+"""How a node is, as the replica that serves it last said. Kept in an annotation on the node's Lease.
+
+So any replica, and any command with a kubeconfig, sees the whole fleet. The format is stored: a field is only
+ever added, with a default. Times are the cloud's, in seconds since 1970.
+"""
+
+import msgspec
+
+from cloudcore.kube.api import Json
+
+LEASE_NAMESPACE = "kube-node-lease"
+VITALS_ANNOTATION = "kubetether.io/vitals"
+
+
+class _Json(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+    pass
+
+
+class Pending(_Json, frozen=True):
+    kind: str
+    namespace: str
+    name: str
+    since: int
+    removal: bool = False
+    refusal: str = ""
+
+
+class Vitals(_Json, frozen=True):
+    format: int
+    written_at: int
+    connected: bool = False
+    last_contact: int | None = None
+    replica: str = ""
+    agent: str = ""
+    in_step: int | None = None  # both None while what the disk holds is not known
+    pending: int | None = None
+    oldest_pending: tuple[Pending, ...] = ()
+    day: str = ""  # in UTC, as 2026-01-31: the day and month that the next two count
+    bytes_today: int = 0
+    bytes_this_month: int = 0
+    lag_seconds: float = 0.0  # of the slowest delivery since the last write
+    outbox: int | None = None
+    last_error: str = ""
+    last_error_at: int | None = None
+    clock_skew_seconds: int = 0
+    certificate_expires: int | None = None
+    work: tuple[str, ...] = ()  # such as "Pipeline tidy"
+
+
+def read_vitals(lease: Json) -> Vitals | None:
+    text = (lease["metadata"].get("annotations") or {}).get(VITALS_ANNOTATION, "")
+    try:
+        return msgspec.json.decode(text, type=Vitals)
+    except (ValueError, RecursionError):
+        return None
