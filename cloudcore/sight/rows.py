@@ -1,0 +1,52 @@
+"""One line about a node, for the terminal and the page alike."""
+
+import time
+from typing import Literal
+
+import msgspec
+
+from cloudcore.kube.api import Json
+from cloudcore.sight.vitals import Vitals
+
+State = Literal["in-step", "pending", "failing", "offline", "unknown"]
+STATES: tuple[State, ...] = ("in-step", "pending", "failing", "offline", "unknown")
+
+STALE_SECONDS = 90  # a connected node's vitals are written every 20 s
+
+
+class Row(msgspec.Struct, frozen=True, rename="camel"):
+    name: str
+    labels: dict[str, str]
+    state: State
+    vitals: Vitals | None
+
+
+def utc_day(now: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(now))
+
+
+def as_of(vitals: Vitals, now: float) -> Vitals:
+    """With the bytes of another day, or another month, counted as none."""
+    today = utc_day(now)
+    if vitals.day == today:
+        return vitals
+    this_month = vitals.bytes_this_month if vitals.day[:7] == today[:7] else 0
+    return msgspec.structs.replace(vitals, day=today, bytes_today=0, bytes_this_month=this_month)
+
+
+def _state(vitals: Vitals | None, now: float) -> State:
+    if vitals is None:
+        return "unknown"
+    if not vitals.connected:
+        return "offline"
+    if now - vitals.written_at > STALE_SECONDS:
+        return "unknown"  # the replica that said so has died
+    if vitals.failing:
+        return "failing"
+    return "in-step" if vitals.pending == 0 else "pending"
+
+
+def node_row(node: Json, vitals: Vitals | None, now: float) -> Row:
+    metadata = node["metadata"]
+    current = as_of(vitals, now) if vitals else None
+    return Row(metadata["name"], metadata.get("labels") or {}, _state(vitals, now), current)
