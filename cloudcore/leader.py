@@ -25,6 +25,7 @@ from cloudcore.pods.tokens import Tokens
 from cloudcore.prepull.errand import PrePull
 from cloudcore.rollout.engine import Engine
 from cloudcore.settings import Settings
+from cloudcore.sight.publisher import Publisher
 from cloudcore.sync.controller import SyncController
 from cloudcore.sync.wanted import Wanted
 from cloudcore.trust.keyring import Keyring
@@ -44,7 +45,7 @@ class Leader:
         self._sync = SyncController(api, fleet, wanted, self._events, namespace)
         self._holdings = Holdings(api, fleet, wanted, self._sync.sources, self._events, namespace)
         self._eviction = Eviction(api, self._holdings, self._events)
-        self._status = NodeStatus(api, fleet)
+        self._status = NodeStatus(api, fleet, Publisher(api, fleet, wanted))
         self._statuses = Statuses(api, fleet, wanted)
         self._calls = Calls(
             fleet,

@@ -84,6 +84,14 @@ class CloudSync:
             or key in self.refused
         )
 
+    def is_in_flight(self, key: Key) -> bool:
+        return key in self._in_flight
+
+    def is_comparing(self) -> bool:
+        """Whether `held` has yet to learn of a kind that is not frozen."""
+        frozen = self._wants.frozen()
+        return not all(is_frozen(kind, frozen) for kind in self._unknown)
+
     def pending(self) -> Iterator[Key]:
         """The pending keys of the kinds that are known. A key may come twice."""
         yield from self._in_flight
@@ -132,14 +140,15 @@ class CloudSync:
         """The node's kinds, or their descriptions, may have changed."""
         self._check_kinds = True
 
-    def receive(self, message: Branches | Ack) -> None:
+    def receive(self, message: Branches | Ack) -> Iterable[Key]:
+        """Returns the keys that this message says have been delivered."""
         if isinstance(message, Ack):
-            self._acked(message)
-        elif self._awaiting_branches and self._survey and self._survey[0] == message.kind:
-            self._survey[1].learn(message)
-            self._awaiting_branches = False
-        else:
+            return self._acked(message)
+        if not (self._awaiting_branches and self._survey and self._survey[0] == message.kind):
             raise ProtocolError("branches came that were not asked for")
+        self._survey[1].learn(message)
+        self._awaiting_branches = False
+        return ()
 
     def step(self) -> list[Inspect | Batch]:
         """What to send now."""
@@ -314,7 +323,7 @@ class CloudSync:
             for key in self._backlog
         )
 
-    def _acked(self, ack: Ack) -> None:
+    def _acked(self, ack: Ack) -> Iterable[Key]:
         batch = self._batch
         if batch is None or batch.number != ack.number:
             raise ProtocolError("an ack came for a batch that is not in flight")
@@ -342,3 +351,4 @@ class CloudSync:
             for key in [key for key, why in self.refused.items() if why is _NO_ROOM][: len(batch.deletes)]:
                 self.touch(key)
         self._learn(landed)
+        return landed

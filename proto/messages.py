@@ -81,6 +81,7 @@ class Health(Message, frozen=True, tag=4):
     store_error: str = ""
     clock: int | None = None  # its wall clock as this was sent, in seconds since 1970
     kubelet: str = ""  # a `Kubelet`, or empty while none is known of
+    outbox: int = 0  # reports, status claims and events that wait to be sent
 
 
 class Report(Message, frozen=True, tag=5):

@@ -18,6 +18,7 @@ from bus.link import Link
 from bus.metrics import DROPPED_FRAMES
 from cloudcore.hub.gate import Gate
 from cloudcore.hub.peer import Peer
+from cloudcore.hub.resyncs import count_resync
 from cloudcore.hub.twins import is_twin
 from cloudcore.nodes.fleet import Device, Fleet, Node
 from cloudcore.settings import Settings
@@ -55,6 +56,12 @@ _WILL_PATIENCE_SECONDS = 5.0
 _BROKER_PATIENCE_SECONDS = 10.0
 _SILENT_SECONDS = 6.0
 _RENEWAL_RETRY_SECONDS = 600.0
+
+
+def publish_bytes(topic: str, frame: bytes) -> int:
+    """The size of an MQTT PUBLISH at QoS 0: a type byte, a length in groups of 7 bits, the topic, the frame."""
+    rest_bytes = 2 + len(topic) + len(frame)
+    return 1 + (rest_bytes.bit_length() + 6) // 7 + rest_bytes
 
 
 class Hub:
@@ -103,7 +110,14 @@ class Hub:
 
     def _publish(self, to_id: str, frame: bytes) -> None:
         if self._leads():
-            self.link.send(self._topics.down(to_id), frame)
+            topic = self._topics.down(to_id)
+            self.link.send(topic, frame)
+            if self.link.connected:
+                self._meter(to_id, topic, frame)
+
+    def _meter(self, known_id: str, topic: str, frame: bytes) -> None:
+        if known_id in self._fleet.names_by_id:
+            self._fleet.link_bytes[known_id] += publish_bytes(topic, frame)
 
     def _on_connect(self) -> None:
         """Nodes that found no cloud are backing off. Tell them that there is one."""
@@ -128,7 +142,9 @@ class Hub:
     def _review_certificate(self, peer: Peer) -> None:
         authority = self._keyring.authority
         peer.renew_at = self._keyring.renew_at(peer.certificate, peer.hello.bundle)
-        self._fleet.devices[peer.name].authority = authority.pin if authority.issued(peer.certificate) else ""
+        device = self._fleet.devices[peer.name]
+        device.authority = authority.pin if authority.issued(peer.certificate) else ""
+        device.certificate_expires = int(peer.certificate.not_valid_after_utc.timestamp())
 
     def _on_key(self, node: str, key: Key) -> None:
         if sync := self._fleet.sync_of(node):
@@ -158,6 +174,7 @@ class Hub:
             sender = self._topics.sender(topic)
             if sender is None:
                 raise BadFrame("wrong-topic" if topic else "retained")
+            self._meter(sender, topic, data)
             frame = parse(data)
             if peer := self._peers.get((sender, frame.session)):
                 self._on_peer_frame(peer, frame)
@@ -178,7 +195,11 @@ class Hub:
         if not frame.sealed:
             raise BadFrame("repeated")
         try:
-            for message in peer.session.receive(frame, self._loop.time()):
+            now = self._loop.time()
+            messages = peer.session.receive(frame, now)
+            if peer.admitted and peer.session.stream.heard_at == now:
+                self._fleet.devices[peer.name].heard_at = time.time()
+            for message in messages:
                 if peer.admitted:
                     self._on_message(peer, message)
         except ProtocolError as error:
@@ -190,10 +211,14 @@ class Hub:
         if isinstance(message, Ack | Branches):
             if peer.sync is None:
                 raise ProtocolError("sync began without a summary")
-            peer.sync.receive(message)
+            delivered = peer.sync.receive(message)
+            if isinstance(message, Ack):
+                for on_ack in self._fleet.on_ack:
+                    on_ack(peer.name, delivered)
         elif isinstance(message, Summary):
             if peer.sync:
                 raise ProtocolError("a second summary came")
+            count_resync(device.sync, message.store_id)
             device.sync = peer.sync = CloudSync(
                 NodeView(self._wanted, peer.name), self._wanted.packer, message
             )
@@ -207,6 +232,8 @@ class Hub:
             device.clock_skew_seconds = 0 if message.clock is None else message.clock - time.time()
             self._tell_of(peer)
         elif isinstance(message, Close):
+            if message.reason != Reason.STOPPING:
+                self._fleet.note_error(peer.name, f"the node closed its session: {message.message}")
             self._end(peer, printable(message.message))
         else:
             for hearer in self._fleet.on_message:
@@ -249,6 +276,8 @@ class Hub:
         if not peer.admitted and not peer.closing:
             self._judge(peer, now)
         if now >= (ends_at := self._ends_at(peer, now)) or (peer.closing and session.settled):
+            if peer.admitted:
+                self._fleet.note_error(peer.name, "the session broke: the node went silent")
             self._end(peer, "it has gone silent")
             return
         try:
@@ -309,7 +338,7 @@ class Hub:
         peer.admitted = True
         self._admitted[peer.name] = peer
         self._review_certificate(peer)
-        device.connected, device.agent = True, peer.hello.agent
+        device.connected, device.agent, device.heard_at = True, peer.hello.agent, time.time()
         device.send, device.health, device.store_id = partial(self._send, peer), None, ""
         peer.session.send(Welcome(min(peer.hello.protocol, PROTOCOL_VERSION)))
         log.info("%s is connected", peer.name)
@@ -320,6 +349,9 @@ class Hub:
         if peer.closing:
             self._end(peer, message)
             return
+        if reason is not Reason.STOPPING and self._fleet.names_by_id.get(peer.id) == peer.name:
+            verb = "closed" if peer.admitted else "refused"
+            self._fleet.note_error(peer.name, f"cloudcore {verb} a session: {message}")
         self._expel(peer, message)
         # A twin is thrown off the broker again and again, so it takes longer to reach.
         peer.ends_at = self._loop.time() + _LINGER_SECONDS * (5 if reason is Reason.TWIN else 1)

@@ -1,6 +1,7 @@
 """The cluster's Nodes, and what is known of the device behind each edge Node."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -37,7 +38,9 @@ class Device:
     # Belongs to one session, and does nothing once that has ended.
     send: Callable[[Message], None] = lambda _: None
     first_seen_at: float = field(default_factory=time.time)
+    heard_at: float = field(default_factory=time.time)
     agent: str = ""
+    certificate_expires: int | None = None
     health: Health | None = None
     clock_skew_seconds: float = 0.0
     authority: str = ""  # the pin of the current CA, once the node has shown a certificate from it
@@ -45,7 +48,7 @@ class Device:
     twin_until: float = 0.0
 
 
-def _parse(obj: dict[str, Any]) -> Node:
+def parse_node(obj: dict[str, Any]) -> Node:
     metadata = obj["metadata"]
     annotations = metadata.get("annotations") or {}
     fingerprint = annotations.get(KEY_ANNOTATION, "")
@@ -63,13 +66,17 @@ class Fleet:
         self.edges: dict[str, Node] = {}
         self.names_by_id: dict[str, str] = {}
         self.devices: dict[str, Device] = {}
-        self.informer = Informer(api, NODES, _parse, self._changed)
+        self.link_bytes: Counter[str] = Counter()  # by node id, both ways, until the vitals take them
+        self.informer = Informer(api, NODES, parse_node, self._changed)
         # (old, new) for any Node, ours or not. A Node that came back with another UID is a delete and an add.
         self.on_node: list[Callable[[Node | None, Node | None], None]] = []
         # What this node has on disk became known, or changed, for these keys. They may be none.
         self.on_held: list[Callable[[str, Iterable[Key]], None]] = []
         # This node connected or disconnected, or its health changed.
         self.on_device: list[Callable[[str], None]] = []
+        # This node acked a batch, which delivered these keys.
+        self.on_ack: list[Callable[[str, Iterable[Key]], None]] = []
+        self.on_error: list[Callable[[str, str], None]] = []
         self.on_report: list[Callable[[str, Report], None]] = []
         # Any other message that is not the hub's own business.
         self.on_message: list[Callable[[str, Message], None]] = []
@@ -93,6 +100,11 @@ class Fleet:
     def sync_of(self, name: str) -> CloudSync | None:
         return device.sync if (device := self.devices.get(name)) else None
 
+    def note_error(self, name: str, error: str) -> None:
+        """Make this the node's last error."""
+        for listener in self.on_error:
+            listener(name, error)
+
     def _changed(self, old: Node | None, new: Node | None) -> None:
         if old and new and old.uid != new.uid:
             self._changed(old, None)
@@ -100,6 +112,7 @@ class Fleet:
         if old and old.fingerprint and not (new and new.fingerprint):
             del self.edges[old.name], self.names_by_id[node_id(old.name)]
             self.devices.pop(old.name, None)
+            self.link_bytes.pop(node_id(old.name), None)
             self._wanted.release(self._claims.pop(old.name))
         if new:
             self._wanted.put(new.item)

@@ -12,19 +12,18 @@ from typing import Any, NamedTuple
 import msgspec
 
 from cloudcore.kube.api import Api, ApiError, PatchKind
-from cloudcore.kube.conditions import micro_timestamp, timestamp
+from cloudcore.kube.conditions import timestamp
 from cloudcore.kube.queue import WorkQueue
-from cloudcore.kube.resources import LEASES, NODES
+from cloudcore.kube.resources import NODES
 from cloudcore.nodes.fleet import Device, Fleet, Node
 from cloudcore.nodes.marks import AUTHORITY_ANNOTATION, KUBELET_ANNOTATION, NO_KUBELET_TAINT
+from cloudcore.sight.publisher import Publisher
 from kubetether.logs import printable
 from proto.messages import Kubelet
 from proto.session import SILENCE_SECONDS
 
-_LEASE_NAMESPACE = "kube-node-lease"
 _MAX_SKEW_SECONDS = 300
 _UNITS = (("years", 365.25 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
-_LEASE_SECONDS = 40
 _RENEW_SECONDS = 20  # the node controller waits at least 40
 
 
@@ -80,8 +79,9 @@ def _needs_write(new: _Condition, old: dict[str, Any] | None) -> bool:
 
 
 class NodeStatus:
-    def __init__(self, api: Api, fleet: Fleet) -> None:
+    def __init__(self, api: Api, fleet: Fleet, publisher: Publisher) -> None:
         self._api = api
+        self._publisher = publisher
         self._fleet = fleet
         self._patient_until = 0.0
         self._refusing: set[str] = set()
@@ -97,6 +97,7 @@ class NodeStatus:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._statuses.run(), name="node status")
             tasks.create_task(self._leases.run(), name="node leases")
+            tasks.create_task(self._publisher.run(), name="node vitals")
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if new and new.fingerprint:
@@ -161,20 +162,7 @@ class NodeStatus:
         node = self._fleet.edges.get(name)
         if node is None or not self._fleet.is_connected(name):
             return
-        if node.has_kubelet and not self._fleet.has_live_kubelet(name):
-            return
-        owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node.uid}
-        lease = {
-            "apiVersion": LEASES.api_version,
-            "kind": LEASES.kind,
-            "metadata": {"name": name, "namespace": _LEASE_NAMESPACE, "ownerReferences": [owner]},
-            "spec": {
-                "holderIdentity": name,
-                "leaseDurationSeconds": _LEASE_SECONDS,
-                "renewTime": micro_timestamp(),
-            },
-        }
-        await self._write(LEASES.path(_LEASE_NAMESPACE, name), lease, "apply")
+        await self._publisher.beat(name, renew=not node.has_kubelet or self._fleet.has_live_kubelet(name))
         self._leases.add(name, _RENEW_SECONDS)
 
     async def _write(self, path: str, body: dict[str, Any], kind: PatchKind) -> None:

@@ -45,7 +45,7 @@ class Vitals(_Json, frozen=True):
     clock_skew_seconds: int = 0
     certificate_expires: int | None = None
     work: tuple[str, ...] = ()  # such as "Pipeline tidy"
-    failing: bool = False  # the store cannot be written, or an object is refused: `last_error` says which
+    failing: bool = False  # the store cannot be written, or an object is refused
     counted_at: int | None = None  # set if the counts are only what was known then, before a restart
 
 

@@ -160,7 +160,7 @@ kind: RoleBinding
 metadata: {{- include "kubetether.metadata" $me | nindent 2 }}
 {{ include "kubetether.binding" (list . "Role" "cloudcore") }}
 ---
-# The heartbeats of connected devices.
+# The heartbeats and vitals of devices.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -169,7 +169,7 @@ metadata:
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [create, patch]
+    verbs: [list, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

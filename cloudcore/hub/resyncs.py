@@ -1,0 +1,19 @@
+"""Every session begins by comparing digests. This counts why it had to."""
+
+from prometheus_client import Counter
+
+from proto.cloud_sync import CloudSync
+
+RESYNCS = Counter("kubetether_resyncs_total", "Comparisons of a node's store with what it wants.", ["cause"])
+_FIRST, _REPLACED, _STUCK, _RECONNECT = (
+    RESYNCS.labels(cause) for cause in ("first-session", "store-replaced", "store-failing", "reconnect")
+)
+
+
+def count_resync(former: CloudSync | None, store_id: str) -> None:
+    if former is None:
+        _FIRST.inc()
+    elif former.store_id != store_id:
+        _REPLACED.inc()
+    else:
+        (_STUCK if former.store_failing else _RECONNECT).inc()

@@ -1,0 +1,152 @@
+"""Writes each node's Lease: its vitals with every renewal, and by themselves soon after a change that matters.
+
+A change is looked at a second later, so a delivery that is over by then, and leaves the counts as they were,
+costs no write.
+"""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+
+import msgspec
+
+from cloudcore.kube.api import Api, ApiError, Json
+from cloudcore.kube.conditions import micro_timestamp
+from cloudcore.kube.queue import WorkQueue
+from cloudcore.kube.resources import LEASES
+from cloudcore.nodes.fleet import Fleet, Node
+from cloudcore.sight.listing import list_metadata, vitals_by_uid
+from cloudcore.sight.tracker import Tracker
+from cloudcore.sight.vitals import LEASE_NAMESPACE, VITALS_ANNOTATION, Vitals
+from cloudcore.sync.wanted import Wanted
+from kubetether.backoff import Backoff
+from kubetether.logs import printable
+
+log = logging.getLogger(__name__)
+
+_GATHER_SECONDS = 1.0
+_WORKERS = 4
+_WRITES_PER_SECOND = 100
+_RETURN_SECONDS = 15.0  # for a node that had a session with the last process to find this one
+_LEASE_SECONDS = 40
+# The node controller never sees a renewal of a Lease that it first saw without a time.
+_NEVER_RENEWED = "1970-01-01T00:00:01.000000Z"
+
+
+def _gist(vitals: Vitals) -> Vitals:
+    """Without all that can wait for the next renewal."""
+    return msgspec.structs.replace(
+        vitals,
+        written_at=0,
+        replica="",
+        last_contact=None if vitals.connected else vitals.last_contact,
+        day="",
+        bytes_today=0,
+        bytes_this_month=0,
+        lag_seconds=0.0,
+    )
+
+
+def _metadata(node: Node, vitals: Vitals) -> Json:
+    return {
+        "name": node.name,
+        "namespace": LEASE_NAMESPACE,
+        "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}],
+        "annotations": {VITALS_ANNOTATION: msgspec.json.encode(vitals).decode()},
+    }
+
+
+def _lease(node: Node, vitals: Vitals, renew_time: str) -> Json:
+    return {
+        "apiVersion": LEASES.api_version,
+        "kind": LEASES.kind,
+        "metadata": _metadata(node, vitals),
+        "spec": {
+            "holderIdentity": node.name,
+            "leaseDurationSeconds": _LEASE_SECONDS,
+            "renewTime": renew_time,
+        },
+    }
+
+
+class Publisher:
+    def __init__(self, api: Api, fleet: Fleet, wanted: Wanted) -> None:
+        self._api = api
+        self._fleet = fleet
+        self._queue = WorkQueue("node vitals", self._write_news, workers=_WORKERS, per_second=2000)
+        self._tracker = Tracker(fleet, wanted, lambda name: self._queue.add(name, _GATHER_SECONDS))
+        self._stored: dict[str, Vitals] = {}
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # keep writes in order
+        self._restored = asyncio.Event()
+        self._patient_until = 0.0
+        fleet.on_node.append(self._on_node)
+
+    async def run(self) -> None:
+        await self._restore()
+        self._patient_until = time.monotonic() + _RETURN_SECONDS
+        self._restored.set()
+        await self._queue.run()
+
+    async def beat(self, name: str, *, renew: bool) -> None:
+        """The regular write for a connected node. Nothing but `renew` moves the Lease's time."""
+        await self._restored.wait()
+        await self._write(name, renew=renew, always=True)
+
+    def _on_node(self, old: Node | None, _: Node | None) -> None:
+        if old and old.name not in self._fleet.edges:
+            self._stored.pop(old.name, None)
+            self._turns.pop(old.name, None)
+
+    async def _restore(self) -> None:
+        backoff = Backoff(0.2, 2.0)
+        while True:
+            try:
+                found = vitals_by_uid(await list_metadata(self._api, LEASES.path(LEASE_NAMESPACE)))
+                break
+            except ApiError as error:
+                if not error.transient and error.status != 410:
+                    log.warning(
+                        "the nodes' byte counts start again from 0: %s", printable(error.message, 600)
+                    )
+                    return
+            await asyncio.sleep(backoff.next())
+        for name, node in self._fleet.edges.items():
+            if vitals := found.get(node.uid):
+                self._stored[name] = vitals
+                self._tracker.restore(name, vitals)
+
+    async def _write_news(self, name: str) -> None:
+        stored, wait_seconds = self._stored.get(name), self._patient_until - time.monotonic()
+        if wait_seconds > 0 and stored and stored.connected and name not in self._fleet.devices:
+            self._queue.add(name, min(wait_seconds, _GATHER_SECONDS))
+        elif await self._write(name, renew=False, always=False):
+            await asyncio.sleep(_WORKERS / _WRITES_PER_SECOND)
+
+    async def _write(self, name: str, *, renew: bool, always: bool) -> bool:
+        if name not in self._fleet.edges:
+            return False
+        async with self._turns[name]:
+            if (node := self._fleet.edges.get(name)) is None:
+                return False
+            vitals, stored = self._tracker.measure(name), self._stored.get(name)
+            if not always and stored and _gist(stored) == _gist(vitals):
+                return False
+            self._stored.pop(name, None)  # a write that fails may have landed
+            path = LEASES.path(LEASE_NAMESPACE, name)
+            if renew:
+                await self._api.patch(path, _lease(node, vitals, micro_timestamp()), "apply")
+            else:
+                await self._annotate(path, node, vitals)
+            if (present := self._fleet.edges.get(name)) and present.uid == node.uid:
+                self._stored[name] = vitals
+                self._tracker.written(name, vitals)
+            return True
+
+    async def _annotate(self, path: str, node: Node, vitals: Vitals) -> None:
+        try:
+            await self._api.patch(path, {"metadata": _metadata(node, vitals)})
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            await self._api.create(LEASES.path(LEASE_NAMESPACE), _lease(node, vitals, _NEVER_RENEWED))
