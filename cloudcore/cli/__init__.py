@@ -1,6 +1,19 @@
 """The `cloudcore` program. Each command imports what it needs when it runs, so that help is quick."""
 
-from cloudcore.cli import broker_config, ca, install, logs, pin, run, token
+from cloudcore.cli import (
+    broker_config,
+    ca,
+    dashboard,
+    describe,
+    install,
+    logs,
+    pin,
+    run,
+    status,
+    token,
+    wait,
+    why,
+)
 from kubetether.cli import make_app, run_app
 from kubetether.errors import UserError
 
@@ -19,6 +32,11 @@ def main() -> None:
     app = make_app("cloudcore", _HELP)
     for command in (install.install, broker_config.broker_config, run.run, token.token, pin.pin, logs.logs):
         app.command()(command)
+    app.command()(status.status)
+    app.command()(describe.describe)
+    app.command()(why.why)
+    app.command()(wait.wait)
+    app.command()(dashboard.dashboard)
     app.add_typer(ca.app, name="ca")
     run_app(app, _explain)
 

@@ -18,6 +18,17 @@ if TYPE_CHECKING:
 
 _MAX_TRIES = 8
 
+ObjectNamespace = Annotated[
+    str,
+    typer.Option(
+        "--namespace",
+        "-n",
+        metavar="NAME",
+        help="The object's namespace. Without it: that of the kubeconfig's context.",
+        show_default=False,
+    ),
+]
+
 
 def pin(
     target: Annotated[
@@ -27,16 +38,7 @@ def pin(
     nodes: Annotated[
         list[str], typer.Option("--node", metavar="NAME", help="The edge node. Repeat it for several.")
     ],
-    namespace: Annotated[
-        str,
-        typer.Option(
-            "--namespace",
-            "-n",
-            metavar="NAME",
-            help="The object's namespace. Without it: that of the kubeconfig's context.",
-            show_default=False,
-        ),
-    ] = "",
+    namespace: ObjectNamespace = "",
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:
@@ -47,11 +49,7 @@ def pin(
     Example:
       cloudcore pin configmap/prices --node till-1 --node till-2 -n shop
     """
-    kind, _, name = target.partition("/")
-    if not kind or not _is_name(name):
-        raise UserError(f"{target!r} is not KIND/NAME", "name the object as in configmap/prices")
-    if namespace and not _is_name(namespace):
-        raise UserError(f"{namespace!r} is not a namespace's name", "see `kubectl get namespaces`")
+    kind, name = split_target(target, namespace)
 
     from cloudcore.kube.api import connect
     from cloudcore.sync.records import new_record
@@ -72,7 +70,16 @@ def pin(
     asyncio.run(work())
 
 
-def _is_name(text: str) -> bool:
+def split_target(target: str, namespace: str) -> tuple[str, str]:
+    kind, _, name = target.partition("/")
+    if not kind or not is_name(name):
+        raise UserError(f"{target!r} is not KIND/NAME", "name the object as in configmap/prices")
+    if namespace and not is_name(namespace):
+        raise UserError(f"{namespace!r} is not a namespace's name", "see `kubectl get namespaces`")
+    return kind, name
+
+
+def is_name(text: str) -> bool:
     return text not in ("", ".", "..") and text.isprintable() and not set(text) & set("/%")
 
 
@@ -109,7 +116,7 @@ async def _find_object(
 async def _check_node(api: Api, name: str) -> None:
     from cloudcore.kube.resources import NODES
 
-    node = await api.find(NODES.path(name=name)) if _is_name(name) else None
+    node = await api.find(NODES.path(name=name)) if is_name(name) else None
     if node is None:
         raise UserError(f"there is no Node {name!r}", "see `kubectl get nodes`, or run `edgecore join` on it")
     if KEY_ANNOTATION not in (node["metadata"].get("annotations") or {}):

@@ -151,6 +151,10 @@ spec:
                 How far the job has got, told twice. Readers of v1alpha2 look at phase and nodeStatus, and readers
                 of v1alpha1 at state and status.
               properties:
+                observedGeneration:
+                  type: integer
+                  format: int64
+                  description: The generation of a standing job's spec that this status describes.
                 phase:
                   type: string
                   description: Init, InProgress, Completed or Failure.

@@ -167,6 +167,13 @@ spec:
                   type: integer
                   format: int64
                   description: The generation of the spec that this status describes.
+                digests:
+                  type: object
+                  description: >-
+                    Of the selected nodes, and of the selected versions of each kind, that this status
+                    describes. `cloudcore wait` compares them with the cluster.
+                  additionalProperties:
+                    type: string
                 objects:
                   type: integer
                   description: How many objects are selected.

@@ -23,14 +23,14 @@ from proto.items import Key, split_kind
 from proto.status import POD, PODS_COMPLETE
 from proto.work import make_work, work_info
 
-_SLICE = "discovery.k8s.io/v1/EndpointSlice"
-_FOR_ALL = (
+SLICE = "discovery.k8s.io/v1/EndpointSlice"
+FOR_ALL = (
     "v1/Service",
     "networking.k8s.io/v1/ServiceCIDR",
     "node.k8s.io/v1/RuntimeClass",
     "storage.k8s.io/v1/CSIDriver",
 )
-_KINDS = (POD, CONFIG_MAP, SECRET, VOLUME_CLAIM, VOLUME, _SLICE, *_FOR_ALL)
+_KINDS = (POD, CONFIG_MAP, SECRET, VOLUME_CLAIM, VOLUME, SLICE, *FOR_ALL)
 _SPELLINGS = tuple(Spelling(*split_kind(kind)) for kind in _KINDS)
 _REFERRERS = {
     CONFIG_MAP: (POD,),
@@ -56,6 +56,13 @@ class _Marker(msgspec.Struct):
 
 
 _placed_decoder = msgspec.json.Decoder(_Placed)
+
+
+def places_of(body: bytes) -> set[str]:
+    """The nodes that a pod or an EndpointSlice is on."""
+    placed = _placed_decoder.decode(body)
+    places = [placed.spec] if placed.spec else placed.endpoints or ()
+    return {place.node_name for place in places if place.node_name}
 
 
 class Holdings:
@@ -137,11 +144,11 @@ class Holdings:
         if key.kind == POD:
             self._place(key)
             self._claim_pod(key)
-        elif key.kind == _SLICE:
+        elif key.kind == SLICE:
             before, nodes = self._places.rights(key), self._place(key)
             for node in (before | nodes) & self._slices.keys():
                 (self._wanted.add_key if node in nodes else self._wanted.remove_key)(self._slices[node], key)
-        elif key.kind in _FOR_ALL:
+        elif key.kind in FOR_ALL:
             exists = key in self._wanted.items
             (self._wanted.add_key if exists else self._wanted.remove_key)(self._shared, key)
         elif key.kind in (VOLUME_CLAIM, VOLUME):
@@ -149,11 +156,8 @@ class Holdings:
                 self._claim_pod(pod)
 
     def _place(self, key: Key) -> set[str]:
-        nodes = set()
-        if item := self._wanted.items.get(key):
-            placed = _placed_decoder.decode(item.body)
-            places = [placed.spec] if placed.spec else placed.endpoints or ()
-            nodes = {place.node_name for place in places if place.node_name}
+        item = self._wanted.items.get(key)
+        nodes = places_of(item.body) if item else set()
         self._places.relate(key, nodes)
         return nodes
 

@@ -11,13 +11,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Generic
 
-from prometheus_client import Counter
-
 from cloudcore.kube.api import Api, ApiError, Json
 from cloudcore.kube.events import Events, Reference
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.nodes.fleet import Fleet, Node
+from cloudcore.outcomes import JOBS
 from cloudcore.rollout import schedule
 from cloudcore.rollout.archive import Archive
 from cloudcore.rollout.dispatch import Dispatch, read_item_name
@@ -32,8 +31,6 @@ from proto.messages import Report
 from proto.selectors import Selector
 
 log = logging.getLogger(__name__)
-
-JOBS = Counter("kubetether_jobs", "Rollouts that have ended.", ["kind", "outcome"])
 
 _START_SECONDS = 0.2  # lets a label that was set just before the job reach our cache
 _GATHER_SECONDS = 0.05
@@ -117,6 +114,7 @@ class Engine(Generic[S, P]):
             self._errand.is_over(status),
             begun=self._errand.once and bool(status),
             deleting="deletionTimestamp" in metadata,
+            generation=metadata["generation"],
         )
 
     def _is_standing(self, job: Job) -> bool:
@@ -257,7 +255,7 @@ class Engine(Generic[S, P]):
             if self._is_standing(job)
             else f"delete the {job.reference.resource.kind} and apply it again"
         )
-        await self._write_status(job, self._errand.refusal_status(f"{cause}; {remedy}"))
+        await self._write_status(job, self._errand.refusal_status(f"{cause}; {remedy}") | self._observed(job))
         self._closed[job.reference.uid] = job
         self._events.record(job.reference, "Invalid", cause)
         JOBS.labels(job.reference.resource.kind, "invalid").inc()
@@ -354,6 +352,7 @@ class Engine(Generic[S, P]):
             rollout.held,
             rollout.counts,
         )
+        status |= self._observed(job)
         if status != live.status:
             await self._write_status(job, status)
         if status != live.status or self._errand.once:  # whose other objects may have changed
@@ -362,6 +361,8 @@ class Engine(Generic[S, P]):
         for node, slot in rollout.slots.items():
             if slot.phase is Phase.FAILED and node not in live.told_failed:
                 live.told_failed.add(node)
+                work = f"{job.reference.resource.kind} {job.reference.name}"
+                self._fleet.note_error(node, f"{work} failed: {slot.reason}")
                 if len(live.told_failed) <= _MAX_FAILURE_EVENTS:
                     self._events.record(job.reference, "NodeFailed", f"{node}: {slot.reason}")
         if ended and not live.told_end:
@@ -369,6 +370,12 @@ class Engine(Generic[S, P]):
             self._events.record(job.reference, "Completed" if held else "Failed", tally, warning=not held)
             JOBS.labels(job.reference.resource.kind, "succeeded" if held else "failed").inc()
         live.told_end = ended
+
+    def _observed(self, job: Job) -> Json:
+        """Only a standing job follows an edit. Any other's status holds for every generation."""
+        if self._errand.once:
+            return {}
+        return {"observedGeneration": job.generation if self._is_standing(job) else None}
 
     async def _write_status(self, job: Job, status: Json) -> None:
         resource, _, name, uid = job.reference

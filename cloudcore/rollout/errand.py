@@ -24,6 +24,7 @@ class Job(NamedTuple):
     over: bool  # by its status
     begun: bool = False  # it has a status
     deleting: bool = False
+    generation: int = 0
 
 
 class Work(NamedTuple):

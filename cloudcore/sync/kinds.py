@@ -43,6 +43,14 @@ def _established_kinds(crd: Json) -> list[ServedKind]:
     return kinds_of_crd(crd) if established else []
 
 
+def usable_kind(spelling: Spelling, kind: ServedKind | None) -> ServedKind | Problem:
+    if kind is None:
+        return Problem(UNKNOWN_KIND, f"the cluster has no kind {spelling.kind!r} in {spelling.api_version!r}")
+    if not kind.watchable:
+        return Problem(UNKNOWN_KIND, f"{kind.resource} cannot be listed and watched, so cannot be synced")
+    return kind
+
+
 class Kinds:
     def __init__(self, api: Api, on_change: Callable[[], None]) -> None:
         self.crds_answered = asyncio.Event()
@@ -72,10 +80,7 @@ class Kinds:
             kind = match_kind(discovered, name)
         if kind is None:
             self.doubt(api_version)
-            return Problem(UNKNOWN_KIND, f"the cluster has no kind {name!r} in {api_version!r}")
-        if not kind.watchable:
-            return Problem(UNKNOWN_KIND, f"{kind.resource} cannot be listed and watched, so cannot be synced")
-        return kind
+        return usable_kind(spelling, kind)
 
     def doubt(self, api_version: str) -> None:
         """Discovery's answer may be out of date."""

@@ -36,6 +36,20 @@ def flaw_of(record: Record) -> Problem | None:
     return None
 
 
+def aim_at(pin: Record, resource: Resource, system_namespace: str) -> Aim:
+    if resource.namespaced != bool(pin.namespace):
+        cause = (
+            "namespaced: pin it with an ObjectSync in its namespace"
+            if resource.namespaced
+            else "cluster-scoped: pin it with a ClusterObjectSync"
+        )
+        return Aim(None, Problem("WrongScope", f"{resource.kind} is {cause}"))
+    key = Key(resource.item_kind, pin.namespace, pin.object_name)
+    if is_withheld(key, system_namespace):
+        return Aim(None, withheld_problem(system_namespace))
+    return Aim(key, None, resource)
+
+
 class Pins:
     """Holds the well-formed pins of edge Nodes."""
 
@@ -76,15 +90,5 @@ class Pins:
         source, problem = self._sources.lookup(spelling)
         if source is None:
             return Aim(None, problem)
-        resource = source.resource
-        if resource.namespaced != bool(pin.namespace):
-            cause = (
-                "namespaced: pin it with an ObjectSync in its namespace"
-                if resource.namespaced
-                else "cluster-scoped: pin it with a ClusterObjectSync"
-            )
-            return Aim(None, Problem("WrongScope", f"{resource.kind} is {cause}"))
-        key = Key(source.kind, pin.namespace, pin.object_name)
-        if is_withheld(key, self._system_namespace):
-            return Aim(None, withheld_problem(self._system_namespace))
-        return Aim(key, problem, resource)
+        aim = aim_at(pin, source.resource, self._system_namespace)
+        return aim._replace(problem=problem) if aim.key else aim

@@ -10,10 +10,11 @@ from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, SYNC_POLICIES
 from cloudcore.nodes.fleet import Fleet, Node
-from cloudcore.sync.kinds import Problem, Spelling
-from cloudcore.sync.policy import Manifest, Policy, Rule, Spec, parse_manifest
+from cloudcore.sync.kinds import Spelling
+from cloudcore.sync.policy import Manifest, Policy, Spec, parse_manifest
 from cloudcore.sync.progress import Progress
-from cloudcore.sync.source import Labels, Source, is_withheld, withheld_problem
+from cloudcore.sync.selection import Selection, object_hash
+from cloudcore.sync.source import Labels, Source, is_withheld
 from cloudcore.sync.sources import Sources
 from cloudcore.sync.wanted import Claim, Wanted
 from proto.items import Key
@@ -42,6 +43,7 @@ class Policies:
         self._by_reach: dict[tuple[str, str], set[Policy]] = {}  # by kind and namespace
         fleet.on_node.append(self._node_changed)
         sources.on_labels.append(self._labels_changed)
+        sources.on_item.append(self._item_changed)
         sources.on_lookup.append(self._lookup_changed)
 
     def all(self) -> list[Policy]:
@@ -62,6 +64,12 @@ class Policies:
         keys = matches - policy.withheld
         nodes = {name for name, node in self._fleet.edges.items() if spec.nodes.matches(node.labels)}
 
+        policy.selection = Selection()
+        for key in keys:
+            policy.selection.set_object(key, object_hash(self._wanted.items[key]))
+        for node in nodes:
+            policy.selection.set_node(node, self._fleet.edges[node].uid)
+
         old = policy.claim
         self._progress.keys_left(policy, old.keys - keys)
         for node in old.nodes - nodes:
@@ -81,7 +89,9 @@ class Policies:
         sources = set()
         for rule in spec.rules:
             source, problem = self._sources.lookup(rule.spelling)
-            if source and (refusal := self._refusal(policy, rule, source)):
+            if source and (
+                refusal := rule.refusal(policy.namespace, source.resource, self._system_namespace)
+            ):
                 source, problem = None, refusal
             if problem and problem not in policy.problems:
                 policy.problems.append(problem)
@@ -90,16 +100,6 @@ class Policies:
                 policy.rules.setdefault(source.kind, []).append(rule)
                 self._by_reach.setdefault((source.kind, policy.namespace), set()).add(policy)
         return sources
-
-    def _refusal(self, policy: Policy, rule: Rule, source: Source) -> Problem | None:
-        if policy.namespace and not source.resource.namespaced:
-            message = f"{source.resource.kind} is cluster-scoped: select it with a ClusterSyncPolicy"
-            return Problem("WrongScope", message)
-        if rule.namespaces and not source.resource.namespaced:
-            return Problem("WrongScope", f"{source.resource.kind} is cluster-scoped: leave out `namespaces`")
-        if is_withheld(Key(source.kind, policy.namespace, ""), self._system_namespace):
-            return withheld_problem(self._system_namespace)
-        return None
 
     def _unindex(self, policy: Policy) -> None:
         for kind in policy.rules:
@@ -157,18 +157,31 @@ class Policies:
                     self._wanted.remove_key(policy.claim, key)
                     self._progress.keys_left(policy, [key])
 
+    def _item_changed(self, key: Key) -> None:
+        """Follows `_labels_changed`, so the claims are up to date."""
+        item = self._wanted.items.get(key)
+        for namespace in {key.namespace, ""}:
+            for policy in self._by_reach.get((key.kind, namespace), ()):
+                hashed = object_hash(item) if item and key in policy.claim.keys else None
+                if policy.selection.set_object(key, hashed):
+                    self._progress.policy_changed(policy)
+
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         before, labels = (node.labels if node and node.fingerprint else None for node in (old, new))
         node = new or old
+        if node:
+            self._item_changed(node.item.key)
         if node is None or labels == before:
             return
         for policy in self._policies.values():
             matches = labels is not None and policy.spec is not None and policy.spec.nodes.matches(labels)
             if matches and node.name not in policy.claim.nodes:
                 self._wanted.add_node(policy.claim, node.name)
+                policy.selection.set_node(node.name, node.uid)
                 self._progress.nodes_selected(policy, [node.name])
             elif not matches and node.name in policy.claim.nodes:
                 self._wanted.remove_node(policy.claim, node.name)
+                policy.selection.set_node(node.name, None)
                 self._progress.node_left(policy, node.name)
 
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from cloudcore.kube.api import Json
 from cloudcore.kube.events import Reference
-from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, SYNC_POLICIES
+from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, SYNC_POLICIES, Resource
 from cloudcore.sync.kinds import Problem, Spelling
+from cloudcore.sync.selection import Selection
+from cloudcore.sync.source import is_withheld, withheld_problem
 from cloudcore.sync.wanted import Claim
 from proto.items import Key
 from proto.selectors import Selector
@@ -27,6 +29,17 @@ class Rule(NamedTuple):
             and (self.namespaces is None or key.namespace in self.namespaces)
             and self.selector.matches(labels)
         )
+
+    def refusal(self, namespace: str, resource: Resource, system_namespace: str) -> Problem | None:
+        """Why it may not act in a policy of this namespace."""
+        if namespace and not resource.namespaced:
+            message = f"{resource.kind} is cluster-scoped: select it with a ClusterSyncPolicy"
+            return Problem("WrongScope", message)
+        if self.namespaces and not resource.namespaced:
+            return Problem("WrongScope", f"{resource.kind} is cluster-scoped: leave out `namespaces`")
+        if is_withheld(Key(resource.item_kind, namespace, ""), system_namespace):
+            return withheld_problem(system_namespace)
+        return None
 
 
 class Spec(NamedTuple):
@@ -52,6 +65,7 @@ class Policy:
     rules: dict[str, list[Rule]] = field(default_factory=dict)  # those that may act, by their kind
     problems: list[Problem] = field(default_factory=list)  # of the others, and of frozen kinds
     withheld: set[Key] = field(default_factory=set)  # Secrets that match, and never sync
+    selection: Selection = field(default_factory=Selection)  # of the claim's keys and nodes
 
     def __str__(self) -> str:
         return self.claim.owner

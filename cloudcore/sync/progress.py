@@ -8,6 +8,7 @@ import asyncio
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from cloudcore.kube.api import Api, ApiError, Json
 from cloudcore.kube.conditions import set_condition
@@ -17,11 +18,15 @@ from cloudcore.nodes.fleet import Fleet
 from cloudcore.sync.bookkeeper import BEHIND_SECONDS
 from cloudcore.sync.kinds import LOADING, Problem
 from cloudcore.sync.policy import Policy
+from cloudcore.sync.selection import NODES_PART
 from cloudcore.sync.source import withheld_problem
 from cloudcore.sync.wanted import Wanted
 from cloudcore.sync.writer import object_missing
 from proto.cloud_sync import CloudSync
 from proto.items import Key
+
+NODES_LAGGING = "NodesLagging"
+OBJECT_REFUSED = "ObjectRefused"
 
 _MAX_LAGGING_SHOWN = 20
 _MAX_REFUSALS_SHOWN = 3
@@ -35,6 +40,15 @@ class _Tally:
     removals: dict[str, set[Key]] = field(default_factory=dict)  # those still to be taken off each node
     refusals: dict[str, str] = field(default_factory=dict)  # one for each node that has any
     status: Json = field(default_factory=dict)
+
+
+class Share(NamedTuple):
+    """The judgement of some nodes, all that a status needs of them. Shares of equal digests can be added up."""
+
+    digests: dict[str, str]  # of the selection that they were judged against
+    in_step: int
+    lagging: list[str]  # the first few, as are the refusals
+    refusals: list[str]
 
 
 class Progress:
@@ -105,7 +119,7 @@ class Progress:
         for policy in policies:
             tally = self._tallies[policy]
             tally.left.clear()
-            tally.status = self._status(policy, tally)
+            tally.status = _status(policy, _share(policy, tally), tally.status, self._withheld)
             if tally.status != policy.manifest.status:
                 self._writes.add(policy)
             if policy.withheld:
@@ -128,32 +142,6 @@ class Progress:
         tally.removals.pop(node, None)
         tally.refusals.pop(node, None)
 
-    def _status(self, policy: Policy, tally: _Tally) -> Json:
-        manifest, nodes = policy.manifest, len(policy.claim.nodes)
-        in_step = nodes - len(tally.lagging)
-        count = f"{in_step} of {nodes} nodes are in step"
-        problems = _problems(policy, tally) or ([Problem("NodesLagging", count)] if tally.lagging else [])
-        reason = problems[0].reason if problems else "InSync"
-        messages = [problem.message for problem in problems] or [count]
-        if policy.withheld:
-            messages.append(self._withheld.message)
-        conditions = set_condition(
-            (tally.status or manifest.status).get("conditions"),
-            "Synced",
-            not problems,
-            reason,
-            "; ".join(messages),
-            generation=manifest.generation,
-        )
-        return {
-            "observedGeneration": manifest.generation,
-            "objects": len(policy.claim.keys),
-            "nodes": nodes,
-            "nodesInSync": in_step,
-            "laggingNodes": heapq.nsmallest(_MAX_LAGGING_SHOWN, tally.lagging),
-            "conditions": conditions,
-        }
-
     async def _write(self, policy: Policy) -> None:
         tally = self._tallies.get(policy)
         if tally is None or tally.status == policy.manifest.status:
@@ -171,9 +159,44 @@ class Progress:
                 raise
 
 
-def _problems(policy: Policy, tally: _Tally) -> list[Problem]:
+def _share(policy: Policy, tally: _Tally) -> Share:
+    return Share(
+        {part: policy.selection.digest(part) for part in (NODES_PART, *policy.rules)},
+        len(policy.claim.nodes) - len(tally.lagging),
+        heapq.nsmallest(_MAX_LAGGING_SHOWN, tally.lagging),
+        heapq.nsmallest(_MAX_REFUSALS_SHOWN, tally.refusals.values()),
+    )
+
+
+def _status(policy: Policy, share: Share, last: Json, withheld: Problem) -> Json:
+    manifest, nodes = policy.manifest, len(policy.claim.nodes)
+    count = f"{share.in_step} of {nodes} nodes are in step"
+    problems = _problems(policy, share) or ([Problem(NODES_LAGGING, count)] if share.in_step < nodes else [])
+    reason = problems[0].reason if problems else "InSync"
+    messages = [problem.message for problem in problems] or [count]
+    if policy.withheld:
+        messages.append(withheld.message)
+    conditions = set_condition(
+        (last or manifest.status).get("conditions"),
+        "Synced",
+        not problems,
+        reason,
+        "; ".join(messages),
+        generation=manifest.generation,
+    )
+    return {
+        "observedGeneration": manifest.generation,
+        "digests": share.digests,
+        "objects": len(policy.claim.keys),
+        "nodes": nodes,
+        "nodesInSync": share.in_step,
+        "laggingNodes": share.lagging,
+        "conditions": conditions,
+    }
+
+
+def _problems(policy: Policy, share: Share) -> list[Problem]:
     """Those that a person must mend come first."""
     invalid = [policy.manifest.spec] if isinstance(policy.manifest.spec, Problem) else []
-    refusals = heapq.nsmallest(_MAX_REFUSALS_SHOWN, tally.refusals.values())
-    problems = [*invalid, *policy.problems, *(Problem("ObjectRefused", cause) for cause in refusals)]
+    problems = [*invalid, *policy.problems, *(Problem(OBJECT_REFUSED, cause) for cause in share.refusals)]
     return sorted(problems, key=lambda problem: problem.reason == LOADING)

@@ -1,0 +1,68 @@
+"""`cloudcore wait`."""
+
+import asyncio
+import json
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
+from cloudcore.cli.pin import ObjectNamespace, split_target
+from cloudcore.cli.token import Output
+from kubetether.durations import parse_duration
+
+
+def wait(
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="KIND/NAME",
+            help="A SyncPolicy, ClusterSyncPolicy, ImagePrePullJob, Pipeline, EdgeMachine or EdgeApp.",
+        ),
+    ],
+    timeout: Annotated[
+        str, typer.Option("--timeout", metavar="DURATION", help="How long to wait, such as 90s or 2h.")
+    ] = "10m",
+    namespace: ObjectNamespace = "",
+    output: Annotated[
+        Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")
+    ] = Output.table,
+    kubeconfig: Kubeconfig = None,
+    system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
+) -> None:
+    """Wait until a policy's objects are on its nodes, or a job, pipeline, machine or app is done.
+
+    Exits with 0 when done, 3 if it failed, 4 if the time ran out, and 5 if it was deleted.
+
+    Example:
+      cloudcore wait syncpolicy/tills -n shop --timeout 5m
+    """
+    spelling, name = split_target(target, namespace)
+    timeout_seconds = parse_duration(timeout, "--timeout").total_seconds()
+
+    from cloudcore.kube import informer
+    from cloudcore.kube.api import connect
+    from cloudcore.sight.meter import Meter
+    from cloudcore.sight.outlook import Outlook, State
+    from cloudcore.sight.waiting import Wait
+
+    informer.logger.setLevel(logging.CRITICAL)  # the meter tells of the same faults
+    meter = Meter(target, sys.stderr if output is Output.json else sys.stdout)
+
+    async def work() -> Outlook:
+        async with connect(kubeconfig) as api:
+            waiting = Wait(api, system_namespace, meter.show)
+            return await waiting.run(spelling, namespace or api.namespace, name, timeout_seconds)
+
+    try:
+        outlook = asyncio.run(work())
+    finally:
+        meter.erase()
+    if output is Output.json:
+        failures = [failure._asdict() for failure in outlook.failures]
+        print(json.dumps(outlook._asdict() | {"failures": failures}, indent=2))
+    else:
+        meter.show(outlook)
+    raise typer.Exit({State.DONE: 0, State.FAILED: 3, State.TIMED_OUT: 4, State.DELETED: 5}[outlook.state])

@@ -1,0 +1,95 @@
+"""`cloudcore why`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
+from cloudcore.cli.pin import ObjectNamespace, is_name, split_target
+from cloudcore.cli.token import Output
+from kubetether.errors import UserError
+from kubetether.logs import printable
+
+if TYPE_CHECKING:
+    from cloudcore.sight.why import Answer
+    from proto.items import Key
+
+_NOTHING_EXIT_CODE = 3
+
+
+def why(
+    target: Annotated[
+        str,
+        typer.Argument(metavar="KIND/NAME", help="The object, with its kind as kubectl takes it: cm/prices."),
+    ],
+    node: Annotated[str, typer.Option("--node", metavar="NAME", help="The edge node.")],
+    namespace: ObjectNamespace = "",
+    output: Annotated[
+        Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")
+    ] = Output.table,
+    kubeconfig: Kubeconfig = None,
+    system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
+) -> None:
+    """Say which pin, policy or pod puts an object on a node, or why none does.
+
+    Exits with 0 if something puts it there, and with 3 if nothing does.
+
+    Example:
+      cloudcore why configmap/prices --node till-1 -n shop
+    """
+    spelling, name = split_target(target, namespace)
+    if not is_name(node):
+        raise UserError(f"{node!r} is not a Node's name", "see `kubectl get nodes`")
+
+    from cloudcore.kube.api import connect
+    from cloudcore.kube.discovery import find_kind
+    from cloudcore.sight.why import Inquiry
+    from proto.items import Key
+
+    async def work() -> tuple[Key, Answer]:
+        async with connect(kubeconfig) as api:
+            await api.check()
+            kind = await find_kind(api, spelling)
+            if kind is None:
+                raise UserError(f"the cluster has no kind {spelling!r}", "see `kubectl api-resources`")
+            resource = kind.resource
+            key = Key(resource.item_kind, (namespace or api.namespace) if resource.namespaced else "", name)
+            return key, await Inquiry(api, resource, key, system_namespace).ask(node)
+
+    key, answer = asyncio.run(work())
+    if output is Output.json:
+        document = {
+            "object": key._asdict(),
+            "node": node,
+            "wanted": bool(answer.reasons),
+            "reasons": answer.reasons,
+            "current": answer.current,
+            "delivery": answer.delivery,
+            "obstacles": answer.obstacles,
+            "nearMisses": [miss._asdict() for miss in answer.near_misses],
+            "unchecked": answer.unchecked,
+        }
+        print(json.dumps(document, indent=2))
+    else:
+        for line in _lines(key, node, answer):
+            print(printable(line, 2000))
+    if not answer.reasons:
+        raise typer.Exit(_NOTHING_EXIT_CODE)
+
+
+def _lines(key: Key, node: str, answer: Answer) -> Iterator[str]:
+    yield f"{key} is put on {node} by:" if answer.reasons else f"Nothing puts {key} on {node}:"
+    causes = answer.reasons or answer.obstacles or ["no pin, policy or pod covers both"]
+    yield from (f"  {cause}" for cause in causes)
+    if answer.delivery:
+        verdict = {True: "In step", False: "Behind", None: "Not known"}[answer.current]
+        yield f"{verdict}: {answer.delivery}"
+    if answer.near_misses:
+        yield "Near misses:"
+        yield from (f"  {miss.source}: {miss.cause}" for miss in answer.near_misses)
+    yield from (f"Not checked: {cause}" for cause in answer.unchecked)

@@ -1,0 +1,123 @@
+"""What the status of a job, pipeline, machine or app says to someone who waits for it. No I/O."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from typing import NamedTuple
+
+from cloudcore.apps.spec import EDGE_APPS
+from cloudcore.kube.api import Json
+from cloudcore.kube.resources import PIPELINES, PRE_PULL_JOBS, Resource
+from cloudcore.machines.machine import EDGE_MACHINES, Phase
+
+# cloudcore tries again after an app's other faults, so they are shown and waited out.
+_APP_DEAD_ENDS = ("NotOwned", "ProgressDeadlineExceeded")
+_APP_FAULTS = (*_APP_DEAD_ENDS, "PullFailed", "WriteFailed", "FailedCreate")
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    DONE = "done"
+    FAILED = "failed"
+    TIMED_OUT = "timedOut"
+    DELETED = "deleted"
+
+
+class Failure(NamedTuple):
+    where: str
+    cause: str
+
+
+class Outlook(NamedTuple):
+    state: State
+    message: str
+    done: int = 0
+    total: int = 0
+    unit: str = ""
+    failures: tuple[Failure, ...] = ()
+
+
+UNSEEN = Outlook(State.WAITING, "cloudcore has not reported on the latest change yet")
+
+
+def condition(status: Json, name: str) -> Json:
+    return next((one for one in status.get("conditions") or () if one["type"] == name), {})
+
+
+def current_status(obj: Json) -> Json:
+    """Empty if it is of an earlier generation. A job whose spec was fixed at its start names none."""
+    status: Json = obj.get("status") or {}
+    generation = obj["metadata"]["generation"]
+    return status if status.get("observedGeneration", generation) == generation else {}
+
+
+def _job(status: Json) -> Outlook:
+    phase = status.get("phase", "")
+    state = {"Completed": State.DONE, "Failure": State.FAILED}.get(phase, State.WAITING)
+    nodes = status.get("nodeStatus") or []
+    failures = []
+    for node in (node for node in nodes if node.get("phase") == "Failure"):
+        images = [image for image in node.get("imageStatus") or () if image.get("status") != "True"]
+        causes = [node.get("reason", "")]
+        causes += [f"{i['image']}: {i['reason']}" for i in images if i.get("reason", "") not in causes[0]]
+        failures.append(Failure(node["nodeName"], "; ".join(filter(None, causes))))
+    # KubeEdge's CRD has no place for the count.
+    ended = sum(node.get("phase") in ("Successful", "Failure") for node in nodes)
+    done, total = map(int, status["done"].split("/")) if "done" in status else (ended, len(nodes))
+    return Outlook(state, status.get("reason") or phase, done, total, "nodes", tuple(failures))
+
+
+def _pipeline(status: Json) -> Outlook:
+    phase, nodes = status.get("phase", ""), status.get("nodeResult") or {}
+    state = {"Succeed": State.DONE, "Failed": State.FAILED}.get(phase, State.WAITING)
+    failures = tuple(
+        Failure(", task ".join(filter(None, [host["host"], task.get("task")])), _cause(host))
+        for task in status.get("failedDetail") or ()
+        for host in task.get("hosts") or ()
+    )
+    message = status.get("reason") or f"{phase}, stage {status.get('stage', '1')}"
+    done = nodes.get("succeeded", 0) + nodes.get("failed", 0)
+    return Outlook(state, message, done, nodes.get("total", 0), "nodes", failures)
+
+
+def _cause(result: Json) -> str:
+    """The error, and the last line of the task's standard error."""
+    error = result.get("error") or result.get("message") or ""
+    last = (result.get("stdErr") or result.get("stderr") or "").strip().rpartition("\n")[2]
+    return error if last in error else f"{error}: {last}"
+
+
+def _machine(status: Json) -> Outlook:
+    ends = {Phase.READY: State.DONE, Phase.FAILED: State.FAILED, Phase.ROLLED_BACK: State.FAILED}
+    phase = status.get("phase", "")
+    state = ends.get(phase, State.WAITING)
+    failures = tuple(
+        Failure(status[field].get("task") or field, _cause(status[field]))
+        for field in ("failure", "rollbackFailure")
+        if field in status and state is State.FAILED
+    )
+    message = ": ".join(filter(None, [phase, condition(status, "Ready").get("message")]))
+    return Outlook(state, message, int(state is State.DONE), 1, "machines", failures)
+
+
+def _app(status: Json) -> Outlook:
+    parts = [one for one in status.get("conditions") or () if one["type"] != "Ready"]
+    unmet = [part for part in parts if part["status"] != "True"]
+    failures = tuple(Failure(p["type"], p.get("message", "")) for p in unmet if p["reason"] in _APP_FAULTS)
+    state = State.DONE if condition(status, "Ready").get("status") == "True" else State.WAITING
+    if any(part["reason"] in _APP_DEAD_ENDS for part in unmet):
+        state = State.FAILED
+    message = status.get("message") or status.get("phase", "")
+    return Outlook(state, message, len(parts) - len(unmet), len(parts), "parts", failures)
+
+
+READERS: dict[Resource, Callable[[Json], Outlook]] = {
+    PRE_PULL_JOBS: _job,
+    PIPELINES: _pipeline,
+    EDGE_MACHINES: _machine,
+    EDGE_APPS: _app,
+}
+
+
+def outlook_of(resource: Resource, obj: Json) -> Outlook:
+    status = current_status(obj)
+    return READERS[resource](status) if status else UNSEEN
