@@ -14,6 +14,7 @@ from typing import TypeVar
 import msgspec
 
 from bus.uplink import Uplink
+from edgecore.metrics import UNSENT_REPORTS
 from edgecore.storage import Storage
 from edgecore.store import StoreError
 from kubetether import __version__
@@ -81,6 +82,13 @@ class Foreman:
         self._unsent: dict[Key, None] = {}
         self._to_review = asyncio.Event()
         self._to_send = asyncio.Event()
+        UNSENT_REPORTS.set_function(lambda: len(self._unsent))
+
+    def running(self) -> list[Key]:
+        return [key for key, (_, task) in self._running.items() if not task.done()]
+
+    def waiting(self) -> int:
+        return len(self._unsent)
 
     def review(self) -> None:
         """The store's work may have changed."""

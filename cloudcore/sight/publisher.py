@@ -134,7 +134,7 @@ class Publisher:
                 return False
             self._stored.pop(name, None)  # a write that fails may have landed
             path = LEASES.path(LEASE_NAMESPACE, name)
-            if renew:
+            if renew and vitals.connected:
                 await self._api.patch(path, _lease(node, vitals, micro_timestamp()), "apply")
             else:
                 await self._annotate(path, node, vitals)

@@ -34,6 +34,7 @@ class Claimant:
         self._afresh = False
         self._due: dict[Key, float] = {}
         self._sent: dict[Key, tuple[bytes, int]] = {}  # the copy's hash, and the claim's
+        self._made_offline: set[Key] = set()
         self._wake = asyncio.Event()
         uplink.on_event.append(lambda event: self._start_afresh() if isinstance(event, Opened) else None)
         liveness.on_change.append(lambda _: self._start_afresh())
@@ -44,6 +45,12 @@ class Claimant:
             at = time.monotonic() + delay_seconds
             self._due[key] = min(at, self._due.get(key, at))
             self._wake.set()
+        elif not delay_seconds:
+            self._made_offline.add(key)
+
+    def waiting(self) -> int:
+        """The objects whose claim has changed since the last session of this process."""
+        return len(self._made_offline)
 
     async def run(self) -> None:
         while True:
@@ -74,6 +81,7 @@ class Claimant:
         if self._afresh:
             self._due = {key: 0.0 for kind in (NODE, POD) for key, _ in self._store.stamps(kind)}
             self._sent.clear()
+            self._made_offline.clear()
         now, sent_any = time.monotonic(), False
         for key in [key for key, at in self._due.items() if at <= now]:
             sent_any |= self._send(session, key)

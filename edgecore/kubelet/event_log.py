@@ -36,6 +36,9 @@ class EventLog:
     def has_unsent(self) -> bool:
         return any(entry.count > entry.sent_count for entry in self._entries.values())
 
+    def waiting(self) -> int:
+        return sum(entry.count > entry.sent_count for entry in self._entries.values())
+
     def add(self, first: Happening, latest: Happening, times: int, now: float) -> None:
         """A series is known by how it was `first` told, since a repeat may change the message."""
         entry = self._entries.setdefault(first, _Entry(latest, now, now))

@@ -84,6 +84,9 @@ class Events:
             for api_version in ("v1", "events.k8s.io/v1")
         }
 
+    def waiting(self) -> int:
+        return self._log.waiting()
+
     async def run(self) -> None:
         while await self._added.wait():
             await asyncio.sleep(_GATHER_SECONDS)

@@ -49,6 +49,9 @@ class KubeletHost:
             ("DELETE", "resource.k8s.io/v1/resourceslices"): _delete_slices,
         }
 
+    def waiting(self) -> int:
+        return self._claimant.waiting()
+
     def admit(self, read: Read) -> None:
         """Until the node holds all its pods, a list that lacks something would stop what is running."""
         is_kubelet = read.user_agent.startswith("kubelet/")

@@ -79,7 +79,8 @@ def test_the_canonical_form_its_digest_and_its_place():
     ("message", "data"),
     [
         (Hello(1, b"k", "n", "a", b"i", b"b"), b"\x97\x01\x01\xc4\x01k\xa1n\xa1a\xc4\x01i\xc4\x01b"),
-        (Health("e", 7, "alive"), b"\x94\x04\xa1e\x07\xa5alive"),
+        (Health("e", 7, "alive"), b"\x95\x04\xa1e\x07\xa5alive\x00"),
+        (Health("", 7, "", 3), b"\x95\x04\xa0\x07\xa0\x03"),
         (Request(1, "c", b"b"), b"\x94\x07\x01\xa1c\xc4\x01b"),
         (Reply(1, 200, b"b"), b"\x94\x08\x01\xcc\xc8\xc4\x01b"),
         (Status("k", "s", "n", "u", b"d"), b"\x96\x09\xa1k\xa1s\xa1n\xa1u\xc4\x01d"),

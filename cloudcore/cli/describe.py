@@ -1,0 +1,49 @@
+"""`cloudcore describe`."""
+
+import asyncio
+import re
+import time
+from typing import Annotated
+
+import typer
+
+from cloudcore.cli.options import Kubeconfig
+from cloudcore.cli.status import Output, OutputFlag
+from kubetether.errors import UserError
+
+
+def describe(
+    node: Annotated[str, typer.Argument(metavar="NODE", help="An edge node.")],
+    output: OutputFlag = Output.table,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Show what a node has yet to get and since when, its last error, its clock, certificate and work.
+
+    Example:
+      cloudcore describe store-417
+    """
+    from cloudcore.kube.api import connect
+    from cloudcore.kube.resources import LEASES, NODES
+    from cloudcore.sight.listing import is_edge, row_json, vitals_by_uid
+    from cloudcore.sight.rows import Row, node_row
+    from cloudcore.sight.vitals import LEASE_NAMESPACE
+    from cloudcore.sight.wording import description
+
+    name = node.removeprefix("node/").removeprefix("nodes/")
+    remedy = "`cloudcore status` lists the edge nodes"
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", name):
+        raise UserError(f"{name[:80]!r} is not the name of a node", remedy)
+
+    async def read() -> Row:
+        async with connect(kubeconfig) as api:
+            await api.check()
+            if (found := await api.find(NODES.path("", name))) is None:
+                raise UserError(f"there is no node {name}", remedy)
+            if not is_edge(found):
+                raise UserError(f"{name} is not an edge node", remedy)
+            lease = await api.find(LEASES.path(LEASE_NAMESPACE, name))
+        vitals = vitals_by_uid([lease] if lease else []).get(found["metadata"]["uid"])
+        return node_row(found, vitals, time.time())
+
+    row = asyncio.run(read())
+    print(row_json(row) if output is Output.json else "\n".join(description(row, time.time())))

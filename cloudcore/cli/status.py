@@ -1,0 +1,70 @@
+"""`cloudcore status`."""
+
+import asyncio
+import os
+import sys
+import time
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from cloudcore.cli.options import Kubeconfig
+from kubetether.errors import UserError
+
+
+class Output(StrEnum):
+    table = "table"
+    json = "json"
+
+
+OutputFlag = Annotated[Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")]
+
+
+def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Follow changes until interrupted.")] = False,
+    selector: Annotated[
+        str,
+        typer.Option("--selector", "-l", metavar="LABELS", help="Only these nodes, such as region=north."),
+    ] = "",
+    output: OutputFlag = Output.table,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Show each edge node's connection, pending objects and traffic.
+
+    A count with a ? is only what was last known.
+
+    Example:
+      cloudcore status -l region=north -w
+    """
+    from cloudcore.kube.api import connect
+    from cloudcore.sight import wording
+    from cloudcore.sight.following import follow
+    from cloudcore.sight.listing import list_rows, row_json
+    from proto.selectors import Selector
+
+    try:
+        Selector.parse(selector)
+    except ValueError as error:
+        raise UserError(f"--selector: {error}", "write it like region=north,tier!=test") from None
+
+    async def work() -> None:
+        async with connect(kubeconfig) as api:
+            await api.check()
+            if watch:
+                await follow(api, selector, as_json=output is Output.json)
+                return
+            rows = await list_rows(api, selector)
+        if output is Output.json:
+            print('{"nodes": [', ",\n".join(map(row_json, rows)), "]}", sep="\n", flush=True)
+        elif rows:
+            print("\n".join(wording.table(rows, time.time())), flush=True)
+        else:
+            advice = "matches the selector." if selector else "has joined. `cloudcore token` lets one in."
+            print("No edge node", advice, file=sys.stderr)
+
+    try:
+        asyncio.run(work())
+    except* BrokenPipeError:
+        # As after `| head`. Python would flush once more at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

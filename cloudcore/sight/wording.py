@@ -1,0 +1,124 @@
+"""Rows in words, for a terminal. Whatever came from a node or a Lease passes through `printable`."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from cloudcore.sight.rows import STATES, Row
+from cloudcore.sight.vitals import Pending, Vitals
+from kubetether.logs import printable
+
+HEADINGS = ("NODE", "STATE", "CONTACT", "IN-STEP", "PENDING", "AGENT", "TODAY", "MONTH")
+
+_TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
+_BYTE_UNITS = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+_MAX_SECONDS = 253402300799  # the end of the year 9999
+
+
+def span(seconds: float) -> str:
+    whole = max(int(seconds), 0)
+    return next((f"{whole // size}{unit}" for unit, size in _TIME_UNITS if whole >= 2 * size), f"{whole}s")
+
+
+def size(count_bytes: int) -> str:
+    scaled = (f"{count_bytes / scale:.1f}{unit}" for unit, scale in _BYTE_UNITS if count_bytes >= scale)
+    return next(scaled, f"{count_bytes}B")
+
+
+def _moment(at: int, now: float) -> str:
+    at = max(0, min(at, _MAX_SECONDS))
+    distance = f"in {span(at - now)}" if at > now + 60 else f"{span(now - at)} ago"
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime(at))} ({distance})"
+
+
+def _is_past(row: Row) -> bool:
+    """Whether the counts are only what was last known."""
+    return row.state == "unknown" or bool(row.vitals and row.vitals.counted_at)
+
+
+def cells(row: Row, now: float) -> tuple[str, ...]:
+    if (vitals := row.vitals) is None:
+        return (row.name, row.state, *"-" * (len(HEADINGS) - 2))
+    doubt = "?" if _is_past(row) else ""
+    return (
+        row.name,
+        row.state,
+        "never" if vitals.last_contact is None else span(now - vitals.last_contact),
+        *("?" if count is None else f"{count}{doubt}" for count in (vitals.in_step, vitals.pending)),
+        printable(vitals.agent, 40) or "-",
+        size(vitals.bytes_today),
+        size(vitals.bytes_this_month),
+    )
+
+
+def widths_of(lines: Sequence[Sequence[str]]) -> list[int]:
+    return [max(map(len, column)) for column in zip(HEADINGS, *lines, strict=True)]
+
+
+def aligned(line: Sequence[str], widths: Sequence[int]) -> str:
+    return "   ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+
+
+def table(rows: Sequence[Row], now: float) -> list[str]:
+    lines = [cells(row, now) for row in rows]
+    widths = widths_of(lines)
+    return [aligned(line, widths) for line in (HEADINGS, *lines)]
+
+
+def tally(rows: Sequence[Row]) -> str:
+    counts = Counter(row.state for row in rows)
+    return ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state]) or "no edge nodes"
+
+
+def description(row: Row, now: float) -> list[str]:
+    labels = ", ".join(f"{name}={value}" for name, value in sorted(row.labels.items()))
+    facts = [("Name", row.name), ("Labels", labels or "none"), ("State", _state(row, now))]
+    if vitals := row.vitals:
+        facts += _facts(row, vitals, now)
+    return [f"{name and name + ':':<15}{printable(text, 2000)}" for name, text in facts]
+
+
+def _state(row: Row, now: float) -> str:
+    if row.vitals is None:
+        return "unknown: cloudcore has said nothing of this node; check that it runs"
+    if row.state == "unknown":
+        return (
+            f"unknown: cloudcore last spoke of it {span(now - row.vitals.written_at)} ago; check that it runs"
+        )
+    return row.state
+
+
+def _facts(row: Row, vitals: Vitals, now: float) -> list[tuple[str, str]]:
+    objects = "not known until the node has compared its store"
+    if vitals.pending is not None:
+        objects = f"{vitals.in_step} in step, {vitals.pending} pending"
+        if _is_past(row):
+            objects += f" as of {_moment(vitals.counted_at or vitals.written_at, now)}; not known since"
+    pending = [_pending(entry, now) for entry in vitals.oldest_pending]
+    if (unnamed := (vitals.pending or 0) - len(pending)) > 0:
+        pending.append(f"and {unnamed} more")
+    outbox, skew, expires = "not known", vitals.clock_skew_seconds, vitals.certificate_expires
+    clock = "not known"
+    if vitals.outbox is not None:  # it comes with the clock
+        outbox = f"{vitals.outbox} waiting" + ("" if vitals.connected else " when last told")
+        clock = f"{span(abs(skew))} {'ahead' if skew > 0 else 'behind'}" if abs(skew) > 2 else "right"
+    error = f"{_moment(vitals.last_error_at or 0, now)}: {vitals.last_error}" if vitals.last_error else "none"
+    return [
+        ("Last contact", "never" if vitals.last_contact is None else _moment(vitals.last_contact, now)),
+        ("Agent", vitals.agent or "not known"),
+        ("Replica", vitals.replica),
+        ("Objects", objects),
+        *(("" if number else "Pending", text) for number, text in enumerate(pending)),
+        ("Outbox", outbox),
+        ("Traffic", f"{size(vitals.bytes_today)} today, {size(vitals.bytes_this_month)} this month (UTC)"),
+        ("Last error", error),
+        ("Clock", clock),
+        ("Certificate", "not known" if expires is None else f"valid until {_moment(expires, now)}"),
+        ("Work", ", ".join(vitals.work) or "none"),
+    ]
+
+
+def _pending(entry: Pending, now: float) -> str:
+    what = f"{entry.kind.rpartition('/')[2]} {'/'.join(filter(None, (entry.namespace, entry.name)))}"
+    refusal = f", refused: {entry.refusal}" if entry.refusal else ""
+    return f"{'removal of ' if entry.removal else ''}{what}, since {_moment(entry.since, now)}{refusal}"
