@@ -1,12 +1,14 @@
 """Finding the cluster and its credentials, in kubectl's order.
 
-kubernetes-asyncio turns a kubeconfig into a credential. The files are merged here, because its merger lets
-the last current-context win where kubectl takes the first, and quotes tokens in its errors. They are read
-once: a later `kubectl config use-context` must not move a running cloudcore to another cluster.
+kubernetes-asyncio turns an exec plugin, an auth provider or a password into a credential. Importing it takes
+a third of a start, so a plain certificate or token is read here. The files are merged here too, because its
+merger lets the last current-context win where kubectl takes the first, and quotes tokens in its errors. They
+are read once: a later `kubectl config use-context` must not move a running cloudcore to another cluster.
 """
 
 import asyncio
 import atexit
+import base64
 import logging
 import os
 import ssl
@@ -16,14 +18,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from kubernetes_asyncio.client import Configuration
-from kubernetes_asyncio.config.incluster_config import SERVICE_CERT_FILENAME, SERVICE_TOKEN_FILENAME
-from kubernetes_asyncio.config.kube_config import ConfigNode, KubeConfigLoader, _cleanup_temp_files
 from yarl import URL
 
 from bus.tls import present
 from kubetether.errors import UserError
 
+SERVICE_TOKEN_FILENAME = "/var/run/secrets/kubernetes.io/serviceaccount/token"
+SERVICE_CERT_FILENAME = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"
+
+_LOADER_FIELDS = {"exec", "auth-provider", "username"}
 _REREAD_SECONDS = 60
 _EXPIRY_MARGIN_SECONDS = 30
 _PLUGIN_TIMEOUT_SECONDS = 60
@@ -44,6 +47,22 @@ class Credential(NamedTuple):
         return "Credential(...)"
 
 
+class _Entry(NamedTuple):
+    """A cluster, context or user, and the file that it is in."""
+
+    name: object
+    fields: dict[str, Any]
+    path: Path
+
+    def pem(self, field: str) -> bytes:
+        if inline := self.fields.get(f"{field}-data"):
+            return base64.standard_b64decode(inline)
+        return self.file(field)
+
+    def file(self, field: str) -> bytes:
+        return (self.path.parent / name).read_bytes() if (name := self.fields.get(field)) else b""
+
+
 class Cluster:
     """The current context of a kubeconfig. `source` says where it came from."""
 
@@ -57,45 +76,74 @@ class Cluster:
                 f"{source} has no current context", "choose one with `kubectl config use-context`"
             )
         context = self._entry(files, "contexts", current)
-        fields = context.value["context"]
+        fields = context.fields
         cluster = self._entry(files, "clusters", fields.get("cluster"))
         users = [self._entry(files, "users", fields["user"])] if fields.get("user") else []
-        self._config = {
-            "current-context": current,
-            "contexts": [context],
-            "clusters": [cluster],
-            "users": users,
-        }
+        self._current = current
+        self._entries = {"contexts": [context], "clusters": [cluster], "users": users}
+        self._cluster = cluster
+        self._user = users[0] if users else _Entry("", {}, context.path)
         self.namespace = str(fields.get("namespace") or "default")
-        self.server = str(cluster.value["cluster"].get("server") or "").rstrip("/")
-        self.server_name: str | None = cluster.value["cluster"].get("tls-server-name")
-        self.proxy: str | None = cluster.value["cluster"].get("proxy-url")
+        self.server = str(cluster.fields.get("server") or "").rstrip("/")
+        self.server_name: str | None = cluster.fields.get("tls-server-name")
+        self.proxy: str | None = cluster.fields.get("proxy-url")
         if not _is_web_address(self.server):
             raise UserError(f"{source} gives the server as {self.server!r}, not as https://HOST:PORT", _MEND)
 
-    def _entry(self, files: list[tuple[Path, dict[str, Any]]], section: str, name: object) -> ConfigNode:
+    def _entry(self, files: list[tuple[Path, dict[str, Any]]], section: str, name: object) -> _Entry:
         field = _SECTIONS[section]
         for path, config in files:
             entries = config.get(section)
             for entry in entries if isinstance(entries, list) else ():
                 if isinstance(entry, dict) and entry.get("name") == name:
                     fields = entry[field] if isinstance(entry.get(field), dict) else {}
-                    return ConfigNode(f"{field} {name}", {"name": name, field: fields}, str(path))
+                    return _Entry(name, fields, path)
         raise UserError(f"{self.source} has no {field} named {name!r}", _MEND)
 
     async def credential(self) -> Credential:
         """Read the token and certificate files afresh, or run the exec plugin."""
+        cluster, user = self._cluster, self._user
+        good_for_seconds: float = _REREAD_SECONDS
+        authority = certificate = key = b""
+        try:
+            if user.fields.keys() & _LOADER_FIELDS:
+                authorization, (authority, certificate, key), good_for_seconds = await self._ask_loader()
+            else:
+                token = user.fields.get("token") or user.file("tokenFile").decode()
+                authorization = f"Bearer {token}" if token else ""
+                if self.server.startswith("https"):
+                    authority = cluster.pem("certificate-authority")
+                    certificate, key = user.pem("client-certificate"), user.pem("client-key")
+            verify = not cluster.fields.get("insecure-skip-tls-verify")
+            tls = _tls_context(authority, certificate, key, verify)
+        except Exception as error:  # A malformed field can raise nearly anything.
+            cause = str(error) or type(error).__name__
+            raise UserError(f"cannot load the credentials of {self.source}: {cause}", _MEND) from error
+        authorization = authorization.strip()
+        if not authorization.isprintable():
+            raise UserError(f"the token in {self.source} holds a line break or control character", _MEND)
+        return Credential(
+            authorization or None, tls, good_for_seconds, (certificate, key) if certificate else None
+        )
+
+    async def _ask_loader(self) -> tuple[str, list[bytes], float]:
+        """The Authorization header; the CA, certificate and key; and for how many seconds they are good."""
+        from kubernetes_asyncio.client import Configuration
+        from kubernetes_asyncio.config.kube_config import ConfigNode, KubeConfigLoader, _cleanup_temp_files
+
+        config: dict[str, Any] = {"current-context": self._current}
+        for section, field in _SECTIONS.items():
+            config[section] = [
+                ConfigNode(f"{field} {name}", {"name": name, field: fields}, str(path))
+                for name, fields, path in self._entries[section]
+            ]
         loaded = Configuration()
         try:
-            loader = KubeConfigLoader(self._config, config_base_path=None)
+            loader = KubeConfigLoader(config, config_base_path=None)
             async with asyncio.timeout(_PLUGIN_TIMEOUT_SECONDS):
                 await loader.load_and_set(loaded)
             files = (loaded.ssl_ca_cert, loaded.cert_file, loaded.key_file)
-            authority, certificate, key = (Path(file).read_bytes() if file else b"" for file in files)
-            tls = _tls_context(authority, certificate, key, loaded.verify_ssl)
-        except Exception as error:  # The loader lets through whatever a malformed field makes it raise.
-            cause = str(error) or type(error).__name__
-            raise UserError(f"cannot load the credentials of {self.source}: {cause}", _MEND) from error
+            pems = [Path(file).read_bytes() if file else b"" for file in files]
         finally:
             # The loader copies inline keys to files, and would leave them there if we were killed.
             _cleanup_temp_files()
@@ -104,12 +152,7 @@ class Cluster:
         if expiry := getattr(loader, "exec_plugin_expiry", None):
             left_seconds = expiry.timestamp() - time.time()
             good_for_seconds = max(left_seconds - _EXPIRY_MARGIN_SECONDS, left_seconds / 2, 1)
-        authorization = loaded.api_key.get("BearerToken", "").strip()
-        if not authorization.isprintable():
-            raise UserError(f"the token in {self.source} holds a line break or control character", _MEND)
-        return Credential(
-            authorization or None, tls, good_for_seconds, (certificate, key) if certificate else None
-        )
+        return loaded.api_key.get("BearerToken", ""), pems, good_for_seconds
 
 
 def find_cluster(kubeconfig: Path | None) -> Cluster:
