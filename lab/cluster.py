@@ -32,7 +32,7 @@ def kubectl(
 
 
 class Etcd(Process):
-    def __init__(self, folder: Path, port: int, peer_port: int) -> None:
+    def __init__(self, folder: Path, port: int, peer_port: int, *, durable: bool = True) -> None:
         self.port = port
         self.url = f"http://{LOOPBACK}:{port}"
         peer_url = f"http://{LOOPBACK}:{peer_port}"
@@ -47,6 +47,8 @@ class Etcd(Process):
             "--heartbeat-interval=20",
             "--election-timeout=100",
         ]
+        if not durable:
+            flags.append("--unsafe-no-fsync")
         # etcd 3.4 runs on Arm only when told to.
         super().__init__([program("etcd"), *flags], folder / "etcd.log", {"ETCD_UNSUPPORTED_ARCH": "arm64"})
 
@@ -103,13 +105,22 @@ class ApiServer(Process):
 
 
 class Cluster:
-    """`apiserver` and `etcd` can be killed and started again; they keep their ports and data."""
+    """`apiserver` and `etcd` can be killed and started again; they keep their ports and data.
+
+    One that is not `durable` writes faster, and its etcd must not be killed. No figure is taken on it.
+    """
 
     def __init__(
-        self, folder: Path, *, apiserver_flags: Sequence[str] = (), authority: Authority | None = None
+        self,
+        folder: Path,
+        *,
+        apiserver_flags: Sequence[str] = (),
+        authority: Authority | None = None,
+        durable: bool = True,
     ) -> None:
         self.folder = folder
         self._apiserver_flags = apiserver_flags
+        self._durable = durable
         self._authority = authority or Authority()
 
     def __enter__(self) -> Self:
@@ -122,7 +133,7 @@ class Cluster:
             self.port, etcd_port, peer_port = (stack.enter_context(reserved_port()) for _ in range(3))
             self.kubeconfig = self.kubeconfig_for("admin", groups=["system:masters"])
             self.api = stack.enter_context(Client(self.kubeconfig))
-            self.etcd = stack.enter_context(Etcd(self.folder, etcd_port, peer_port))
+            self.etcd = stack.enter_context(Etcd(self.folder, etcd_port, peer_port, durable=self._durable))
             self.apiserver = stack.enter_context(
                 ApiServer(self.folder, self.port, self.etcd, self.api, self._apiserver_flags)
             )

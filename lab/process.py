@@ -28,6 +28,8 @@ _FOREIGN_SETTING = re.compile(r"(CLOUDCORE|EDGECORE|ETCD|KUBERNETES|KUBECTL)_.*|
 # The logs of what was started last, for a failure's report.
 recent_logs: deque[Path] = deque(maxlen=100)
 
+# More settings for a child, by its command. Only tests set this, so that a benchmark runs what users run.
+settings_for: Callable[[Command], Mapping[str, str]] = lambda command: {}  # noqa: E731
 
 _guard_lock = threading.Lock()
 
@@ -49,9 +51,9 @@ def _guard() -> subprocess.Popen[bytes]:
     )
 
 
-def _environment(extra: Mapping[str, str] | None) -> dict[str, str]:
+def _environment(command: Command, extra: Mapping[str, str] | None) -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not _FOREIGN_SETTING.fullmatch(name)}
-    return kept | {"PYTHONUNBUFFERED": "1"} | dict(extra or {})
+    return kept | {"PYTHONUNBUFFERED": "1"} | dict(settings_for(command)) | dict(extra or {})
 
 
 def run(
@@ -68,7 +70,7 @@ def run(
         input=stdin,
         capture_output=True,
         text=True,
-        env=_environment(environment),
+        env=_environment(command, environment),
         timeout=timeout_seconds,
         process_group=_guarded_group(),
     )
@@ -125,7 +127,7 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=_environment(self.environment),
+                env=_environment(self.command, self.environment),
                 process_group=_guarded_group(),
             )
         if wait:

@@ -18,7 +18,7 @@ from lab import manifests, namespaces, process
 from lab.broker import Broker
 from lab.cluster import Cluster
 from lab.containerd import Containerd, why_unavailable
-from lab.site import Installation, Site
+from lab.site import CLOUDCORE, EDGECORE, Installation, Site
 from lab.world import World, fetch_programs, why_no_world
 
 LOG_LINES_SHOWN = 60
@@ -36,12 +36,30 @@ SWEPT_KINDS = (
     "Node",
     "Event",
 )
+# Longest first.
+LONG_FILES = (
+    "test_helm_pods.py",
+    "test_compose_up.py",
+    "test_workloads_real.py",
+    "test_lifecycle.py",
+    "test_faults_nodes.py",
+)
+SYSTEM_CA_FILE = os.environ.get("SSL_CERT_FILE")
+
+
+def without_public_cas(command):
+    """Importing aiohttp parses them all, twice, and they sign nothing here. A test's own choice stands."""
+    ours = tuple(command[: len(CLOUDCORE)]) in (CLOUDCORE, EDGECORE)
+    return {"SSL_CERT_FILE": os.devnull} if ours and os.environ.get("SSL_CERT_FILE") == SYSTEM_CA_FILE else {}
+
+
+process.settings_for = without_public_cas
 
 
 @contextmanager
-def running_cluster(folder):
+def running_cluster(folder, **options):
     try:
-        with Cluster(folder) as cluster:
+        with Cluster(folder, **options) as cluster:
             yield cluster
     finally:
         # pytest keeps its folders for a few runs, and etcd's holds over 100 MB.
@@ -51,7 +69,7 @@ def running_cluster(folder):
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """Shared by the tests of one worker: leave it running, and remove cluster-wide objects that you add."""
-    with running_cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+    with running_cluster(tmp_path_factory.mktemp("cluster"), durable=False) as cluster:
         yield cluster
 
 
@@ -147,9 +165,24 @@ def pytest_configure(config):
     )
 
 
+def long_files_first(items, workers):
+    """`--dist=worksteal` deals each worker one run of the list, and steals from the ends of the runs."""
+    rest = [item for item in items if item.path.name not in LONG_FILES]
+    ordered = []
+    for worker in range(workers):
+        head = [item for name in LONG_FILES[worker::workers] for item in items if item.path.name == name]
+        room = max((len(items) - len(ordered)) // (workers - worker) - len(head), 0)
+        ordered += head + rest[:room]
+        del rest[:room]
+    return ordered + rest
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if namespaces.is_isolated():
         return
+    if hasattr(config, "workerinput"):
+        items[:] = long_files_first(items, config.workerinput["workercount"])
     for item in items:
         if item.get_closest_marker("isolated") or "world" in item.fixturenames:
             limit = item.get_closest_marker("timeout")
