@@ -18,15 +18,19 @@ from bus.access import BrokerAccess
 from bus.address import BrokerAddress
 from bus.dial import dial
 from bus.failures import LinkError, login_failure, socket_failure
+from bus.metrics import LINK_BYTES
 from bus.proxy import proxy_for
 from bus.tls import Credentials
 from bus.websocket import mend
+from kubetether.logs import Fault
 from proto.limits import MIB
 
 _CONNECT_SECONDS = 15.0
 _KEEPALIVE_SECONDS = 30  # longer than a heartbeat, so that a healthy link never pays for MQTT's own pings
 _MAX_UNSENT_BYTES = MIB
 _SUBSCRIPTION_REFUSED = 0x80
+
+_read_fault = Fault(logging.getLogger(__name__))  # outlasts a Client, which serves one try
 
 OnFrame = Callable[[str, bytes], None]
 
@@ -88,6 +92,7 @@ class Client(aiomqtt.Client):
     def send(self, topic: str, frame: bytes) -> None:
         """At most once: repair is the session's job."""
         self._unsent_bytes += len(frame)
+        LINK_BYTES.sent += len(frame)
         self._client.publish(topic, frame)
 
     async def drain(self) -> None:
@@ -198,6 +203,7 @@ class Client(aiomqtt.Client):
                 heard.set()
                 if message.payload == echo:
                     return
+            LINK_BYTES.received += len(message.payload)
             self._on_frame("" if message.retain else topic, message.payload)
 
     def _on_disconnect(self, *_: Any, **__: Any) -> None:
@@ -240,7 +246,7 @@ class Client(aiomqtt.Client):
             while (sock := self._client.socket()) and hasattr(sock, "pending") and sock.pending():
                 self._client.loop_read()
         except Exception:  # the broker's bytes can make paho raise nearly anything
-            logging.getLogger(__name__).exception("dropping the broker connection")
+            _read_fault.report("dropping the broker connection", traceback=True)
             self._client._sock_close()
             self._end()
 

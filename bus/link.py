@@ -13,6 +13,7 @@ from contextlib import suppress
 from bus.address import BrokerAddress
 from bus.client import Client, Login, OnFrame, connect
 from bus.failures import LinkError
+from bus.metrics import BROKER_CONNECTED, BROKER_FAILURES
 from bus.probe import denial
 from kubetether.backoff import Backoff
 from kubetether.logs import Fault
@@ -23,6 +24,7 @@ _STEADY_SECONDS = 10.0
 _GRACE_SECONDS = 5.0  # a broker that starts a moment after us is no fault
 _RECHECK_SECONDS = 10.0
 _SWITCH_SECONDS = 20.0
+_FLAPS = 3  # after so many brief connections in a row, only a steady one ends the fault
 
 
 class Link:
@@ -35,6 +37,7 @@ class Link:
         on_connect: Callable[[], None],
     ) -> None:
         self.problem: str | None = "not yet connected to the broker"
+        self.failure: LinkError | None = None  # of the latest attempt that failed
         self.on_refused: Callable[[], None] = lambda: None  # over a certificate: ours or the broker's
         self._addresses = addresses
         self._login = login
@@ -45,6 +48,7 @@ class Link:
         self._up = asyncio.Event()
         self._start_over = asyncio.Event()
         self._rest_until = 0.0
+        self._brief_connections = 0
         self._mqtt5 = False
         self._lacks_mqtt5 = False
         self._denied_topics: tuple[str, str] | None = None
@@ -56,6 +60,10 @@ class Link:
     @property
     def connected(self) -> bool:
         return self._client is not None
+
+    @property
+    def resting(self) -> bool:
+        return self._rest_until > asyncio.get_running_loop().time()
 
     def send(self, topic: str, frame: bytes) -> None:
         """Without a connection the frame is lost, as it might be with one."""
@@ -119,7 +127,9 @@ class Link:
                     self._mqtt5, self._lacks_mqtt5 = False, failure.reached
                     continue
                 self._lacks_mqtt5 = False  # then the version was not the cause
+                self.failure = failure
                 self.problem = f"cannot connect to the broker at {address}: {failure}"
+                BROKER_FAILURES.labels("refused" if failure.refused else "unreachable").inc()
                 if failure.refused or loop.time() >= quiet_until:
                     self._fault.report(self.problem)
                 if failure.certificate:
@@ -130,9 +140,12 @@ class Link:
                     continue
                 self.problem = f"lost the broker at {address}: {error}"
                 self._fault.report(self.problem)
+                BROKER_FAILURES.labels("lost").inc()
                 unreachable.reset()
+                self._brief_connections += 1
                 if loop.time() - connected_at > _STEADY_SECONDS:
                     turned_away.reset()
+                    self._brief_connections = 0
                 wait_seconds = turned_away.next()
             address = next(addresses)
             with suppress(TimeoutError):
@@ -144,20 +157,25 @@ class Link:
             self._denial = self._denied_topics = None  # it could never be found to be over
         self._client, self.problem = client, self._denial
         self._up.set()
+        BROKER_CONNECTED.inc()
+        mended = f"connected to the broker at {address} again"
         try:
-            self._fault.clear(f"connected to the broker at {address} again")
+            if self._brief_connections < _FLAPS:
+                self._fault.clear(mended)
             log.debug("connected to the broker at %s", address)
             self._on_connect()
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_RECHECK_SECONDS):
                         return await client.ended()
+                self._fault.clear(mended)
                 if self._denied_topics:
                     await self._probe(self._denied_topics)
         except asyncio.CancelledError:
             on_stop()
             raise
         finally:
+            BROKER_CONNECTED.dec()
             self._client = None
             self._up.clear()
 

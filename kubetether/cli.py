@@ -1,7 +1,7 @@
 """What makes plain functions into a program.
 
 A command declares only its own flags. `run_app` gives each an environment variable and a config key,
-adds --config and --log-level, and turns whatever a person can mend into one line on standard error.
+adds --config and the log flags, and turns whatever a person can mend into one line on standard error.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from typer.core import TyperGroup, TyperOption
 
 from kubetether import __version__
 from kubetether.errors import UserError
-from kubetether.logs import printable, setup_logging
+from kubetether.logs import log_as_json, printable, say_last, setup_logging
 
 _MAX_ERROR_LENGTH = 1000
 _USAGE_EXIT_CODE = 2
@@ -34,6 +34,11 @@ class LogLevel(StrEnum):
     info = "info"
     warning = "warning"
     error = "error"
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
 
 
 def make_app(program: str, help: str) -> typer.Typer:
@@ -134,7 +139,7 @@ def _leaves(error: BaseException) -> Iterator[BaseException]:
 
 def _fail(program: str, error: UserError, code: int) -> NoReturn:
     cause, remedy = (printable(" ".join(t.split()), _MAX_ERROR_LENGTH) for t in (error.cause, error.remedy))
-    print(f"{program}: {cause}; {remedy}", file=sys.stderr)
+    say_last(program, f"{cause}; {remedy}")
     sys.exit(code)
 
 
@@ -183,6 +188,10 @@ def _shared_flags(commands: list[Any]) -> list[Any]:
     def start_logging(level: LogLevel) -> None:
         setup_logging(level)
 
+    def choose_format(chosen: LogFormat) -> None:
+        if chosen == LogFormat.json:
+            log_as_json()
+
     def shared(
         config: Annotated[
             Path | None,
@@ -204,6 +213,16 @@ def _shared_flags(commands: list[Any]) -> list[Any]:
                 expose_value=False,
             ),
         ] = LogLevel.info,
+        log_format: Annotated[
+            LogFormat,
+            typer.Option(
+                help="text, or json for one object on each line.",
+                metavar="FORMAT",
+                case_sensitive=False,
+                callback=choose_format,
+                expose_value=False,
+            ),
+        ] = LogFormat.text,
     ) -> None:
         pass
 

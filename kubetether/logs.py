@@ -1,23 +1,72 @@
 """Logs that stay readable: a lasting fault is said once, and foreign text cannot forge a line."""
 
+import json
 import logging
 import sys
+import threading
 import time
+from typing import Any
 
 _OUR_PACKAGES = ("kubetether", "bus", "cloudcore", "edgecore", "lab")
 _MAX_REMEMBERED_MESSAGES = 64
 
 
+class _Formatter(logging.Formatter):
+    as_json = False
+
+    def format(self, record: logging.LogRecord) -> str:
+        if not self.as_json:
+            return super().format(record)
+        fields = {
+            "time": f"{self.formatTime(record, '%Y-%m-%dT%H:%M:%S')}.{int(record.msecs):03d}Z",
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(fields)
+
+
+_formatter = _Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%dT%H:%M:%SZ")
+_formatter.converter = time.gmtime
+
+
 def setup_logging(level: str) -> None:
     """Log to standard error. Libraries never go below warnings: their debug lines quote Secrets."""
     number = logging.getLevelNamesMapping()[level.upper()]
-    formatter = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%Y-%m-%dT%H:%M:%SZ")
-    formatter.converter = time.gmtime
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(formatter)
+    handler.setFormatter(_formatter)
     logging.basicConfig(level=max(number, logging.WARNING), handlers=[handler], force=True)
     for package in _OUR_PACKAGES:
         logging.getLogger(package).setLevel(number)
+
+
+def log_as_json() -> None:
+    """One object on each line, also for what Python itself would print to standard error."""
+
+    def uncaught(message: str, *error: Any) -> None:
+        logging.getLogger("kubetether").error("%s", message, exc_info=error)
+
+    def hook(message: str) -> Any:
+        return lambda it: uncaught(message, it.exc_type, it.exc_value, it.exc_traceback)
+
+    _formatter.as_json = True
+    logging.captureWarnings(True)
+    sys.excepthook = lambda *error: uncaught("the program broke off", *error)
+    threading.excepthook = hook("a thread broke off")
+    sys.unraisablehook = hook("an error was ignored")
+
+
+def say_last(program: str, message: str) -> None:
+    """The one line with which a program fails."""
+    if _formatter.as_json:
+        print(
+            _formatter.format(logging.LogRecord(program, logging.ERROR, "", 0, message, None, None)),
+            file=sys.stderr,
+        )
+    else:
+        print(f"{program}: {message}", file=sys.stderr)
 
 
 class Fault:
@@ -27,14 +76,14 @@ class Fault:
         self._logger = logger
         self._said: dict[str, None] = {}
 
-    def report(self, message: str) -> None:
+    def report(self, message: str, *, traceback: bool = False) -> None:
         """Warn, unless this was already said since the fault was last cleared."""
         if message in self._said:
             return
         if len(self._said) >= _MAX_REMEMBERED_MESSAGES:
             del self._said[next(iter(self._said))]
         self._said[message] = None
-        self._logger.warning("%s", message)
+        self._logger.warning("%s", message, exc_info=traceback)
 
     def clear(self, message: str) -> None:
         """Say that the fault is over, if there was one."""

@@ -19,6 +19,7 @@ import msgspec
 from prometheus_client import Counter
 from yarl import URL
 
+from bus.metrics import status_label
 from cloudcore.kube.kubeconfig import Cluster, Credential, find_cluster
 from cloudcore.kube.resources import Resource as Resource
 from kubetether import __version__
@@ -356,5 +357,5 @@ def _refusal(code: int, status: Json) -> ApiError:
 
 
 def _counted(status: int, reason: str, message: str) -> ApiError:
-    _errors.labels(status).inc()
+    _errors.labels(status_label(status)).inc()
     return ApiError(status, reason, message)

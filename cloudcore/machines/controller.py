@@ -27,9 +27,12 @@ from cloudcore.machines.machine import (
 from cloudcore.machines.posting import ITEM_PREFIX, Posting, run_name
 from cloudcore.machines.status import status_of
 from cloudcore.nodes.fleet import Fleet, Node
+from cloudcore.outcomes import JOBS
 from cloudcore.sync.wanted import Wanted
 from proto.messages import Report
 from proto.runs import RUN_KIND, SCRIPT_KIND
+
+_OUTCOMES = {Phase.READY: "succeeded", Phase.FAILED: "failed", Phase.ROLLED_BACK: "rolled-back"}
 
 
 class Machines:
@@ -91,7 +94,10 @@ class Machines:
         if self._early_reports is not None:
             self._early_reports[node] = report
         elif posting := self._postings.get(node):
+            known = posting.outcome
             posting.hear(report)
+            if not known and posting.outcome and (failure := posting.outcome.failure):
+                self._fleet.note_error(node, f"EdgeMachine {node}: {failure.message}")
             if posting.outcome:
                 self._queue.add(node)
 
@@ -160,6 +166,10 @@ class Machines:
             ]
             written = read_machine(await self._api.patch(f"{path}/status", changes, "json"))
             self._tell(machine, decision)
+            before = machine.status or {}
+            news = any(status[key] != before.get(key) for key in ("phase", "observedGeneration"))
+            if news and decision.phase in _OUTCOMES:
+                JOBS.labels(EDGE_MACHINES.kind, _OUTCOMES[decision.phase]).inc()
             return written
         metadata: Json = {"resourceVersion": machine.version}
         if isinstance(decision, Record):

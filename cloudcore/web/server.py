@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from bus.metrics import PAGE_HEADERS, metrics_page
 from bus.tls import Credentials, server_context
 from kubetether.addresses import format_address
 from kubetether.errors import UserError
@@ -70,6 +70,6 @@ def health_routes(not_ready: Callable[[], str | None]) -> list[web.RouteDef]:
         return web.Response(text="ok\n") if awaited is None else web.Response(status=503, text=f"{awaited}\n")
 
     async def metrics(request: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=metrics_page(), headers=PAGE_HEADERS)
 
     return [web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)]

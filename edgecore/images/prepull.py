@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from edgecore.images.backend import Backend, ImageError
 from edgecore.images.checks import run_checks
+from edgecore.metrics import count_job
 from edgecore.work import Assignment, Worker
 from kubetether.backoff import Backoff
 from kubetether.logs import printable
@@ -44,7 +45,10 @@ class PrePuller:
         work, backend = assignment.spec(PullWork), self._choose_backend()
         report = read_pull_report(assignment.last_report or b"{}")
         if not report.steps:
-            report = PullReport((_step(Event.CHECK, await self._check(work, backend)),))
+            unfit = await self._check(work, backend)
+            if unfit:
+                count_job("pull", failed=True)
+            report = PullReport((_step(Event.CHECK, unfit),))
             await assignment.report(report)
         if report.steps[-1] != Step(Event.CHECK, Action.SUCCESS):
             return
@@ -61,6 +65,7 @@ class PrePuller:
         cause = ""
         if failures:
             cause = f"{len(failures)} of {len(work.images)} images failed; {': '.join(failures[0])}"
+        count_job("pull", failed=bool(failures))
         await assignment.report(PullReport((*report.steps, _step(Event.PULL, cause)), report.images))
 
     async def _check(self, work: PullWork, backend: Backend) -> str:

@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from edgecore.metrics import count_job
 from edgecore.storage import Storage
 from edgecore.work import Assignment, Worker
 from kubetether.logs import printable
@@ -35,6 +36,7 @@ def task_workers(data_dir: Path, store: Storage, node: str, allowed: bool) -> di
             report = RunReport({}, True, _NOT_ALLOWED, not assignment.last_report and run.store == store.id)
         outcome = f"failed: {printable(report.failure)}" if report.failure else "succeeded"
         log.info("%s: stage %d %s", printable(run.title), run.stage + 1, outcome)
+        count_job("stage", failed=bool(report.failure))
         await assignment.report(pack_report(report))
 
     async def hold(_: Assignment) -> None:

@@ -92,7 +92,7 @@ def test_a_config_reads_the_same_however_it_was_saved(demo, config):
     ("config", "said"),
     [
         ("port: 1\nnode-nam: a", "line 2: unknown key 'node-nam'; did you mean 'node-name'?"),
-        ("zzz: 1", "use one of broker, log-level,"),
+        ("zzz: 1", "use one of broker, log-format, log-level,"),
         ("port: 1\nport: 2", "line 2: 'port' is set twice"),
         ("port: [1, 2]", "'port' holds a list"),
         ("port: {a: 1}", "nested value"),

@@ -50,7 +50,7 @@ def test_the_shell_completes_every_commands_flags(program, root, monkeypatch, ca
         capsys.readouterr()
         with pytest.raises(SystemExit):
             root.main([], prog_name=program)
-        assert capsys.readouterr().out.split() == ["--log-level"]
+        assert capsys.readouterr().out.split() == ["--log-level", "--log-format"]
 
 
 def sample(flag):

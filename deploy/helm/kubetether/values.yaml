@@ -29,6 +29,7 @@ cloudcore:
   # One is active. The others serve joins, and stand by.
   replicas: 2
   logLevel: info
+  logFormat: text # or json
   certificateLifetime: 365d
   extraArgs: []
   extraEnv: []

@@ -29,6 +29,7 @@ spec:
           args:
             - --listen=0.0.0.0:8443
             - --log-level={{ $own.logLevel }}
+            - --log-format={{ $own.logFormat }}
             - --certificate-lifetime={{ $own.certificateLifetime }}
             - {{ printf "--topic-prefix=%s" .Values.topicPrefix | quote }}
             {{- include "kubetether.hosts" (list . "cloudcore" (list .Values.advertise.join)) | trim | nindent 12 }}

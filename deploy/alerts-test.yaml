@@ -1,0 +1,28 @@
+# promtool test rules deploy/alerts-test.yaml
+rule_files: [alerts.yaml]
+tests:
+  - name: a standby is no fault, but a leader without the broker is
+    interval: 1m
+    input_series:
+      - {series: 'kubetether_broker_connected{job="cloudcore", instance="leader"}', values: 1x10 0x10}
+      - {series: 'kubetether_broker_connected{job="cloudcore", instance="standby"}', values: 0x21}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: KubetetherBrokerUnreachable, exp_alerts: []}
+      - eval_time: 17m
+        alertname: KubetetherBrokerUnreachable
+        exp_alerts:
+          - exp_labels: {severity: critical, job: cloudcore}
+            exp_annotations:
+              summary: No process of cloudcore is connected to the broker. Its log names the cause.
+  - name: conflicts are normal, and a lasting 403 is not
+    interval: 1m
+    input_series:
+      - {series: 'kubetether_api_errors_total{job="cloudcore", status="409"}', values: 0+60x30}
+      - {series: 'kubetether_api_errors_total{job="cloudcore", status="403"}', values: 0+2x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: KubetetherApiErrors
+        exp_alerts:
+          - exp_labels: {severity: warning, job: cloudcore, status: "403"}
+            exp_annotations:
+              summary: API calls keep failing with status 403, where 0 is no answer.
