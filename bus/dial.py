@@ -16,6 +16,10 @@ class ProxyRefusal(OSError):
     """The proxy will not carry this connection, and is unlikely to change its mind soon."""
 
 
+class BeyondProxy(OSError):
+    """The proxy works, but cannot reach the target."""
+
+
 def reason_of(error: OSError) -> str:
     if isinstance(error, socket.gaierror):
         return f"the name does not resolve ({error.strerror})"
@@ -61,7 +65,7 @@ async def _tunnel(sock: socket.socket, target: str, proxy: Proxy) -> None:
         raise OSError(f"the proxy {proxy} did not answer in HTTP")
     status = int(line[1])
     if status // 100 != 2:
-        raise (OSError if status >= 500 else ProxyRefusal)(proxy.refusal(status, target))
+        raise (BeyondProxy if status >= 500 else ProxyRefusal)(proxy.refusal(status, target))
 
 
 async def _reach(host: str, port: int) -> socket.socket:

@@ -38,6 +38,10 @@ class NoIdentity(UserError):
     """The identity is missing or damaged, which a join mends."""
 
 
+class FolderInUse(UserError):
+    """Another edgecore holds the data folder."""
+
+
 class _Versioned(msgspec.Struct):
     format: int
 
@@ -167,7 +171,7 @@ def lock_data_dir(
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UserError(f"another edgecore is already running on {data_dir}", remedy) from None
+            raise FolderInUse(f"another edgecore is already running on {data_dir}", remedy) from None
         yield
     finally:
         os.close(descriptor)

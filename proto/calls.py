@@ -8,6 +8,7 @@ from proto.packing import compress, decompress
 
 TOKEN_CALL = "token"
 EVENTS_CALL = "events"
+CLOCK_CALL = "clock"
 
 MAX_BODY_BYTES = 96 * 1024
 MAX_BATCH_EVENTS = 32

@@ -10,7 +10,7 @@ from cloudcore.kube.api import ApiError
 from cloudcore.nodes.fleet import Fleet, Node
 from kubetether.logs import Fault, printable
 from kubetether.rates import Bucket
-from proto.calls import MAX_BODY_BYTES
+from proto.calls import CLOCK_CALL, MAX_BODY_BYTES
 from proto.messages import Message, Reply, Request
 
 log = logging.getLogger(__name__)
@@ -31,10 +31,14 @@ class _Share:
     allowance: Bucket = field(default_factory=lambda: Bucket(_PER_SECOND, _BURST))
 
 
+async def _tell_time(node: str, body: bytes) -> bytes:
+    return b"%.3f" % time.time()
+
+
 class Calls:
     def __init__(self, fleet: Fleet, answerers: Mapping[str, Answerer]) -> None:
         self._fleet = fleet
-        self._answerers = answerers
+        self._answerers: Mapping[str, Answerer] = {CLOCK_CALL: _tell_time, **answerers}
         self._shares: dict[str, _Share] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._fault = Fault(log)

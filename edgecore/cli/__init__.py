@@ -1,6 +1,6 @@
 """The `edgecore` program. Each command imports what it needs when it runs, so that the daemon is small."""
 
-from edgecore.cli import get, images, join, kubelet_config, reset, run, service
+from edgecore.cli import doctor, get, images, join, kubelet_config, reset, run, service, status
 from kubetether.cli import make_app, run_app
 
 _HELP = """Keeps Kubernetes objects in step on edge devices: the device's side.
@@ -19,6 +19,8 @@ def main() -> None:
     for command in (
         join.join,
         run.run,
+        status.status,
+        doctor.doctor,
         get.get,
         images.images,
         kubelet_config.kubelet_config,

@@ -1,14 +1,14 @@
 """The listener. The kubeconfig is written last, so a client that finds one can connect."""
 
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from aiohttp import web
 
 from edgecore.localapi.access import load_access, write_kubeconfig
-from edgecore.localapi.routes import Routes
+from edgecore.localapi.routes import Page, Routes
 from edgecore.localapi.writes import MAX_BODY_BYTES, Admit, Handlers
 from edgecore.store import Store
 from kubetether.addresses import format_address
@@ -25,11 +25,12 @@ async def serve_local_api(
     node: str,
     writes: Handlers | None = None,
     admit: Admit = lambda _: None,
+    pages: Mapping[str, Page] | None = None,
 ) -> AsyncIterator[tuple[str, int]]:
     """Serve until the block ends. Gives the address, with the port that was picked for port 0."""
     with _folder_errors(data_dir):
         access = await load_access(data_dir)
-    routes = Routes(store, access.token, node, writes or {}, admit)
+    routes = Routes(store, access.token, node, writes or {}, admit, pages or {})
     app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.router.add_route("*", r"/{path:[\s\S]*}", routes.handle)
     runner = web.AppRunner(

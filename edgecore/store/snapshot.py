@@ -22,6 +22,14 @@ class Snapshot:
             self.state = read_state(db)
             self.kinds = read_kinds(db)
 
+    def counts(self) -> dict[str, int]:
+        with store_errors():
+            return dict(self._db.execute("SELECT kind, count(*) FROM objects GROUP BY kind ORDER BY kind"))
+
+    def report_count(self) -> int:
+        with store_errors():
+            return int(self._db.execute("SELECT count(*) FROM outbox").fetchone()[0])
+
     def objects(self, scope: Scope) -> Iterator[tuple[Key, bytes]]:
         after: Place | None = START
         while after:

@@ -1,0 +1,31 @@
+"""`edgecore status`."""
+
+from typing import Annotated
+
+import typer
+
+from edgecore.cli.images import Output
+from edgecore.cli.options import DEFAULT_DATA_DIR, DataDir
+
+
+def status(
+    output: Annotated[
+        Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")
+    ] = Output.table,
+    data_dir: DataDir = DEFAULT_DATA_DIR,
+) -> None:
+    """Show this node's link, objects and work, whether or not edgecore is running.
+
+    Example:
+      edgecore status
+      edgecore status -o json
+    """
+    import msgspec
+
+    from edgecore.sight.status import read_status, status_lines
+
+    found = read_status(data_dir)
+    if output is Output.json:
+        print(msgspec.json.format(msgspec.json.encode(found)).decode())
+    else:
+        print("\n".join(status_lines(found)))

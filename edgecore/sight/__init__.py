@@ -1,0 +1,1 @@
+"""What `edgecore status` and `edgecore doctor` know, and how they find it out."""

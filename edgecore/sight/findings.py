@@ -1,0 +1,42 @@
+"""What the daemon tells the two commands, and what they print as JSON."""
+
+from enum import StrEnum
+
+import msgspec
+
+STATUS_PATH = "/edgecore/status"
+DOCTOR_PATH = "/edgecore/doctor"
+
+CHECKS = ("identity", "dns", "proxy", "tcp", "tls", "login", "acl", "session", "clock", "disk", "runtime")
+MAX_PATIENCE_SECONDS = 120
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+class Finding(msgspec.Struct, frozen=True):
+    check: str
+    verdict: Verdict
+    detail: str
+    remedy: str = ""
+
+
+class Live(msgspec.Struct, rename="camel"):
+    """What only a running edgecore knows. Ages are on its monotonic clock."""
+
+    node: str
+    version: str
+    brokers: list[str]
+    broker_connected: bool
+    session_seconds: int | None
+    fault: str  # why there is no session
+    last_fault: str
+    last_fault_seconds: int | None
+    outbox_depth: int
+    running_work: list[str]
+    kubelet: str
+    store_error: str

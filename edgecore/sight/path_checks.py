@@ -1,0 +1,90 @@
+"""The way to one broker. None of these logs in, so none can take the place of a running edgecore.
+
+Each returns what it saw, or raises UserError.
+"""
+
+import asyncio
+import socket
+from contextlib import suppress
+from typing import NamedTuple
+
+from bus.access import BrokerAccess
+from bus.address import BrokerAddress
+from bus.dial import BeyondProxy, dial, reason_of
+from bus.failures import socket_failure
+from bus.proxy import Proxy, authority, proxy_for
+from bus.tls import Credentials
+from kubetether.errors import UserError
+
+
+class NotNeeded(Exception):
+    """The check does not apply, for the reason given."""
+
+
+class Way(NamedTuple):
+    address: BrokerAddress
+    access: BrokerAccess
+    credentials: Credentials
+
+    @property
+    def proxy(self) -> Proxy | None:
+        return proxy_for(self.address.host, self.address.port, self.access.proxy)
+
+    async def dial(self) -> socket.socket:
+        return await dial(self.address.host, self.address.port, self.proxy)
+
+
+async def check_dns(way: Way) -> str:
+    host, port = (way.proxy or way.address).host, (way.proxy or way.address).port
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise UserError(
+            f"{host}: {reason_of(error)}",
+            f"check the name in {'the proxy setting' if way.proxy else '--broker'}, and /etc/resolv.conf",
+        ) from None
+    addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    return f"{host} needs no lookup" if addresses == [host] else f"{host} is {', '.join(addresses)}"
+
+
+async def check_proxy(way: Way) -> str:
+    if way.proxy is None:
+        raise NotNeeded("none is used")
+    try:
+        with suppress(BeyondProxy):  # the next check's business
+            (await way.dial()).close()
+    except OSError as error:
+        raise UserError(
+            str(error), "check the address and login in --proxy or HTTPS_PROXY, and the proxy's rules"
+        ) from None
+    return f"{way.proxy} takes our requests"
+
+
+async def check_tcp(way: Way) -> str:
+    target = authority(way.address.host, way.address.port)
+    try:
+        (await way.dial()).close()
+    except OSError as error:
+        raise UserError(
+            f"cannot connect to {target}: {reason_of(error)}",
+            "check that the broker runs there, and that no firewall is in the way",
+        ) from None
+    return f"{target} takes connections"
+
+
+async def check_tls(way: Way) -> str:
+    if not way.address.tls:
+        raise NotNeeded(f"{way.address.scheme}:// has none; the session is encrypted all the same")
+    context = way.access.tls_context(way.credentials)
+    try:
+        transport, _ = await asyncio.get_running_loop().create_connection(
+            asyncio.Protocol, sock=await way.dial(), ssl=context, server_hostname=way.address.host
+        )
+    except OSError as error:
+        cause, _, remedy = str(socket_failure(error)).partition("; ")
+        raise UserError(
+            f"{way.address}: {cause if error.args else 'the broker closed the connection'}",
+            remedy or "check that this port of the broker speaks TLS, and see the broker's log",
+        ) from None
+    transport.abort()
+    return f"the certificate of {way.address.host} is trusted"
