@@ -82,9 +82,13 @@ class Uplink:
             self._started = False
             self._alarm.cancel()
 
+    async def diagnose(self) -> str | None:
+        """Names a topic of ours that the broker denies, if it shows one."""
+        return await self.link.diagnose(self._up, self._down)
+
     async def _explain_silence(self) -> None:
         while await self._unanswered.wait():
-            await self.link.diagnose(self._up, self._down)
+            await self.diagnose()
             await asyncio.sleep(_DIAGNOSIS_GAP_SECONDS)
             self._unanswered.clear()
 

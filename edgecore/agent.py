@@ -7,9 +7,10 @@ session is under way, and an ack is sent only by the line that follows its commi
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from bus.uplink import Uplink
+from edgecore.metrics import RESYNCS, SESSIONS, STORE_FAILING
 from edgecore.storage import Storage
 from edgecore.store import StoreCorrupt, StoreError
 from edgecore.work import Foreman, Worker
@@ -19,6 +20,7 @@ from proto.changes import Changes
 from proto.dialer import Ended, Event, Opened
 from proto.edge_sync import EdgeSync
 from proto.errors import ProtocolError
+from proto.items import Key
 from proto.messages import Batch, Health, Inspect, Kubelet, Reason
 from proto.session import Session
 from proto.work import is_work
@@ -27,6 +29,9 @@ log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 2.0
 _CLOCK_JUMP_SECONDS = 60
+_FLAPS = 3  # after so many sessions that broke the protocol, only a steady one ends the fault
+_STEADY_SECONDS = 10
+_OUTBOX_GAP_SECONDS = 60.0
 _MAX_WAITING = 64  # the cloud has one batch and one question out at a time
 _REJOIN = "run `edgecore join` again with a new token"
 _RESET = "run `edgecore reset`, and join it under a name of its own"
@@ -52,6 +57,9 @@ _Work = Opened | Inspect | Batch | _Recover | _Purge
 class Agent:
     def __init__(self, uplink: Uplink, store: Storage, workers: Mapping[str, Worker]) -> None:
         self._foreman = Foreman(uplink, store, workers)
+        self.outboxes: list[Callable[[], int]] = [self._foreman.waiting]  # each says how much waits in it
+        self._told_depth = 0
+        self._quiet_until = 0.0
         self._uplink = uplink
         self._store = store
         self._sync = EdgeSync(store)
@@ -62,10 +70,13 @@ class Agent:
         self._clock_offset = 0.0  # of the wall clock from the monotonic one, as last told
         self._corrupt = False
         self._emptied = False  # since the last session opened
+        self._broken_sessions = 0  # in a row
         self._link_fault = Fault(log)
         self._store_fault = Fault(log)
         uplink.on_event.append(self._on_event)
         store.on_corrupt = self._on_corrupt
+        SESSIONS.set_function(lambda: uplink.session is not None)
+        STORE_FAILING.set_function(lambda: bool(self._store_error))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -73,6 +84,17 @@ class Agent:
             tasks.create_task(self._serve(), name="sync")
             tasks.create_task(self._guard(), name="store-guard")
             tasks.create_task(self._foreman.run(), name="work")
+
+    @property
+    def store_error(self) -> str:
+        return self._store_error
+
+    def running_work(self) -> list[Key]:
+        return self._foreman.running()
+
+    def outbox_depth(self) -> int:
+        """The reports, status claims and events that wait to be sent."""
+        return sum(waiting() for waiting in self.outboxes)
 
     def tell_of_kubelet(self, kubelet: Kubelet) -> None:
         if kubelet != self._kubelet:
@@ -83,9 +105,11 @@ class Agent:
         if isinstance(event, Ended):
             self._on_end(event)
         elif isinstance(event, Opened):
-            self._link_fault.clear("cloudcore answers again")
+            if self._broken_sessions >= _FLAPS:
+                asyncio.get_running_loop().call_later(_STEADY_SECONDS, self._tell_of_session, event.session)
+            else:
+                self._tell_of_session(event.session)
             self._emptied = False
-            log.info("session open")
             self._send_health()
             self._foreman.resend()
             self._work.put_nowait(event)
@@ -95,7 +119,13 @@ class Agent:
             else:
                 self._uplink.close(Reason.BAD_PROTOCOL, "too many requests are waiting")
 
+    def _tell_of_session(self, session: Session) -> None:
+        if self._broken_sessions < _FLAPS or session is self._uplink.session:
+            self._link_fault.clear("cloudcore answers again")
+            log.info("session open")
+
     def _on_end(self, end: Ended) -> None:
+        self._broken_sessions = self._broken_sessions + 1 if end.reason == Reason.BAD_PROTOCOL else 0
         if end.reason == Reason.NODE_DELETED:
             self._emptied = True
             self._work.put_nowait(_Purge())
@@ -117,10 +147,19 @@ class Agent:
             await asyncio.sleep(_CHECK_SECONDS)
             if abs(time.time() - time.monotonic() - self._clock_offset) > _CLOCK_JUMP_SECONDS:
                 self._send_health()
+            self._review_outbox()
             try:
                 self._store.check()
             except StoreCorrupt:
                 self._on_corrupt()
+
+    def _review_outbox(self) -> None:
+        """Only a backlog that lasts is worth bytes, and then its end."""
+        depth, now = self.outbox_depth(), time.monotonic()
+        if depth == self._told_depth:
+            self._quiet_until = now + _OUTBOX_GAP_SECONDS
+        elif depth == 0 or now >= self._quiet_until:
+            self._send_health()
 
     async def _serve(self) -> None:
         """A store that fails is tried again from here, since sending the batch again would cost bytes."""
@@ -151,12 +190,14 @@ class Agent:
             self._corrupt = False
             self._foreman.review()
             self._set_store_error("")
+            RESYNCS.labels("store-replaced").inc()
             self._uplink.close(Reason.RESYNC, "the store was replaced")
         elif isinstance(work, _Purge):
             await self._commit(self._sync.purge())
         elif session is None or session is not self._uplink.session or self._corrupt:
             return
         elif isinstance(work, Opened):
+            RESYNCS.labels("session").inc()
             self._uplink.send(session, self._sync.summary(self._store.id))
         elif isinstance(work, Inspect):
             self._uplink.send(session, self._sync.inspect(work))
@@ -164,6 +205,8 @@ class Agent:
             commit = self._sync.prepare(work)
             await self._commit(commit.changes)
             self._uplink.send(session, commit.ack)
+            if commit.ack.rejected:
+                RESYNCS.labels("rejected-delta").inc()
 
     async def _commit(self, changes: Changes) -> None:
         await self._store.commit(changes)
@@ -185,4 +228,6 @@ class Agent:
     def _send_health(self) -> None:
         self._clock_offset = time.time() - time.monotonic()
         if session := self._uplink.session:
-            self._uplink.send(session, Health(self._store_error, int(time.time()), self._kubelet))
+            self._told_depth = depth = self.outbox_depth()
+            self._quiet_until = time.monotonic() + _OUTBOX_GAP_SECONDS
+            self._uplink.send(session, Health(self._store_error, int(time.time()), self._kubelet, depth))

@@ -24,6 +24,7 @@ from edgecore.kubelet.tokens import Tokens
 from edgecore.localapi import serve_local_api
 from edgecore.localapi.writes import Handler
 from edgecore.settings import Settings
+from edgecore.sight.pages import sight_pages
 from edgecore.store import Store, open_store
 from edgecore.systemd import Notifier, notify_systemd
 from edgecore.tasks.worker import task_workers
@@ -59,10 +60,12 @@ async def _run(settings: Settings, systemd: Notifier) -> None:
             writes: dict[tuple[str, str], Handler] = {**kubelet.handlers()}
             caller = Caller(uplink)
             tokens, events = Tokens(uplink, caller, store, data_dir, identity.node), Events(uplink, caller)
+            agent.outboxes += [kubelet.waiting, events.waiting]
             writes |= {**tokens.handlers(), **events.handlers()}
+            pages = sight_pages(settings, identity.node, brokers, uplink, caller, agent, kubelet.liveness)
             async with (
                 serve_local_api(
-                    store, data_dir, settings.listen, identity.node, writes, kubelet.admit
+                    store, data_dir, settings.listen, identity.node, writes, kubelet.admit, pages
                 ) as address,
                 asyncio.TaskGroup() as tasks,
             ):

@@ -2,12 +2,13 @@
 
 import hmac
 import platform
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from bus.metrics import PAGE_HEADERS, metrics_page, status_label
 from edgecore.localapi.catalog import Catalog, group_of
 from edgecore.localapi.filters import Filter
 from edgecore.localapi.forms import Form, Objects, Rows, wants_table
@@ -16,6 +17,7 @@ from edgecore.localapi.options import flag
 from edgecore.localapi.status import Refusal
 from edgecore.localapi.watches import Watches
 from edgecore.localapi.writes import Admit, Handlers, Read, serve_write, target_of
+from edgecore.metrics import API_ERRORS, EDGE_REGISTRY
 from edgecore.store import Expired, Store, StoreError
 from edgecore.store.queries import Scope
 from kubetether import __version__
@@ -31,9 +33,15 @@ _VERSION = {
 _NOT_SYNCED = "this node has not finished its first sync with the cloud"
 _NO_SUCH_PATH = "the server could not find the requested resource"
 
+# From a query to a document of our own, outside the Kubernetes API.
+Page = Callable[[Mapping[str, str]], Awaitable[object]]
+
 
 class Routes:
-    def __init__(self, store: Store, token: str, node: str, writes: Handlers, admit: Admit) -> None:
+    def __init__(
+        self, store: Store, token: str, node: str, writes: Handlers, admit: Admit, pages: Mapping[str, Page]
+    ) -> None:
+        self._pages = pages
         self.watches = Watches(store)
         self._store = store
         self._token = token.encode()
@@ -50,6 +58,7 @@ class Routes:
             refusal = Refusal(410, f"{error}; list again from the start")
         except StoreError as error:
             refusal = Refusal(503, str(error))
+        API_ERRORS.labels(status_label(refusal.code)).inc()
         response = _json(refusal.status, refusal.code)
         response.headers.update(refusal.headers)
         return response
@@ -71,7 +80,9 @@ class Routes:
             code, answer = await serve_write(request, self._writes)
             return _json(answer, code)
         if request.path == "/metrics":
-            return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+            return web.Response(body=metrics_page(EDGE_REGISTRY), headers=PAGE_HEADERS)
+        if own_page := self._pages.get(request.path):
+            return _json(await own_page(request.query))
         catalog = Catalog(self._store.kinds())
         match [part for part in request.url.parts[1:] if part]:
             case ["version"]:
