@@ -19,6 +19,7 @@ from cloudcore.trust.certificates import Authority
 from cloudcore.trust.keyring import Keyring
 from cloudcore.web.address import own_url, publish_address
 from cloudcore.web.callers import Callers
+from cloudcore.web.dashboard.routes import Dashboard
 from cloudcore.web.join import join_routes
 from cloudcore.web.logs import LogRoute
 from cloudcore.web.server import health_routes, serve_https
@@ -66,6 +67,8 @@ async def _serve(api: Api, settings: Settings, election: Election) -> None:
     )
     callers = Callers(api, keyring)
     LogRoute(api, fleet, callers, keyring, election).add_to(app)
+    dashboard = Dashboard(api, fleet, callers)
+    dashboard.add_to(app)
 
     def follow(context: ssl.SSLContext) -> None:
         keyring.follow(context)
@@ -79,6 +82,7 @@ async def _serve(api: Api, settings: Settings, election: Election) -> None:
         tasks.create_task(keyring.run(), name="keyring")
         tasks.create_task(fleet.informer.run(), name="nodes")
         tasks.create_task(callers.informer.run(), name="client CAs")
+        tasks.create_task(dashboard.run(), name="dashboard")
         url = await own_url(api, host, port)
         await election.win(seat(host, port), url)
         urls = settings.urls or [url, *(f"https://{format_address(name, port)}" for name in settings.hosts)]

@@ -13,6 +13,7 @@ from rich.console import Console
 
 from lab.client import Json
 from lab.cluster import Cluster
+from lab.dashboard import DashboardRelay
 from lab.programs import program
 from lab.registry import Registry
 from lab.site import Installation, Site
@@ -82,8 +83,9 @@ def _show(folder: Path, console: Console) -> None:
             take_tour(LocalStage(site, registry), console)
             console.print("\nThe tour held.", style="bold green")
             if sys.stdin.isatty() and sys.stdout.isatty():
-                with suppress(KeyboardInterrupt):
+                with suppress(KeyboardInterrupt), DashboardRelay(site) as dashboard:
                     console.print(_invitation(site))
+                    console.print(f"\nThe dashboard: {dashboard.link}", style="bold")
                     while True:
                         signal.pause()
 

@@ -5,7 +5,7 @@ The API server vouches for cloudcore's CA, so no credential goes to any other se
 
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 
 import aiohttp
@@ -32,10 +32,14 @@ class Remote:
         if credential.key_pair and not credential.authorization:
             present(self._tls, *credential.key_pair)
 
+    def call(self, target: str) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """Any answer to an encoded path and query, unread."""
+        return call_cloud(self._urls, target, self._tls, self._authorization)
+
     @asynccontextmanager
     async def get(self, target: str) -> AsyncIterator[aiohttp.ClientResponse]:
         """A 200 answer to an encoded path and query, unread. Anything else is a UserError."""
-        async with call_cloud(self._urls, target, self._tls, self._authorization) as response:
+        async with self.call(target) as response:
             if response.status != 200:
                 refusal = await refusal_of(response)
                 raise UserError(refusal.cause, refusal.remedy)

@@ -1,0 +1,80 @@
+"""Each node's traffic and lag by the minute, for the last hours: eight bytes a minute, in memory."""
+
+import math
+from array import array
+from collections.abc import Container
+
+from cloudcore.kube.api import Json
+from cloudcore.sight.vitals import Vitals
+
+MINUTES = 240
+
+_NOTHING = array("f", [math.nan])
+
+
+class _Series:
+    """The arrays end with the minute of `written_at`. NaN is a minute of which nothing is known."""
+
+    __slots__ = ("bytes", "lag", "month", "month_bytes", "written_at")
+
+    def __init__(self, vitals: Vitals) -> None:
+        self.bytes, self.lag = _NOTHING * MINUTES, _NOTHING * MINUTES
+        self.written_at, self.month, self.month_bytes = _mark(vitals)
+
+
+def _mark(vitals: Vitals) -> tuple[int, str, int]:
+    return vitals.written_at, vitals.day[:7], vitals.bytes_this_month
+
+
+def _shifted(values: "array[float]", minutes: int) -> "array[float]":
+    minutes = max(0, min(minutes, MINUTES))
+    return values[minutes:] + _NOTHING * minutes
+
+
+class History:
+    def __init__(self) -> None:
+        self._series: dict[str, _Series] = {}
+
+    def note(self, name: str, vitals: Vitals) -> None:
+        series = self._series.get(name)
+        if series is None:
+            series = self._series[name] = _Series(vitals)
+        elif vitals.written_at <= series.written_at:
+            return
+        else:
+            start, end = series.written_at, vitals.written_at
+            if passed := end // 60 - start // 60:
+                series.bytes, series.lag = _shifted(series.bytes, passed), _shifted(series.lag, passed)
+            before = series.month_bytes if series.month == vitals.day[:7] else 0
+            per_second = max(0, vitals.bytes_this_month - before) / (end - start)
+            # A node that was away for long spent its bytes on coming back, not meanwhile.
+            if passed > 2:
+                per_second, start, end = per_second * (end - start), end, end + 1
+            last = vitals.written_at // 60
+            for back in range(last - start // 60 + 1):
+                minute = (last - back) * 60
+                spent = per_second * (min(end, minute + 60) - max(start, minute))
+                series.bytes[-1 - back] = _or_zero(series.bytes[-1 - back]) + spent
+            series.written_at, series.month, series.month_bytes = _mark(vitals)
+        if vitals.connected:
+            series.lag[-1] = max(_or_zero(series.lag[-1]), vitals.lag_seconds)
+
+    def keep_only(self, names: Container[str]) -> None:
+        self._series = {name: series for name, series in self._series.items() if name in names}
+
+    def plot(self, name: str, now: float) -> Json:
+        """Both lists end with the minute that starts at `end`, and start with their first known one."""
+        series, minute = self._series.get(name), int(now) // 60
+
+        def listed(values: "array[float]", passed: int) -> list[float | None]:
+            shown = [round(value, 3) if math.isfinite(value) else None for value in _shifted(values, passed)]
+            return shown[next((at for at, value in enumerate(shown) if value is not None), MINUTES) :]
+
+        if series is None:
+            return {"end": minute * 60, "bytes": [], "lag": []}
+        passed = minute - series.written_at // 60
+        return {"end": minute * 60, "bytes": listed(series.bytes, passed), "lag": listed(series.lag, passed)}
+
+
+def _or_zero(value: float) -> float:
+    return 0.0 if math.isnan(value) else value

@@ -1,0 +1,96 @@
+"""The dashboard on loopback, as the user of a kubeconfig, whose credential the browser never sees.
+
+So a client certificate works, and there is no warning about cloudcore's CA. Other users of the machine lack
+the secret, a web site that points its own name at loopback has the wrong Host, and only the dashboard is reached.
+"""
+
+import hmac
+import re
+import secrets
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+import aiohttp
+from aiohttp import web
+
+from cloudcore.cli.remote import Remote
+from cloudcore.kube.api import ApiError
+from cloudcore.trust.refusals import Refused
+from cloudcore.web.client import refusal_of
+from cloudcore.web.dashboard.replies import HEADERS, ROOT, refuse
+from kubetether.errors import UserError
+
+_HOST = "127.0.0.1"
+_PATH = re.compile(rf"{ROOT}(|[a-z]+\.[a-z]+|(?P<api>api)(/[a-z0-9][a-z0-9.-]*)+)")
+_OWN_NAMES = (_HOST, "localhost")
+
+
+class _Relay:
+    def __init__(self, cloud: Remote, find: Callable[[], Awaitable[Remote]]) -> None:
+        self.secret = secrets.token_urlsafe(24)
+        self._cloud: Remote | None = cloud
+        self._find = find
+
+    async def answer(self, request: web.Request) -> web.StreamResponse:
+        try:
+            self._check(request)
+            return await self._forward(request)
+        except Refused as refused:
+            return refuse(refused)
+        except (UserError, ApiError) as error:
+            self._cloud = None  # the credential may have expired, or cloudcore moved
+            words = (error.cause, error.remedy) if isinstance(error, UserError) else (error.message, "wait")
+            return refuse(Refused(502, "Unavailable", *words))
+
+    def _check(self, request: web.Request) -> None:
+        remedy = "open the link that `cloudcore dashboard` printed"
+        if request.headers.get("Host", "").partition(":")[0] not in _OWN_NAMES:
+            raise Refused(421, "WrongHost", f"this relay answers only as {_HOST}", remedy)
+        if request.raw_path == "/":
+            raise web.HTTPFound(ROOT)
+        if not (path := _PATH.fullmatch(request.raw_path)):
+            raise Refused(404, "NotFound", "that is no part of the dashboard", remedy)
+        shown = request.headers.get("Authorization", "")
+        if path["api"] and not (shown.isascii() and hmac.compare_digest(shown, f"Bearer {self.secret}")):
+            raise Refused(401, "Unauthorized", "the request lacks this relay's secret", remedy)
+
+    async def _forward(self, request: web.Request) -> web.StreamResponse:
+        cloud = self._cloud = self._cloud or await self._find()
+        async with cloud.call(request.raw_path) as answer:
+            if answer.status != 200:
+                refusal = await refusal_of(answer)
+                if answer.status == 401:  # not the browser's fault, so it stays signed in
+                    raise UserError(refusal.cause, refusal.remedy)
+                raise Refused(answer.status, refusal.code, refusal.cause, refusal.remedy)
+            response = web.StreamResponse(headers=HEADERS | {"Content-Type": answer.content_type})
+            with suppress(aiohttp.ClientError, ConnectionError):
+                await response.prepare(request)
+                async for piece in answer.content.iter_any():
+                    await response.write(piece)
+            return response
+
+
+@asynccontextmanager
+async def serve_relay(find: Callable[[], Awaitable[Remote]], port: int) -> AsyncIterator[str]:
+    """Gives the link that signs in."""
+    cloud = await find()
+    async with cloud.get(f"{ROOT}api/fleet"):
+        pass  # a refusal is better told on the terminal
+    relay, app = _Relay(cloud, find), web.Application()
+    app.router.add_get("/{path:.*}", relay.answer, allow_head=False)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+    try:
+        listener = socket.create_server((_HOST, port))
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+        raise UserError(
+            f"cannot listen on {_HOST}:{port}: {reason}", "give another --port, or none"
+        ) from None
+    with listener:
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener).start()
+            yield f"http://{_HOST}:{listener.getsockname()[1]}{ROOT}#token={relay.secret}"
+        finally:
+            await runner.cleanup()

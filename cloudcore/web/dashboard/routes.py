@@ -1,0 +1,149 @@
+"""The page's files, which are public, and a stream for each view, which takes the rights to list what it shows.
+
+A stream is lines of JSON: first the whole picture, then each second what changed, if only `{}`.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from importlib.resources import files
+from typing import NamedTuple
+
+import msgspec
+from aiohttp import web
+
+from cloudcore.kube.api import Api, Json
+from cloudcore.kube.resources import (
+    CLUSTER_OBJECT_SYNCS,
+    NODES,
+    OBJECT_SYNCS,
+    PIPELINES,
+    PRE_PULL_JOBS,
+    TASKS,
+    Resource,
+)
+from cloudcore.nodes.fleet import Fleet
+from cloudcore.trust.refusals import Refused
+from cloudcore.web.callers import Access, Callers
+from cloudcore.web.dashboard import jobs
+from cloudcore.web.dashboard.nodes import NodeViews
+from cloudcore.web.dashboard.picture import Picture
+from cloudcore.web.dashboard.replies import HEADERS, ROOT, refusal, refuse
+from cloudcore.web.dashboard.watches import Look, NotLoaded, Watches
+from kubetether.logs import printable
+
+_MAX_STREAMS = 64
+_TICK_SECONDS = 1.0
+_MAX_TICK_SECONDS = 8.0  # a browser gives up after 12 s of silence
+_REST_FACTOR = (
+    20  # a large view is drawn less often, so that a stream takes about a twentieth of the processor
+)
+_WRITE_SECONDS = 30
+_NAME = "[a-z0-9][a-z0-9.-]{0,252}"
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+
+
+class _View(NamedTuple):
+    draw: Callable[..., Picture]
+    lists: Sequence[Resource]
+    timely: bool = False  # it also rests on the clock and the Nodes, so it is drawn at each tick
+
+
+class Dashboard:
+    def __init__(self, api: Api, fleet: Fleet, callers: Callers) -> None:
+        self._fleet = fleet
+        self._callers = callers
+        self._watches = Watches(api)
+        self._nodes = NodeViews(api, fleet)
+        self._streams: set[asyncio.Task[None]] = set()
+
+    def add_to(self, app: web.Application) -> None:
+        nodes, name, node = self._nodes, f"{{name:{_NAME}}}", f"{{node:{_NAME}}}"
+        views = {
+            "fleet": _View(nodes.fleet, [NODES], timely=True),
+            f"fleet/{name}": _View(nodes.node, [NODES], timely=True),
+            f"fleet/{name}/objects": _View(nodes.objects, [OBJECT_SYNCS, CLUSTER_OBJECT_SYNCS], timely=True),
+            "prepulls": _View(jobs.pre_pulls, [PRE_PULL_JOBS]),
+            f"prepulls/{name}": _View(jobs.pre_pull, [PRE_PULL_JOBS]),
+            "pipelines": _View(jobs.pipelines, [PIPELINES]),
+            f"pipelines/{name}": _View(jobs.pipeline, [PIPELINES, TASKS]),
+            f"pipelines/{name}/{{number:[0-9]{{1,4}}}}/{node}": _View(jobs.output, [PIPELINES, TASKS]),
+        }
+        for path, view in views.items():
+            app.router.add_get(f"{ROOT}api/{path}", partial(self._answer, view), allow_head=False)
+        for file in (files(__package__) / "static").iterdir():
+            if kind := _TYPES.get(file.name.rpartition(".")[2]):
+                path = ROOT + file.name.removesuffix("index.html")
+                app.router.add_get(path, partial(_file, file.read_bytes(), kind))
+        app.add_routes(web.get(path, _redirect) for path in ("/", ROOT.rstrip("/")))
+        app.on_shutdown.append(self._hang_up)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watches.run(), name="dashboard's watches")
+            tasks.create_task(self._nodes.run(), name="dashboard's history")
+
+    async def _hang_up(self, app: web.Application) -> None:
+        for stream in self._streams:
+            stream.cancel()
+
+    async def _admit(self, view: _View, request: web.Request) -> None:
+        for resource in view.lists:
+            await self._callers.require(request, Access("list", resource.plural, group=resource.group))
+
+    async def _answer(self, view: _View, request: web.Request) -> web.StreamResponse:
+        try:
+            await self._admit(view, request)
+            if len(self._streams) >= _MAX_STREAMS:
+                raise Refused(429, "Busy", f"{_MAX_STREAMS} views are open already", "close one of them")
+        except Refused as refused:
+            return refuse(refused)
+        response = web.StreamResponse(headers=HEADERS | {"Content-Type": "application/x-ndjson"})
+        self._streams.add(request.task)
+        try:
+            with suppress(ConnectionError, TimeoutError):
+                await response.prepare(request)
+                try:
+                    await self._follow(view, request, response)
+                except Refused as refused:
+                    await _send(response, {"refusal": refusal(refused)})
+        finally:
+            self._streams.discard(request.task)
+        return response
+
+    async def _follow(self, view: _View, request: web.Request, response: web.StreamResponse) -> None:
+        look, sent, loaded = Look(self._watches), None, False
+        while True:
+            message, started = {}, time.monotonic()
+            if not (look.renew() and loaded) or view.timely:
+                look, loaded = Look(self._watches), False
+                with suppress(NotLoaded):
+                    picture = view.draw(look, **request.match_info)
+                    look.settle()
+                    message, sent, loaded = picture.changes_from(sent), picture, True
+            rest_seconds = (time.monotonic() - started) * _REST_FACTOR
+            for informer in (*look.informers, self._fleet.informer):
+                if informer.problem:
+                    cause = printable(informer.problem.message, 300)
+                    message["problem"] = f"cloudcore cannot read {informer.resource}: {cause}"
+            await _send(response, message)
+            if loaded or not self._fleet.informer.loaded.is_set():
+                await asyncio.sleep(min(max(_TICK_SECONDS, rest_seconds), _MAX_TICK_SECONDS))
+            else:
+                await look.wait_loaded(_TICK_SECONDS)
+            await self._admit(view, request)  # a yes is remembered for some seconds
+
+
+async def _send(response: web.StreamResponse, message: Json) -> None:
+    async with asyncio.timeout(_WRITE_SECONDS):
+        await response.write(msgspec.json.encode(message) + b"\n")
+
+
+async def _file(body: bytes, kind: str, request: web.Request) -> web.Response:
+    return web.Response(body=body, content_type=kind, charset="utf-8", headers=HEADERS)
+
+
+async def _redirect(request: web.Request) -> web.Response:
+    raise web.HTTPFound(ROOT)

@@ -1,0 +1,165 @@
+// The map of all nodes. A tile lasts as long as its node, so that one change touches one tile.
+
+import { arrows, badge, byName, card, count, field, fill, h, href, link, moment, note, pager, plural, table } from "./dom.js";
+
+// Worst first.
+export const STATES = {
+  failing: ["bad", "Failing"],
+  offline: ["off", "Offline"],
+  pending: ["warn", "Pending"],
+  unknown: ["idle", "Not known"],
+  "in-step": ["ok", "In step"],
+};
+const RANKS = Object.keys(STATES);
+const MAX_NAMED_TILES = 48;
+const MAX_GROUPS = 60;
+
+function detail(row) {
+  if (row.problem) return row.problem;
+  const pending = row.pending ? `${count(row.pending)} pending` : "";
+  if (row.state === "offline") {
+    return [pending, row.lastContact && `last contact ${moment(row.lastContact)}`].filter(Boolean).join(", ");
+  }
+  return pending || (row.inStep == null ? "" : plural(row.inStep, "object"));
+}
+
+const labelOf = (labels, key) => (Object.hasOwn(labels, key) ? labels[key] : undefined);
+
+// Terms as in kubectl: key, !key, key=value and key!=value, with commas between them.
+function selector(text) {
+  const tests = text.split(",").map((term) => term.trim()).filter(Boolean).map((term) => {
+    const [, key, operator, value] = term.match(/^(.*?)\s*(!=|==?)\s*(.*)$/) ?? [];
+    if (operator) return (labels) => (labelOf(labels, key) === value) !== (operator === "!=");
+    return (labels) => Object.hasOwn(labels, term.replace(/^!/, "")) !== term.startsWith("!");
+  });
+  return (labels) => tests.every((test) => test(labels));
+}
+
+function tileAbove(tiles, at, way) {
+  const from = tiles[at];
+  let to = at;
+  while (tiles[to]?.offsetTop === from.offsetTop) to += way;
+  const top = tiles[to]?.offsetTop, distance = (index) => Math.abs(tiles[index].offsetLeft - from.offsetLeft);
+  while (tiles[to + way] && tiles[to + way].offsetTop === top && distance(to + way) < distance(to)) to += way;
+  return to;
+}
+
+export function fleetPage(page) {
+  const query = new URLSearchParams(location.hash.split("?")[1]);
+  const tiles = new Map();
+  let rows = new Map(), names = [], layout = "", offered = "";
+
+  const choose = (key, value) => {
+    value ? query.set(key, value) : query.delete(key);
+    history.replaceState(null, "", `#/fleet${query.size ? `?${query}` : ""}`);
+    draw();
+  };
+  const input = (key, attributes) =>
+    h("input", { value: query.get(key), spellcheck: "false", autocapitalize: "off", oninput: (e) => choose(key, e.target.value), ...attributes });
+  const group = h("select", { onchange: () => choose("group", group.value) });
+  const suggestions = h("datalist", { id: "labels" });
+  const totals = h("div", { class: "totals", role: "group", "aria-label": "Filter by state" });
+  const map = h("div", { class: "map" }), readout = h("p", { class: "readout" }), attention = h("div");
+  const list = pager(
+    attention,
+    (shown) => table(["Node", "State", "Why"], shown.map((name) => [link("fleet", name), badge(...STATES[rows.get(name).state]), detail(rows.get(name))])),
+    () => "None of the nodes shown needs attention.",
+    () => 20,
+  );
+  arrows(map, ".tile", tileAbove);
+  for (const event of ["pointerover", "focusin"]) {
+    map.addEventListener(event, ({ target }) => (readout.textContent = target.closest(".tile")?.ariaLabel ?? readout.textContent));
+  }
+
+  function absorb(_, latest) {
+    rows = latest;
+    let changed = rows.size !== tiles.size, relabelled = changed || !offered;
+    for (const name of tiles.keys()) if (!rows.has(name)) tiles.delete(name);
+    for (const [name, row] of rows) {
+      if (!tiles.has(name)) {
+        tiles.set(name, { element: h("a", { href: href("fleet", name), tabindex: -1, "data-key": name }) });
+        changed = true;
+      }
+      const tile = tiles.get(name);
+      if (tile.row === row) continue;
+      relabelled ||= JSON.stringify(tile.row?.labels) !== JSON.stringify(row.labels);
+      const [tone, word] = STATES[row.state], about = [word, detail(row)].filter(Boolean).join(" · ");
+      tile.row = row;
+      tile.element.className = `tile ${tone}`;
+      tile.element.ariaLabel = `${name}: ${about}`;
+      tile.element.dataset.about = row.pending ? `${word} · ${count(row.pending)} pending` : about;
+    }
+    if (changed) [names, layout] = [[...rows.keys()].sort(byName), ""];
+    if (relabelled) offerLabels();
+    draw();
+  }
+
+  function offerLabels() {
+    const values = new Map();
+    for (const { labels } of rows.values()) {
+      for (const key in labels) (values.get(key) ?? values.set(key, new Set()).get(key)).add(labels[key]);
+    }
+    const keys = [...values.keys()].filter((key) => values.get(key).size <= MAX_GROUPS).sort(byName);
+    const pairs = keys.flatMap((key) => [...values.get(key)].map((value) => `${key}=${value}`)).slice(0, 500);
+    if (offered === (offered = JSON.stringify(pairs))) return;
+    fill(suggestions, pairs.map((value) => h("option", { value })));
+    fill(group, h("option", { value: "" }, "Nothing"), keys.map((key) => h("option", {}, key)));
+    group.value = keys.includes(query.get("group")) ? query.get("group") : "";
+  }
+
+  function draw() {
+    const text = (query.get("search") ?? "").trim().toLowerCase(), selects = selector(query.get("label") ?? "");
+    const state = query.get("state") ?? "";
+    const found = names.filter((name) => name.includes(text) && selects(rows.get(name).labels));
+    const shown = found.filter((name) => !state || rows.get(name).state === state);
+    const total = (key, label) => h(
+      "button",
+      { "aria-pressed": String(state === key), "data-key": `state-${key}`, onclick: () => choose("state", state === key ? "" : key) },
+      h("b", {}, count(found.filter((name) => !key || rows.get(name).state === key).length)), " ", label,
+    );
+    fill(totals, total("", h("span", {}, "All nodes")), ["in-step", "pending", "failing", "offline", "unknown"].map((key) => total(key, badge(...STATES[key]))));
+    drawMap(shown);
+    const rank = (name) => RANKS.indexOf(rows.get(name).state);
+    list(shown.filter((name) => rows.get(name).state !== "in-step").sort((a, b) => rank(a) - rank(b)));
+  }
+
+  function drawMap(shown) {
+    const groups = new Map();
+    for (const name of shown) {
+      const value = group.value && labelOf(rows.get(name).labels, group.value);
+      const title = group.value && (value === undefined ? `without ${group.value}` : `${group.value}=${value}`);
+      (groups.get(title) ?? groups.set(title, []).get(title)).push(name);
+    }
+    if (layout === (layout = JSON.stringify([...groups]))) return;
+    map.classList.toggle("named", shown.length <= MAX_NAMED_TILES);
+    readout.textContent = shown.length > MAX_NAMED_TILES ? "Point at a node, or move among them with the arrow keys." : "";
+    const focused = map.querySelector(":focus"); // moving a tile takes the focus from it
+    const sections = [...groups.keys()].sort(byName).map((title) => h(
+      "div",
+      {},
+      title && h("h3", {}, title, h("span", {}, plural(groups.get(title).length, "node"))),
+      h("div", { class: "tiles" }, groups.get(title).map((name) => tiles.get(name).element)),
+    ));
+    const empty = names.length ? "No node matches the search and filters." : "No edge node has joined yet. Make a token with “cloudcore token”, then run “edgecore join” on a device.";
+    fill(map, shown.length ? sections : note(empty));
+    if (focused?.isConnected) focused.focus({ preventScroll: true });
+    if (!map.querySelector('.tile[tabindex="0"]')) map.querySelector(".tile")?.setAttribute("tabindex", 0);
+  }
+
+  page.show("Fleet", page.live(
+    "fleet",
+    absorb,
+    totals,
+    card(
+      "",
+      h("div", { class: "filters" },
+        field("Search", input("search", { type: "search", placeholder: "Node name" })),
+        field("Label", input("label", { list: "labels", placeholder: "region=north, tier!=test" })),
+        field("Group by", group),
+        suggestions),
+      map,
+      readout,
+    ),
+    card("Needs attention", attention),
+  ));
+}

@@ -1,0 +1,92 @@
+// One node: how it is, its traffic and lag, and its objects.
+
+import { badge, byName, bytes, card, count, field, fill, h, moment, note, pager, seconds, svg, table } from "./dom.js";
+import { STATES } from "./fleet.js";
+
+const MIN_PLOT_MINUTES = 30;
+const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "short" });
+
+// A bar for each minute up to `end`. A minute of which nothing is known has none.
+function plot(values, end, format) {
+  const known = values.filter((value) => value !== null);
+  if (!known.length) return note("No samples yet. They are taken each minute while the node is connected.");
+  const width = Math.max(MIN_PLOT_MINUTES, values.length), peak = Math.max(...known);
+  const time = (back) => clock.format(new Date((end - back * 60) * 1000));
+  const summary = `Latest ${format(known.at(-1))}, peak ${format(peak)}`;
+  const bars = values.map((value, index) => {
+    const back = values.length - 1 - index, height = Math.max(1.5, (100 * value) / (peak || 1));
+    const box = { x: width - 1 - back + 0.12, width: 0.76, y: 100 - height, height };
+    return value !== null && svg("rect", box, svg("title", {}, `${time(back)}: ${format(value)}`));
+  });
+  return h(
+    "figure",
+    {},
+    h("figcaption", {}, summary),
+    svg("svg", { viewBox: `0 0 ${width} 100`, preserveAspectRatio: "none", role: "img", "aria-label": summary }, bars),
+    h("div", { class: "axis" }, [width - 1, Math.floor(width / 2), 0].map((back) => h("span", {}, time(back)))),
+  );
+}
+
+function facts(node) {
+  const known = (value, format) => (value == null || value === "" ? "not known" : format(value));
+  const pairs = [
+    ["Last contact", known(node.lastContact, moment)],
+    ["Objects in step", known(node.inStep, count)],
+    ["Objects pending", known(node.pending, count)],
+    ["Outbox", known(node.outbox, count)],
+    ["Traffic today", known(node.bytesToday, bytes)],
+    ["Traffic this month", known(node.bytesThisMonth, bytes)],
+    ["Agent", known(node.agent, String)],
+    ["Clock skew", known(node.clockSkewSeconds, (skew) => `${count(skew)} s`)],
+    ["Certificate expires", known(node.certificateExpires, moment)],
+    ["Running work", node.work?.join(", ") || "none"],
+    ["Last error", node.lastError ? `${node.lastError} (${moment(node.lastErrorAt)})` : "none"],
+  ];
+  return [
+    h("p", { class: "verdict" }, badge(...STATES[node.state]), node.problem),
+    h("dl", {}, pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)))),
+    h("p", { class: "labels" }, Object.entries(node.labels).map(([key, value]) =>
+      h("a", { href: `#/fleet?${new URLSearchParams({ label: `${key}=${value}` })}`, "data-key": key }, value ? `${key}=${value}` : key))),
+  ];
+}
+
+function delivery(row) {
+  if (row.refusal) return badge("bad", `Refused: ${row.refusal}`);
+  if (row.since) return badge("warn", `${row.removal ? "To be removed" : "Pending"} since ${moment(row.since)}`);
+  return row.version ? badge("ok", "On disk") : badge("warn", "Not delivered yet");
+}
+
+export function nodePage(page, name) {
+  const [summary, traffic, lag, objects, remarks] = Array.from({ length: 5 }, () => h("div"));
+  let all = [];
+  const list = pager(
+    objects,
+    (rows) => table(["Kind", "Name", "State", "Version on disk", "Record"], rows.map((row) => [row.kind, row.name, delivery(row), row.version, row.record])),
+    () => (all.length ? "No object matches the search." : "No pin or receipt names this node."),
+  );
+  const draw = () => list(all.filter((row) => `${row.kind}/${row.name}`.toLowerCase().includes(search.value.trim().toLowerCase())));
+  const search = h("input", { type: "search", placeholder: "Kind or name", oninput: draw });
+  const showObjects = (head, rows) => {
+    const settled = (row) => Number(Boolean(row.version && !row.since));
+    all = [...rows.values()].sort((a, b) => settled(a) - settled(b) || byName(a.kind, b.kind) || byName(a.name, b.name));
+    const policies = head.silentPolicies === 1 ? "1 policy that selects this node keeps" : `${head.silentPolicies} policies that select this node keep`;
+    fill(
+      remarks,
+      head.silentPolicies > 0 && note(`${policies} no receipts. Such objects are counted above, but not listed here.`),
+      head.unnamed > 0 && note(`${count(head.unnamed)} more are pending than are marked here: the versions on disk may not be the latest.`),
+    );
+    draw();
+  };
+  const showNode = (node) => {
+    fill(summary, facts(node));
+    fill(traffic, plot(node.history.bytes, node.history.end, bytes));
+    fill(lag, plot(node.history.lag, node.history.end, seconds));
+  };
+  page.show(name, page.live(
+    `fleet/${name}`,
+    showNode,
+    card("", summary),
+    h("div", { class: "pair" }, card("Traffic per minute", traffic), card("Delivery lag", lag)),
+    card("Objects", page.live(`fleet/${name}/objects`, showObjects, h("div", { class: "filters" }, field("Search", search)), remarks, objects)),
+  ));
+}
