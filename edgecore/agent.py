@@ -20,7 +20,6 @@ from proto.changes import Changes
 from proto.dialer import Ended, Event, Opened
 from proto.edge_sync import EdgeSync
 from proto.errors import ProtocolError
-from proto.items import Key
 from proto.messages import Batch, Health, Inspect, Kubelet, Reason
 from proto.session import Session
 from proto.work import is_work
@@ -89,7 +88,7 @@ class Agent:
     def store_error(self) -> str:
         return self._store_error
 
-    def running_work(self) -> list[Key]:
+    def running_work(self) -> list[str]:
         return self._foreman.running()
 
     def outbox_depth(self) -> int:

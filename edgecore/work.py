@@ -32,6 +32,11 @@ _SEND_GAP_SECONDS = 0.25  # reports made meanwhile collapse into the latest
 _RETRY_SECONDS = 1.0
 
 
+class _Titled(msgspec.Struct):
+    title: str = ""
+    job: str = ""
+
+
 class Withdrawn(Exception):
     """The item has just gone, and its task is about to be cancelled."""
 
@@ -84,8 +89,15 @@ class Foreman:
         self._to_send = asyncio.Event()
         UNSENT_REPORTS.set_function(lambda: len(self._unsent))
 
-    def running(self) -> list[Key]:
-        return [key for key, (_, task) in self._running.items() if not task.done()]
+    def running(self) -> list[str]:
+        """For people."""
+        return [self._title(key) for key, (_, task) in self._running.items() if not task.done()]
+
+    def _title(self, key: Key) -> str:
+        titled = _Titled()
+        with suppress(StoreError, ValueError):
+            titled = read_work(self._store.body(key) or b"", _Titled)
+        return titled.title or f"{split_kind(key.kind)[1]} {titled.job or key.name}"
 
     def waiting(self) -> int:
         return len(self._unsent)

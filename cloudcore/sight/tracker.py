@@ -22,6 +22,7 @@ from proto.items import Key
 from proto.names import node_id
 from proto.prepull import PULL_KIND
 from proto.runs import RUN_KIND
+from proto.work import is_work
 
 LAG = Histogram(
     "kubetether_delivery_lag_seconds",
@@ -186,9 +187,11 @@ class Tracker:
         since = record.since = {key: record.since.get(key, record.compared_at) for key in sync.pending()}
         # What is refused comes first, since it will not pass by itself.
         oldest = heapq.nsmallest(_MAX_NAMED, since, key=lambda key: (key not in sync.refused, since[key]))
+        work_kinds = filter(is_work, self._wanted.kinds_of(name))
+        not_objects = {key for kind in work_kinds for key in self._wanted.keys_of(name, kind)}
         record.vitals = replace(
             record.vitals,
-            in_step=len(sync.held) - sum(key in sync.held for key in since),
+            in_step=len(sync.held) - sum(key in sync.held for key in not_objects.union(since)),
             pending=len(since),
             oldest_pending=tuple(
                 Pending(*key, int(since[key]), not self._wanted.get(name, key), sync.refused.get(key, ""))

@@ -85,7 +85,8 @@ class Witness:
             return Outlook(State.DONE, message, done, total, "nodes")
         names = sorted(lagging)[:_MAX_NODES_NAMED]
         more = ", ..." if total - done > len(names) else ""
-        return Outlook(State.WAITING, f"waiting for {', '.join(names)}{more}", done, total, "nodes")
+        hint = f" (`cloudcore describe {names[0]}` says why)" if names else ""
+        return Outlook(State.WAITING, f"waiting for {', '.join(names)}{more}{hint}", done, total, "nodes")
 
     def _parse(self, obj: Json) -> _Object:
         item = make_item(f"{obj['apiVersion']}/{obj['kind']}", obj)

@@ -15,7 +15,6 @@ from edgecore.settings import Settings
 from edgecore.sight.findings import DOCTOR_PATH, MAX_PATIENCE_SECONDS, STATUS_PATH, Finding, Live
 from edgecore.sight.witness import Witness
 from kubetether import __version__
-from proto.items import split_kind
 
 
 def sight_pages(
@@ -43,7 +42,7 @@ def sight_pages(
             last_fault=witness.last_fault,
             last_fault_seconds=None if witness.ended_at is None else int(now - witness.ended_at),
             outbox_depth=agent.outbox_depth(),
-            running_work=[f"{split_kind(key.kind)[1]}/{key.name}" for key in agent.running_work()],
+            running_work=agent.running_work(),
             kubelet=kubelet.state or "",
             store_error=agent.store_error,
         )

@@ -116,7 +116,7 @@ def test_install_join_sync_prepull_upgrade_and_uninstall(world, tmp_path):
         check_pods(world)
 
         # A kind that the values do not list is refused, until an upgrade lists it.
-        unlisted = {"apiVersion": "apps/v1", "kind": "Deployment", "selector": {}}
+        unlisted = {"apiVersion": "apps/v1", "kind": "StatefulSet", "selector": {}}
         api.create(manifests.sync_policy("apps", unlisted))
 
         def synced():
@@ -130,7 +130,7 @@ def test_install_join_sync_prepull_upgrade_and_uninstall(world, tmp_path):
         api.patch("CustomResourceDefinition", crd_name, {"spec": {"names": {"categories": ["older"]}}})
         values["syncedKinds"] = [
             {"apiGroup": "", "resources": ["configmaps", "secrets"]},
-            {"apiGroup": "apps", "resources": ["deployments"]},
+            {"apiGroup": "apps", "resources": ["statefulsets"]},
         ]
         values["certificateNames"] = ["edge.example.com"]
         release("upgrade")

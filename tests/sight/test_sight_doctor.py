@@ -115,7 +115,7 @@ def a_running_edgecore_is_checked_undisturbed(site, edge):
     assert is_ready(node) and condition(node, "DuplicateIdentity").get("status") != "True"
 
     shown = until(lambda: (found := status(edge))["runningWork"] and found, "work to run")
-    assert [name.split("/")[0] for name in shown["runningWork"]] == ["Run"]
+    assert [title.split()[0] for title in shown["runningWork"]] == ["Pipeline"]
     assert shown["objects"] == {"v1/ConfigMap": 1, "v1/Node": 1}
     assert (shown["daemon"], shown["brokerConnected"], shown["fault"]) == ("running", True, "")
     assert shown["sessionSeconds"] is not None and shown["storeBytes"] > 0
