@@ -8,6 +8,7 @@ import time
 
 from aiohttp import web
 
+from cloudcore.holder import Holder
 from cloudcore.kube.api import Api, ApiError, connect
 from cloudcore.kube.election import Deposed, Election, seat
 from cloudcore.leader import Leader
@@ -31,6 +32,7 @@ from proto.names import cloud_user
 
 log = logging.getLogger(__name__)
 
+_OFF_THE_BROKER_SECONDS = 6.0  # another may have our name there, and we would throw it off
 _RBAC_SECONDS = 10  # a starting API server forbids everything until it has loaded its roles
 
 
@@ -54,10 +56,12 @@ async def _serve(api: Api, settings: Settings, election: Election) -> None:
     keyring = Keyring(api, namespace, authority, cloud_user(0), hosts, settings.certificate_lifetime)
     wanted = Wanted()
     fleet = Fleet(api, wanted)
-    leader = Leader(api.writing_while(election.leads), settings, fleet, wanted, keyring, election)
+    holder = Holder(api.writing_while(election.leads), settings, fleet, wanted, keyring, election.leads)
+    leader = Leader(api.writing_while(election.leads), namespace, fleet, wanted)
+    holder.caches += leader.caches
 
     def not_ready() -> str | None:
-        return election.problem or (None if election.standing_by else leader.problem)
+        return election.problem or (None if election.standing_by else holder.problem)
 
     app = web.Application()
     app.add_routes(health_routes(not_ready))
@@ -87,6 +91,8 @@ async def _serve(api: Api, settings: Settings, election: Election) -> None:
         await election.win(seat(host, port), url)
         urls = settings.urls or [url, *(f"https://{format_address(name, port)}" for name in settings.hosts)]
         tasks.create_task(publish_address(api, namespace, keyring, urls), name="address")
+        tasks.create_task(election.keep(lambda: holder.hub.link.rest(_OFF_THE_BROKER_SECONDS)), name="lease")
+        tasks.create_task(holder.run(), name="holder")
         await leader.run()
 
 

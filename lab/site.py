@@ -198,6 +198,7 @@ class Site:
         self.namespace = namespace
         self.api = self.cluster.api.within(namespace)
         self.edges: dict[str, Edge] = {}
+        self.replicas: list[Cloud] = []  # besides `cloud`
         self.broker = broker or (
             Broker(folder) if open_broker else GuardedBroker(folder / "broker", self.cloudcore)
         )
@@ -261,6 +262,19 @@ class Site:
         with ThreadPoolExecutor(4) as threads:
             return list(threads.map(bring_up, [self.edges[name] for name in names]))
 
+    def add_replica(self, *, kubeconfig: Path | None = None, start: bool = True) -> Cloud:
+        """Another cloudcore, with the flags of the first. It takes its share of the shards once it is ready."""
+        folder = self.folder / f"replica-{len(self.replicas) + 1}"
+        folder.mkdir()
+        port = self._stack.enter_context(reserved_port())
+        replica = Cloud(folder, port, kubeconfig or self._kubeconfig, self.broker.url, self._cloudcore_flags)
+        replica.name = folder.name
+        self.replicas.append(replica)
+        self._stack.push(replica)
+        if start:
+            replica.start()
+        return replica
+
     def add_relay(self) -> Relay:
         """A way to the broker that counts bytes and can be broken."""
         return self._stack.enter_context(Relay(self.broker.port))
@@ -278,5 +292,5 @@ class Site:
 
     def logs(self) -> dict[str, str]:
         """All that the product's processes have logged, by process."""
-        processes = [self.cloud, *self.edges.values()]
+        processes = [self.cloud, *self.replicas, *self.edges.values()]
         return {process.name: process.log() for process in processes if process.log_path.exists()}

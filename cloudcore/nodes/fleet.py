@@ -14,7 +14,7 @@ from cloudcore.sync.wanted import Claim, Wanted
 from proto.cloud_sync import CloudSync
 from proto.items import Item, Key, KindInfo, make_item
 from proto.messages import Health, Kubelet, Message, Report
-from proto.names import node_id
+from proto.names import SHARDS, node_id, shard_of
 
 NODE_KIND = KindInfo("v1/Node", "nodes", namespaced=False, short_names=("no",))
 
@@ -80,12 +80,18 @@ class Fleet:
         self.on_report: list[Callable[[str, Report], None]] = []
         # Any other message that is not the hub's own business.
         self.on_message: list[Callable[[str, Message], None]] = []
+        self.shards = frozenset(range(SHARDS))  # those that this replica serves
+        self.on_shards: list[Callable[[], None]] = []
         self._wanted = wanted
         self._claims: dict[str, Claim] = {}
         wanted.describe(NODE_KIND)
 
     def exists(self, name: str) -> bool:
         return ("", name) in self.informer.objects
+
+    def serves(self, name: str) -> bool:
+        """Whether this replica holds the node's shard. No other may talk to the node, or write of it."""
+        return shard_of(node_id(name)) in self.shards
 
     def key_of(self, name: str) -> str | None:
         return node.fingerprint if (node := self.edges.get(name)) else None

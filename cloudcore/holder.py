@@ -1,0 +1,69 @@
+"""All that every replica does, for the nodes of the shards that it holds.
+
+A change flows one way: an informer puts it in `Wanted`, the hub's sessions carry it to the nodes that want
+it, and `Fleet` passes what they ack and report back to the controllers.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from cloudcore.hub.hub import Hub
+from cloudcore.kube.api import Api
+from cloudcore.kube.events import Events
+from cloudcore.nodes.fleet import Fleet
+from cloudcore.nodes.status import NodeStatus
+from cloudcore.pods.calls import Calls
+from cloudcore.pods.events import NodeEvents
+from cloudcore.pods.eviction import Eviction
+from cloudcore.pods.holdings import Holdings
+from cloudcore.pods.statuses import Statuses
+from cloudcore.pods.tokens import Tokens
+from cloudcore.settings import Settings
+from cloudcore.sight.publisher import Publisher
+from cloudcore.sync.controller import SyncController
+from cloudcore.sync.wanted import Wanted
+from cloudcore.trust.keyring import Keyring
+from proto.calls import EVENTS_CALL, TOKEN_CALL
+
+
+class Holder:
+    def __init__(
+        self,
+        api: Api,
+        settings: Settings,
+        fleet: Fleet,
+        wanted: Wanted,
+        keyring: Keyring,
+        trusted: Callable[[], bool],
+    ) -> None:
+        namespace = settings.namespace
+        self._events = Events(api)
+        self.hub = Hub(fleet, wanted, keyring, settings, trusted)
+        self.sync = SyncController(api, fleet, wanted, self._events, namespace)
+        self._holdings = Holdings(api, fleet, wanted, self.sync.sources, self._events, namespace)
+        self._eviction = Eviction(api, self._holdings, self._events)
+        self._status = NodeStatus(api, fleet, Publisher(api, fleet, wanted))
+        self._statuses = Statuses(api, fleet, wanted)
+        self._calls = Calls(
+            fleet,
+            {TOKEN_CALL: Tokens(api, wanted).answer, EVENTS_CALL: NodeEvents(api, fleet, wanted).answer},
+        )
+        self.caches = [fleet.informer.loaded, self.sync.loaded]
+
+    @property
+    def problem(self) -> str | None:
+        return self.hub.link.problem if all(c.is_set() for c in self.caches) else "the caches are not loaded"
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._events.run(), name="events")
+            tasks.create_task(self.sync.run(), name="sync")
+            # A session that opened on half-loaded caches would be told to delete what it holds.
+            for cache in self.caches:
+                await cache.wait()
+            tasks.create_task(self.hub.run(), name="hub")
+            tasks.create_task(self._status.run(), name="node-status")
+            tasks.create_task(self._statuses.run(), name="kubelet-status")
+            tasks.create_task(self._holdings.run(), name="holdings")
+            tasks.create_task(self._eviction.run(), name="eviction")
+            tasks.create_task(self._calls.run(), name="calls")
