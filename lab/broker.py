@@ -39,6 +39,7 @@ class Broker(Process):
         with ExitStack() as stack:
             self.port = stack.enter_context(reserved_port())
             self.url = f"{self.scheme}://{LOOPBACK}:{self.port}"
+            self.urls = [self.url]
             self.configure()
             super().__enter__()
             self._stack = stack.pop_all()

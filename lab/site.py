@@ -16,6 +16,7 @@ from lab.broker import Broker, GuardedBroker
 from lab.client import Client
 from lab.cluster import Cluster, kubectl
 from lab.manifests import is_ready
+from lab.nats import NatsCluster
 from lab.ports import LOOPBACK, reserved_port
 from lab.process import Command, Process, run
 from lab.relay import Relay
@@ -101,8 +102,9 @@ class Edge(Process):
         self._relay = relay
         self._api: Client | None = None
         self._stale_kubeconfig = 0
-        broker_url = f"{site.broker.scheme}://{LOOPBACK}:{relay.port}" if relay else site.broker.url
-        own_flags = [f"--data-dir={self.data_dir}", f"--broker={broker_url}", f"--listen={LOOPBACK}:0"]
+        urls = [f"{site.broker.scheme}://{LOOPBACK}:{relay.port}"] if relay else site.broker.urls
+        own_flags = [f"--data-dir={self.data_dir}", f"--listen={LOOPBACK}:0"]
+        own_flags += [f"--broker={url}" for url in urls]
         # Left to itself, edgecore would find and use this machine's own runtime.
         self._runtime_flag = next(
             (f for f in flags if f.startswith("--cri-endpoint=")), "--cri-endpoint=none"
@@ -190,7 +192,7 @@ class Site:
         kubeconfig: Path | None = None,
         cloudcore_flags: Sequence[str] = (),
         open_broker: bool = False,
-        broker: Broker | None = None,
+        broker: Broker | NatsCluster | None = None,
     ) -> None:
         self.installation = installation
         self.cluster = installation.cluster
@@ -217,7 +219,8 @@ class Site:
             # The last site's cloudcore was killed, and this one need not wait for its Lease to run out.
             self.cluster.api.delete_all("Lease", "kubetether")
             port = stack.enter_context(reserved_port())
-            self.cloud = Cloud(self.folder, port, self._kubeconfig, self.broker.url, self._cloudcore_flags)
+            flags = [*(f"--broker={url}" for url in self.broker.urls[1:]), *self._cloudcore_flags]
+            self.cloud = Cloud(self.folder, port, self._kubeconfig, self.broker.url, flags)
             stack.enter_context(self.cloud)
             self._stack = stack.pop_all()
         return self

@@ -1,0 +1,79 @@
+"""Three NATS servers on loopback that act as one MQTT broker. Any one of them may be killed."""
+
+import json
+import shutil
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from lab.ports import LOOPBACK, reserved_port
+from lab.process import Process
+from lab.waiting import LabError
+
+_NODES = 3
+_ACCEPTED = b"\x20\x02\x00\x00"  # a CONNACK
+
+
+def nats_server() -> str | None:
+    """Debian puts it where a user's PATH does not look."""
+    return shutil.which("nats-server") or shutil.which("nats-server", path="/usr/sbin")
+
+
+class NatsNode(Process):
+    def __init__(self, folder: Path, name: str, ports: list[int], route_ports: list[int]) -> None:
+        self.port, client_port, route_port = ports
+        self.url = f"mqtt://{LOOPBACK}:{self.port}"
+        if not (binary := nats_server()):
+            raise LabError("nats-server is not installed: apt-get install nats-server")
+        config = {
+            "server_name": name,
+            "listen": f"{LOOPBACK}:{client_port}",
+            "jetstream": {"store_dir": str(folder / name)},  # where it keeps MQTT's sessions
+            "cluster": {
+                "name": "lab",
+                "listen": f"{LOOPBACK}:{route_port}",
+                "routes": [f"nats://{LOOPBACK}:{port}" for port in route_ports],
+            },
+            "mqtt": {"listen": f"{LOOPBACK}:{self.port}", "stream_replicas": _NODES},
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.conf").write_text(json.dumps(config, indent=2))
+        super().__init__([binary, "-c", folder / f"{name}.conf"], folder / f"{name}.log")
+
+    def is_ready(self) -> bool:
+        """The port opens seconds before a login can succeed, which takes JetStream's elections."""
+        client_id = f"lab-{self.name}".encode()
+        body = b"\x00\x04MQTT\x04\x02\x00\x1e" + len(client_id).to_bytes(2) + client_id
+        with socket.create_connection((LOOPBACK, self.port), timeout=10) as connection:
+            connection.sendall(bytes([0x10, len(body)]) + body)
+            return connection.recv(len(_ACCEPTED)) == _ACCEPTED
+
+
+class NatsCluster:
+    """A Site's `broker`, open to anyone. `url` and `port` are those of the first of its `nodes`."""
+
+    scheme = "mqtt"
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            ports = [[stack.enter_context(reserved_port()) for _ in range(3)] for _ in range(_NODES)]
+            routes = [route for _, _, route in ports]
+            self.nodes = [NatsNode(self._folder, f"nats-{n}", own, routes) for n, own in enumerate(ports)]
+            self.urls = [node.url for node in self.nodes]
+            self.url, self.port = self.nodes[0].url, self.nodes[0].port
+            for node in self.nodes:
+                stack.push(node)
+                node.start(wait=False)
+            for node in self.nodes:
+                node.wait_for_log(r"JetStream cluster new metadata leader|Self is new JetStream cluster")
+            for node in self.nodes:
+                node.wait_ready()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
