@@ -7,6 +7,7 @@ ServiceAccount is made, for which reason pods are admitted without one.
 import base64
 import http.client
 import json
+import shutil
 import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -36,13 +37,17 @@ class Etcd(Process):
         self.port = port
         self.url = f"http://{LOOPBACK}:{port}"
         peer_url = f"http://{LOOPBACK}:{peer_port}"
+        self._data_dir = folder / "etcd"
+        self._member_flags = [
+            f"--data-dir={self._data_dir}",
+            f"--initial-advertise-peer-urls={peer_url}",
+            f"--initial-cluster=default={peer_url}",
+        ]
         flags = [
-            f"--data-dir={folder / 'etcd'}",
+            *self._member_flags,
             f"--listen-client-urls={self.url}",
             f"--advertise-client-urls={self.url}",
             f"--listen-peer-urls={peer_url}",
-            f"--initial-advertise-peer-urls={peer_url}",
-            f"--initial-cluster=default={peer_url}",
             # A lone member still waits out an election before it serves.
             "--heartbeat-interval=20",
             "--election-timeout=100",
@@ -54,6 +59,15 @@ class Etcd(Process):
 
     def is_ready(self) -> bool:
         return is_listening(self.port)
+
+    def snapshot(self, path: Path) -> None:
+        run([program("etcdctl"), f"--endpoints={self.url}", "snapshot", "save", path])
+
+    def restore(self, snapshot: Path) -> None:
+        self.kill()
+        shutil.rmtree(self._data_dir)
+        run([program("etcdctl"), "snapshot", "restore", snapshot, *self._member_flags])
+        self.start()
 
     def compact(self) -> None:
         """Forgets all history. The API server's watch cache keeps its own, until the server restarts."""
@@ -142,6 +156,12 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def restore(self, snapshot: Path) -> None:
+        """Goes back to what `etcd.snapshot` saved. The API server's caches must not outlive that."""
+        self.apiserver.kill()
+        self.etcd.restore(snapshot)
+        self.apiserver.start()
 
     def kubeconfig_for(self, user: str, *, groups: Sequence[str] = (), port: int | None = None) -> Path:
         """A kubeconfig for a user who may do what RBAC grants. `port` sends it through a relay."""

@@ -39,6 +39,7 @@ class Program:
 # To add a program, add a line. A group is fetched when one of its programs is first asked for.
 PROGRAMS = {
     "etcd": Program("servers", "etcd", "3.4.16"),
+    "etcdctl": Program("servers", "etcd", "3.4.16", ("version",)),
     "kube-apiserver": Program("servers", "kubernetes-server", "1.34.3"),
     "kube-controller-manager": Program("servers", "kubernetes-server", "1.34.3"),
     "kube-scheduler": Program("servers", "kubernetes-server", "1.34.3"),

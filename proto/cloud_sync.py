@@ -76,6 +76,9 @@ class CloudSync:
         """Whether `held` is the whole truth about this kind."""
         return kind not in self._unknown
 
+    def knows_all(self) -> bool:
+        return not self._unknown
+
     def is_pending(self, key: Key) -> bool:
         return (
             key.kind in self._unknown
@@ -150,13 +153,13 @@ class CloudSync:
         self._awaiting_branches = False
         return ()
 
-    def step(self) -> list[Inspect | Batch]:
-        """What to send now."""
+    def step(self, *, paused: bool = False) -> list[Inspect | Batch]:
+        """What to send now. While `paused` it only compares."""
         frozen = self._wants.frozen()
         question = self._next_question(frozen) if self._unknown else None
         # A survey may yet find deletes, which on a failing store must go before any put.
         hold = self._batch is not None or (self.store_failing and self._survey is not None)
-        batch = None if hold else self._next_batch(frozen)
+        batch = None if hold or paused else self._next_batch(frozen)
         return [message for message in (question, batch) if message]
 
     def _next_question(self, frozen: frozenset[str]) -> Inspect | None:

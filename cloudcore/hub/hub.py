@@ -90,6 +90,7 @@ class Hub:
         wanted.on_key.append(self._on_key)
         wanted.on_kinds.append(self._on_kinds)
         fleet.on_node.append(self._on_node)
+        fleet.pause.on_change.append(self._on_pause)
         keyring.on_change.append(self._on_new_authority)
         SESSIONS.set_function(lambda: len(self._admitted))
 
@@ -158,11 +159,15 @@ class Hub:
                 peer.sync.touch_kinds()
                 self._wake(peer)
 
+    def _on_pause(self) -> None:
+        for peer in self._admitted.values():
+            self._wake(peer)
+
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if old and (peer := self._admitted.get(old.name)):
             if new is None:
                 # Only a deletion that was seen to happen empties a device: a restore can lose a Node too.
-                seen = not self._fleet.informer.relisting
+                seen = not (self._fleet.informer.relisting or self._fleet.pause.active)
                 self._close(peer, Reason.NODE_DELETED if seen else Reason.NODE_MISSING, "the Node is gone")
             elif new.fingerprint != peer.fingerprint:
                 self._close(peer, Reason.WRONG_KEY, "the Node has another key")
@@ -292,7 +297,7 @@ class Hub:
                         peer, Reason.RESYNC, "deletes are waiting behind a batch that cannot be stored"
                     )
                     return
-                for message in peer.sync.step():
+                for message in peer.sync.step(paused=self._fleet.pause.active):
                     session.send(message)
                 if (learned := peer.sync.take_learned()) is not None:
                     for listener in self._fleet.on_held:

@@ -10,6 +10,7 @@ from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import NODES
 from cloudcore.nodes.marks import KEY_ANNOTATION, KUBELET_ANNOTATION
+from cloudcore.pause.state import Pause
 from cloudcore.sync.wanted import Claim, Wanted
 from proto.cloud_sync import CloudSync
 from proto.items import Item, Key, KindInfo, make_item
@@ -82,6 +83,7 @@ class Fleet:
         self.on_message: list[Callable[[str, Message], None]] = []
         self.shards = frozenset(range(SHARDS))  # those that this replica serves
         self.on_shards: list[Callable[[], None]] = []
+        self.pause = Pause()
         self._wanted = wanted
         self._claims: dict[str, Claim] = {}
         wanted.describe(NODE_KIND)

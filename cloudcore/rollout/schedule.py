@@ -15,7 +15,7 @@ class Presence(Enum):
     ONLINE = auto()
     RETURNING = auto()  # online, but its outbox may not have reached this process yet
     OFFLINE = auto()
-    UNSEEN = auto()  # this process has only just started, so it may be either
+    UNSEEN = auto()  # its shard is changing hands, or its replica is out of touch, so it may be either
     MISSING = auto()  # no such edge Node
 
 
@@ -51,6 +51,20 @@ def set_paused(rollout: Rollout[Any, Any], paused: bool, now: float) -> bool:
     return True
 
 
+def set_stalled(rollout: Rollout[Any, Any], stalled: bool, now: float) -> bool:
+    """Once delivery goes on, every deadline starts afresh: in a restored state, all would be long past."""
+    if stalled == rollout.stalled:
+        return False
+    rollout.stalled = stalled
+    if not stalled:
+        for slot in rollout.slots.values():
+            if not slot.ended and slot.since is not None:
+                slot.since = now
+        if rollout.paused_at is not None:
+            rollout.paused_at = now
+    return True
+
+
 def check_stores(rollout: Rollout[Any, Any], store_of: Callable[[str], str], now: float) -> bool:
     """Fail each node that has lost the record of what it ran. Returns whether there was one."""
     changed = False
@@ -74,6 +88,8 @@ def plan(
 
     Work that runs `once` may itself take a node offline, so such a node keeps its place among the busy.
     """
+    if rollout.stalled:
+        return Plan([], False, math.inf)
     ready, busy, missing, changed, wake_at = [], 0, 0, False, math.inf
     held |= rollout.paused_at is not None
     for name, slot in rollout.slots.items():

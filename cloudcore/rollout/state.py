@@ -58,6 +58,7 @@ class Rollout(msgspec.Struct, Generic[S, P]):
     first_round: int = 0  # of a node that joins a standing rollout, which it may have left before
     stage: int = 0
     paused_at: float | None = None
+    stalled: bool = False  # all delivery was paused, and the deadlines have yet to start afresh
 
     @property
     def counts(self) -> Counter[Phase]:

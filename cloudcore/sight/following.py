@@ -62,7 +62,8 @@ async def _redraw(views: AsyncIterator[list[Row]], trouble: Callable[[], str]) -
         columns, height = shutil.get_terminal_size()
         shown = sorted(rows, key=lambda row: _URGENCY[row.state])[: max(height - 3, 1)]
         more = f"; {len(rows) - len(shown)} not shown" if len(shown) < len(rows) else ""
-        lines = [*wording.table(shown, time.time()), trouble() or wording.tally(rows) + more]
+        tally = f"{wording.pause_notice(rows)} {wording.tally(rows)}{more}".lstrip()
+        lines = [*wording.table(shown, time.time()), trouble() or tally]
         print(
             "\x1b[H",
             *(f"{line[: columns - 1]}\x1b[K\n" for line in lines),
@@ -77,13 +78,16 @@ def _gist(row: Row) -> object:
     """A heartbeat alone is no news."""
     vitals = row.vitals
     counts = vitals and (vitals.in_step, vitals.pending, vitals.counted_at)
-    return row.state, counts, vitals and (vitals.agent, vitals.last_error, vitals.work)
+    return row.state, counts, vitals and (vitals.agent, vitals.last_error, vitals.work, vitals.pause)
 
 
 async def _append(views: AsyncIterator[list[Row]], as_json: bool) -> None:
     told: dict[str, object] = {}
     widths: list[int] = []
+    notice = ""
     async for rows in views:
+        if notice != (notice := wording.pause_notice(rows)):
+            print(notice or "Delivery is resumed.", file=sys.stderr, flush=True)
         now, gists = time.time(), {row.name: _gist(row) for row in rows}
         news = [row for row in rows if told.get(row.name) != gists[row.name]]
         gone, told = sorted(told.keys() - gists.keys()), gists

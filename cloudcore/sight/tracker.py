@@ -14,7 +14,7 @@ from prometheus_client import Gauge, Histogram
 
 from cloudcore.nodes.fleet import Device, Fleet, Node
 from cloudcore.sight.rows import as_of
-from cloudcore.sight.vitals import Pending, Vitals
+from cloudcore.sight.vitals import Pending, Removals, Vitals
 from cloudcore.sync.wanted import Wanted
 from kubetether.logs import printable
 from proto.cloud_sync import CloudSync
@@ -33,6 +33,7 @@ PENDING = Gauge("kubetether_pending_items", "Changes that nodes have yet to ack,
 
 _FORMAT = 1
 _MAX_NAMED = 10
+_MAX_REMOVALS_NAMED = 50
 _MAX_ERROR_LENGTH = 300
 _MAX_CLAIMED = 10**12  # a device may say any number
 
@@ -64,6 +65,7 @@ class Tracker:
         fleet.on_held.append(lambda name, _: self._touch(name))
         fleet.on_ack.append(self._on_ack)
         fleet.on_error.append(self._on_error)
+        fleet.pause.on_change.append(self._on_pause)
         PENDING.set_function(lambda: sum(r.vitals.pending or 0 for r in self._records.values() if r.sync))
 
     def restore(self, name: str, stored: Vitals) -> None:
@@ -93,6 +95,8 @@ class Tracker:
             bytes_this_month=vitals.bytes_this_month + new_bytes,
             lag_seconds=round(record.lag_seconds, 3),
             work=self._work(name),
+            pause=self._fleet.pause.uid,
+            removals=self._removals(name),
         )
         return record.vitals
 
@@ -116,6 +120,10 @@ class Tracker:
             self._records.pop(old.name, None)
         elif new and not (old and old.fingerprint):
             self._touch(new.name)
+
+    def _on_pause(self) -> None:
+        for name in list(self._records):
+            self._touch(name)
 
     def _on_device(self, name: str) -> None:
         if device := self._fleet.devices.get(name):
@@ -199,6 +207,14 @@ class Tracker:
             ),
             counted_at=None,
         )
+
+    def _removals(self, name: str) -> Removals | None:
+        sync = self._fleet.sync_of(name)
+        if not self._fleet.pause.active or sync is None or sync.is_comparing():
+            return None
+        keys = {key for key in sync.pending() if not self._wanted.get(name, key)}
+        named = heapq.nsmallest(_MAX_REMOVALS_NAMED, keys, key=lambda key: (is_work(key.kind), key))
+        return Removals(len(keys), tuple(printable(str(key), 400) for key in named), not sync.knows_all())
 
     def _work(self, name: str) -> tuple[str, ...]:
         keys = (key for kind in (PULL_KIND, RUN_KIND) for key in self._wanted.keys_of(name, kind))

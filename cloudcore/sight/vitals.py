@@ -25,6 +25,14 @@ class Pending(_Json, frozen=True):
     refusal: str = ""
 
 
+class Removals(_Json, frozen=True):
+    """What a resume would delete from the node."""
+
+    count: int
+    names: tuple[str, ...] = ()
+    partial: bool = False  # it holds a kind that could not be compared
+
+
 class Vitals(_Json, frozen=True):
     format: int
     written_at: int
@@ -47,6 +55,8 @@ class Vitals(_Json, frozen=True):
     work: tuple[str, ...] = ()  # such as "Pipeline tidy"
     failing: bool = False  # the store cannot be written, or an object is refused
     counted_at: int | None = None  # set if the counts are only what was known then, before a restart
+    pause: str = ""  # the UID of the pause that these were measured in
+    removals: Removals | None = None  # only in a pause, once the store is compared
 
 
 def read_vitals(lease: Json) -> Vitals | None:

@@ -9,6 +9,7 @@ from cloudcore.sight.vitals import Pending, Vitals
 from kubetether.logs import printable
 
 HEADINGS = ("NODE", "STATE", "CONTACT", "IN-STEP", "PENDING", "AGENT", "TODAY", "MONTH")
+PAUSED = "Delivery is paused, until `cloudcore resume`."
 
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 _BYTE_UNITS = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
@@ -70,6 +71,11 @@ def tally(rows: Sequence[Row]) -> str:
     return ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state]) or "no edge nodes"
 
 
+def pause_notice(rows: Sequence[Row]) -> str:
+    paused = any(row.vitals and row.vitals.pause and row.state != "unknown" for row in rows)
+    return PAUSED if paused else ""
+
+
 def description(row: Row, now: float) -> list[str]:
     labels = ", ".join(f"{name}={value}" for name, value in sorted(row.labels.items()))
     facts = [("Name", row.name), ("Labels", labels or "none"), ("State", _state(row, now))]
@@ -85,7 +91,7 @@ def _state(row: Row, now: float) -> str:
         return (
             f"unknown: cloudcore last spoke of it {span(now - row.vitals.written_at)} ago; check that it runs"
         )
-    return row.state
+    return f"{row.state}; delivery is paused" if row.vitals.pause else row.state
 
 
 def _facts(row: Row, vitals: Vitals, now: float) -> list[tuple[str, str]]:

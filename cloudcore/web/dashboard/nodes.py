@@ -120,6 +120,7 @@ class NodeViews:
         head = msgspec.structs.asdict(row.vitals) if row.vitals else {}
         facts = {f.encode_name: head[f.name] for f in msgspec.structs.fields(Vitals) if f.name in head}
         facts.pop("oldestPending", None)  # names of objects, which take a right of their own
+        facts.pop("removals", None)
         own = {"state": row.state, "labels": row.labels, "problem": _problem(row)}
         return Picture(facts | own | {"history": self._history.plot(name, now)})
 

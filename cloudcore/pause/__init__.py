@@ -1,0 +1,1 @@
+"""Holding all delivery, as after a restore."""

@@ -1,0 +1,41 @@
+"""Delivery is paused while one Secret exists, and its UID names that pause.
+
+A Secret, because no cloudcore runs without the right to read those of its namespace. So none has to guess.
+Each replica that has stopped sending adds a key to it, named as it is in the Leases that it holds.
+"""
+
+from cloudcore.kube.api import Api, ApiError, Json
+from cloudcore.kube.resources import SECRETS
+from cloudcore.trust.records import make_record, read_record
+
+FLAG_NAME = "kubetether-pause"
+
+_TYPE = "kubetether.io/pause"
+_STOPPED = "stopped."
+
+
+async def read_flag(api: Api, namespace: str) -> Json | None:
+    return await api.find(SECRETS.path(namespace, FLAG_NAME))
+
+
+async def raise_flag(api: Api, namespace: str) -> Json:
+    try:
+        return await api.create(SECRETS.path(namespace), make_record(FLAG_NAME, _TYPE, {}))
+    except ApiError as error:
+        if error.status != 409:
+            raise
+    return await api.get(SECRETS.path(namespace, FLAG_NAME))
+
+
+async def lower_flag(api: Api, namespace: str, flag: Json) -> None:
+    read_record(flag)
+    await api.delete(SECRETS.path(namespace, FLAG_NAME), uid=flag["metadata"]["uid"])
+
+
+async def confirm(api: Api, namespace: str, pause: str, replica: str) -> None:
+    patch = {"metadata": {"uid": pause}, "stringData": {_STOPPED + replica: "true"}}
+    await api.patch(SECRETS.path(namespace, FLAG_NAME), patch)
+
+
+def confirmed_by(flag: Json) -> set[str]:
+    return {key.removeprefix(_STOPPED) for key in read_record(flag) if key.startswith(_STOPPED)}

@@ -1,0 +1,13 @@
+"""What a replica knows of the pause, for all its parts that must heed it."""
+
+from collections.abc import Callable
+
+
+class Pause:
+    def __init__(self) -> None:
+        self.uid = ""  # of the flag; empty while delivery goes on
+        self.on_change: list[Callable[[], None]] = []
+
+    @property
+    def active(self) -> bool:
+        return bool(self.uid)

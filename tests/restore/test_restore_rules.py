@@ -1,0 +1,76 @@
+"""What a pause means for deadlines, for whom `pause` waits, and for what a dry run may claim."""
+
+from cloudcore.pause.preview import preview
+from cloudcore.pause.rollcall import RollCall
+from cloudcore.pipelines.grid import State
+from cloudcore.pipelines.spec import read_spec
+from cloudcore.rollout import schedule
+from cloudcore.rollout.schedule import Presence
+from cloudcore.rollout.state import Phase
+from cloudcore.sight.rows import node_row
+from cloudcore.sight.vitals import Removals, Vitals
+
+
+def test_a_pause_dispatches_and_fails_nobody_and_deadlines_start_afresh():
+    tasks = [{"name": "wait", "module": {"name": "shell", "args": "true"}}]
+    spec = {"nodeNames": ["busy", "next"], "tasks": tasks, "concurrency": 2, "timeoutSeconds": 60}
+    rollout = State(*read_spec(spec, {}), 0.0)
+    schedule.enlist(rollout, spec["nodeNames"])
+    busy = rollout.slots["busy"]
+    busy.phase, busy.since = Phase.RUNNING, 0.0
+
+    def plan(now, presence=Presence.ONLINE):
+        return schedule.plan(rollout, lambda _: presence, now, standing=False, held=False, once=True)
+
+    assert schedule.set_stalled(rollout, True, 10)
+    assert plan(1000).dispatch == plan(1000, Presence.MISSING).dispatch == []
+    assert schedule.set_stalled(rollout, False, 2000)
+    assert not schedule.set_stalled(rollout, False, 2030)
+    assert plan(2059).dispatch == ["next"] and busy.phase is Phase.RUNNING
+    plan(2060)
+    assert busy.timed_out
+
+
+def test_pause_waits_for_each_holder_that_neither_confirms_nor_runs_out():
+    def leases(version):
+        held = [
+            ("cloudcore", "renewing", version),
+            ("cloudcore-1", "dead", "1"),
+            ("cloudcore-2", "", "1"),
+            ("another-operator", "stranger", version),
+        ]
+        return [
+            {
+                "metadata": {"name": name, "resourceVersion": seen},
+                "spec": {"holderIdentity": holder, "leaseDurationSeconds": 15},
+            }
+            for name, holder, seen in held
+        ]
+
+    roll_call = RollCall()
+    assert roll_call.awaited(leases("1"), set(), 100) == {"renewing", "dead"}
+    assert roll_call.awaited(leases("2"), set(), 115) == {"renewing", "dead"}
+    assert roll_call.awaited(leases("2"), set(), 116) == {"renewing"}
+    assert roll_call.awaited(leases("3"), {"renewing"}, 117) == set()
+
+
+def test_a_dry_run_speaks_only_for_nodes_compared_in_this_pause():
+    def row(name, age=0, **fields):
+        known = {"connected": True, "pause": "this", "pending": 4, "removals": Removals(0)}
+        return node_row({"metadata": {"name": name}}, Vitals(1, 1000 - age, **known | fields), 1000)
+
+    rows = [
+        row("keeps"),
+        row("loses", removals=Removals(3, ("v1/Secret shop/\x1b[2Jkey",))),
+        row("earlier", pause="that", removals=Removals(9)),
+        row("stale", age=600),
+        row("offline", connected=False),
+        row("comparing", removals=None),
+        row("frozen", removals=Removals(0, partial=True)),
+    ]
+    lines = preview(rows, "this", 1000)
+    assert lines[0].startswith("keeps: 0 to delete, 4 to send")
+    assert lines[1].startswith("loses: 3 to delete, 1 to send")
+    assert "\x1b" not in lines[2] and lines[3] == "  and 2 more"
+    assert [line.partition(": not known: ")[0] for line in lines[4:-1]] == [each.name for each in rows[2:]]
+    assert lines[-1].startswith("3 to delete on 1 of 7 nodes; not known for 5")
