@@ -21,15 +21,20 @@ def nats_server() -> str | None:
 
 
 class NatsNode(Process):
-    def __init__(self, folder: Path, name: str, ports: list[int], route_ports: list[int]) -> None:
-        self.port, client_port, route_port = ports
-        self.url = f"mqtt://{LOOPBACK}:{self.port}"
+    def __init__(self, folder: Path, name: str) -> None:
         if not (binary := nats_server()):
             raise LabError("nats-server is not installed: apt-get install nats-server")
+        self.config_path = folder / f"{name}.conf"
+        super().__init__([binary, "-c", self.config_path], folder / f"{name}.log")
+
+    def configure(self, ports: list[int], route_ports: list[int]) -> None:
+        self.port, client_port, route_port = ports
+        self.url = f"mqtt://{LOOPBACK}:{self.port}"
+        folder = self.config_path.parent
         config = {
-            "server_name": name,
+            "server_name": self.name,
             "listen": f"{LOOPBACK}:{client_port}",
-            "jetstream": {"store_dir": str(folder / name)},  # where it keeps MQTT's sessions
+            "jetstream": {"store_dir": str(folder / self.name)},  # where it keeps MQTT's sessions
             "cluster": {
                 "name": "lab",
                 "listen": f"{LOOPBACK}:{route_port}",
@@ -38,8 +43,7 @@ class NatsNode(Process):
             "mqtt": {"listen": f"{LOOPBACK}:{self.port}", "stream_replicas": _NODES},
         }
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{name}.conf").write_text(json.dumps(config, indent=2))
-        super().__init__([binary, "-c", folder / f"{name}.conf"], folder / f"{name}.log")
+        self.config_path.write_text(json.dumps(config, indent=2))
 
     def is_ready(self) -> bool:
         """The port opens seconds before a login can succeed, which takes JetStream's elections."""
@@ -50,24 +54,24 @@ class NatsNode(Process):
             return connection.recv(len(_ACCEPTED)) == _ACCEPTED
 
 
-class NatsCluster:
-    """A Site's `broker`, open to anyone. `url` and `port` are those of the first of its `nodes`."""
+class NatsCluster(NatsNode):
+    """A Site's `broker`, open to anyone. As a process, and by `url` and `port`, it is the first of `nodes`."""
 
     scheme = "mqtt"
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        super().__init__(folder, "nats-0")
+        self.nodes = [self, *(NatsNode(folder, f"nats-{number}") for number in range(1, _NODES))]
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             ports = [[stack.enter_context(reserved_port()) for _ in range(3)] for _ in range(_NODES)]
             routes = [route for _, _, route in ports]
-            self.nodes = [NatsNode(self._folder, f"nats-{n}", own, routes) for n, own in enumerate(ports)]
-            self.urls = [node.url for node in self.nodes]
-            self.url, self.port = self.nodes[0].url, self.nodes[0].port
-            for node in self.nodes:
-                stack.push(node)
+            for node, own in zip(self.nodes, ports, strict=True):
+                node.configure(own, routes)
+                stack.callback(node.kill)
                 node.start(wait=False)
+            self.urls = [node.url for node in self.nodes]
             for node in self.nodes:
                 node.wait_for_log(r"JetStream cluster new metadata leader|Self is new JetStream cluster")
             for node in self.nodes:
