@@ -26,7 +26,7 @@ class Switch:
         self._namespace = namespace
         self._pause = pause
         self._replica = ""
-        self._informer = Informer(
+        self.informer = Informer(
             api,
             SECRETS,
             _uid,
@@ -35,13 +35,13 @@ class Switch:
             field_selector=f"metadata.name={FLAG_NAME}",
         )
         self._confirmations = WorkQueue("pause", self._confirm)
-        self.loaded = self._informer.loaded
+        self.loaded = self.informer.loaded
 
     async def run(self, replica: str) -> None:
         """`replica` is the holder's name in this replica's Leases."""
         self._replica = replica
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._informer.run(), name="pause flag")
+            tasks.create_task(self.informer.run(), name="pause flag")
             await self._confirmations.run()
 
     def _changed(self, _: str | None, uid: str | None) -> None:

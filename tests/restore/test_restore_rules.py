@@ -1,7 +1,7 @@
 """What a pause means for deadlines, for whom `pause` waits, and for what a dry run may claim."""
 
 from cloudcore.pause.preview import preview
-from cloudcore.pause.rollcall import RollCall
+from cloudcore.pause.rollcall import Expiry, holder_of, unconfirmed
 from cloudcore.pipelines.grid import State
 from cloudcore.pipelines.spec import read_spec
 from cloudcore.rollout import schedule
@@ -35,8 +35,9 @@ def test_pause_waits_for_each_holder_that_neither_confirms_nor_runs_out():
     def leases(version):
         held = [
             ("cloudcore", "renewing", version),
-            ("cloudcore-1", "dead", "1"),
-            ("cloudcore-2", "", "1"),
+            ("cloudcore-seat-1", "dead", "1"),
+            ("cloudcore-seat-2", "", "1"),
+            ("cloudcore-shard-7", "a seat's term", "1"),
             ("another-operator", "stranger", version),
         ]
         return [
@@ -47,11 +48,16 @@ def test_pause_waits_for_each_holder_that_neither_confirms_nor_runs_out():
             for name, holder, seen in held
         ]
 
-    roll_call = RollCall()
-    assert roll_call.awaited(leases("1"), set(), 100) == {"renewing", "dead"}
-    assert roll_call.awaited(leases("2"), set(), 115) == {"renewing", "dead"}
-    assert roll_call.awaited(leases("2"), set(), 116) == {"renewing"}
-    assert roll_call.awaited(leases("3"), {"renewing"}, 117) == set()
+    expiry = Expiry()
+
+    def run_out(version, now):
+        held = unconfirmed(leases(version), set())
+        return [holder_of(lease) for lease in held if expiry.has_run_out(lease, now)]
+
+    assert [holder_of(lease) for lease in unconfirmed(leases("1"), set())] == ["renewing", "dead"]
+    assert [holder_of(lease) for lease in unconfirmed(leases("1"), {"renewing"})] == ["dead"]
+    assert run_out("1", 100) == run_out("2", 115) == []
+    assert run_out("2", 116) == ["dead"]
 
 
 def test_a_dry_run_speaks_only_for_nodes_compared_in_this_pause():

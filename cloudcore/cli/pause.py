@@ -1,0 +1,122 @@
+"""`cloudcore pause` and `cloudcore resume`."""
+
+import asyncio
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
+from kubetether.durations import parse_duration
+from kubetether.errors import UserError
+from kubetether.logs import printable
+
+_POLL_SECONDS = 0.25
+_NOTICE_SECONDS = 2.0
+_UNKNOWN_NODES_EXIT_CODE = 3
+_TIMED_OUT_EXIT_CODE = 4
+
+
+def pause(
+    timeout: Annotated[
+        str, typer.Option("--timeout", metavar="DURATION", help="How long to wait for the replicas to stop.")
+    ] = "30s",
+    kubeconfig: Kubeconfig = None,
+    system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
+) -> None:
+    """Hold all delivery to the fleet until `cloudcore resume`. cloudcore need not be running.
+
+    Exits with 4 if it cannot tell that every replica has stopped sending. The pause stands all the same.
+
+    Example:
+      cloudcore pause
+    """
+    timeout_seconds = parse_duration(timeout, "--timeout").total_seconds()
+
+    from cloudcore.kube.api import Api, ApiError, Json, connect
+    from cloudcore.kube.resources import LEASES
+    from cloudcore.pause.flag import confirmed_by, raise_flag, read_flag
+    from cloudcore.pause.rollcall import Expiry, holder_of, unconfirmed
+
+    async def vacate(api: Api, lease: Json) -> None:
+        try:
+            path = LEASES.path(system_namespace, lease["metadata"]["name"])
+            await api.replace(path, lease | {"spec": lease["spec"] | {"holderIdentity": ""}})
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+
+    async def work() -> set[str]:
+        async with connect(kubeconfig) as api:
+            await api.check()
+            await raise_flag(api, system_namespace)
+            expiry, started, told = Expiry(), time.monotonic(), False
+            while True:
+                leases = (await api.get(LEASES.path(system_namespace))).get("items") or ()
+                now = time.monotonic()
+                if (flag := await read_flag(api, system_namespace)) is None:
+                    raise UserError("someone has resumed delivery meanwhile", "run `cloudcore pause` again")
+                held = unconfirmed(leases, confirmed_by(flag))
+                for lease in held:
+                    if expiry.has_run_out(lease, now):
+                        await vacate(api, lease)
+                awaited = set(map(holder_of, held))
+                if not awaited or now > started + timeout_seconds:
+                    return awaited
+                if not told and now > started + _NOTICE_SECONDS:
+                    told = True
+                    print(f"Waiting for {_names(awaited)} to answer or run out of Lease", file=sys.stderr)
+                await asyncio.sleep(_POLL_SECONDS)
+
+    if awaited := asyncio.run(work()):
+        print(
+            f"The pause is set, but there is no telling whether {_names(awaited)} has stopped sending;",
+            "stop that replica, or run `cloudcore pause` again to wait longer.",
+            file=sys.stderr,
+        )
+        raise typer.Exit(_TIMED_OUT_EXIT_CODE)
+    print("Delivery is paused. `cloudcore resume --dry-run` says what a resume would delete.")
+
+
+def _names(replicas: set[str]) -> str:
+    return printable(", ".join(sorted(replicas)), 600)
+
+
+def resume(
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Stay paused, and say what each node would delete.")
+    ] = False,
+    kubeconfig: Kubeconfig = None,
+    system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
+) -> None:
+    """End a pause: every node takes what the cluster now wants it to hold.
+
+    A dry run exits with 3 if there is a node that it cannot speak for.
+
+    Example:
+      cloudcore resume --dry-run
+    """
+    from cloudcore.kube.api import connect
+    from cloudcore.pause.flag import lower_flag, read_flag
+    from cloudcore.pause.preview import doubt, preview
+    from cloudcore.sight.listing import list_rows
+
+    async def work() -> int:
+        async with connect(kubeconfig) as api:
+            await api.check()
+            flag = await read_flag(api, system_namespace)
+            if flag is None and dry_run:
+                raise UserError("delivery is not paused, so nothing is held back", "run `cloudcore pause`")
+            if flag is None:
+                print(f"Delivery is not paused in the namespace {system_namespace}.")
+            elif dry_run:
+                rows, uid = await list_rows(api, ""), flag["metadata"]["uid"]
+                print("\n".join(preview(rows, uid, time.time())))
+                return _UNKNOWN_NODES_EXIT_CODE if any(doubt(row, uid) for row in rows) else 0
+            else:
+                await lower_flag(api, system_namespace, flag)
+                print("Delivery is resumed.")
+            return 0
+
+    raise typer.Exit(asyncio.run(work()))
