@@ -8,7 +8,7 @@ a queue in either direction, so that nothing grows without bound or is lost to a
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ from proto.limits import MIB
 _CONNECT_SECONDS = 15.0
 _KEEPALIVE_SECONDS = 30  # longer than a heartbeat, so that a healthy link never pays for MQTT's own pings
 _MAX_UNSENT_BYTES = MIB
+# paho reads one, but a busy turn sends dozens, so answers would pile up at the broker until sessions time out.
+_PACKETS_PER_TURN = 200
 _SUBSCRIPTION_REFUSED = 0x80
 
 _read_fault = Fault(logging.getLogger(__name__))  # outlasts a Client, which serves one try
@@ -78,6 +80,7 @@ class Client(aiomqtt.Client):
         if login.access.username:
             self._client.username_pw_set(login.access.username, login.access.password)  # type: ignore[arg-type]
         self.mqtt5 = mqtt5
+        self.filters: Sequence[str] = ()  # those that the broker has granted
         self._access = login.access
         self._expected: tuple[bytes, asyncio.Event] | None = None
         self._on_frame = on_frame
@@ -171,11 +174,21 @@ class Client(aiomqtt.Client):
             await asyncio.shield(self._connected)
         except aiomqtt.MqttError as error:
             raise login_failure(str(getattr(error, "rc", error)), self._access) from None
-        granted = await self.subscribe([(topic, 0) for topic in filters])
+        await self.listen(filters)
+
+    async def listen(self, filters: Sequence[str]) -> None:
+        """Subscribe to these alone. Without an answer it waits for ever, even if the connection ends."""
+        dropped = [topic for topic in self.filters if topic not in filters]
+        added = [topic for topic in filters if topic not in self.filters]
+        self.filters = [topic for topic in self.filters if topic in filters]
+        if dropped:
+            await self.unsubscribe(dropped)
+        granted = await self.subscribe([(topic, 0) for topic in added]) if added else ()
         codes = [code if isinstance(code, int) else code.value for code in granted]
-        for topic, code in zip(filters, codes, strict=False):
+        for topic, code in zip(added, codes, strict=False):
             if code >= _SUBSCRIPTION_REFUSED:
                 raise LinkError(f"the broker's ACL denies subscribing to {topic}", refused=True)
+        self.filters = filters
 
     def abandon(self) -> None:
         """Flush what the socket takes at once, say goodbye, and let go. Waiting would hang on a dead link."""
@@ -242,7 +255,11 @@ class Client(aiomqtt.Client):
     def _read(self) -> None:
         self._heard = True
         try:
-            self._client.loop_read()
+            for _ in range(_PACKETS_PER_TURN):
+                packet = self._client._in_packet  # paho starts another once this one is whole
+                self._client.loop_read()
+                if self._client._in_packet is packet or not self._client.socket():
+                    break
             while (sock := self._client.socket()) and hasattr(sock, "pending") and sock.pending():
                 self._client.loop_read()
         except Exception:  # the broker's bytes can make paho raise nearly anything
@@ -274,7 +291,7 @@ async def connect(
     with sock.dup() as handle:
         client = Client(address, login, sock, on_frame, mqtt5)
         try:
-            await _establish(client, filters)
+            await answered(client, client.establish(filters))
             yield client
         finally:
             client.abandon()
@@ -282,8 +299,9 @@ async def connect(
                 handle.shutdown(socket.SHUT_RDWR)
 
 
-async def _establish(client: Client, filters: Sequence[str]) -> None:
-    establishing = asyncio.create_task(client.establish(filters), name="mqtt-connect")
+async def answered(client: Client, request: Coroutine[None, None, None]) -> None:
+    """Raises LinkError if the broker refuses, hangs up or takes too long."""
+    establishing = asyncio.create_task(request, name="mqtt-connect")
     ending = asyncio.create_task(client.ended(), name="mqtt-connect-ended")
     try:
         await asyncio.wait([establishing, ending], timeout=_CONNECT_SECONDS, return_when="FIRST_COMPLETED")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from bus.address import BrokerAddress
-from bus.client import Client, Login, OnFrame, connect
+from bus.client import Client, Login, OnFrame, answered, connect
 from bus.failures import LinkError
 from bus.metrics import BROKER_CONNECTED, BROKER_FAILURES
 from bus.probe import denial
@@ -39,8 +39,8 @@ class Link:
         self.problem: str | None = "not yet connected to the broker"
         self.failure: LinkError | None = None  # of the latest attempt that failed
         self.on_refused: Callable[[], None] = lambda: None  # over a certificate: ours or the broker's
+        self.login = login
         self._addresses = addresses
-        self._login = login
         self._filters = filters
         self._on_frame = on_frame
         self._on_connect = on_connect
@@ -78,6 +78,18 @@ class Link:
         """The peer is slow to answer: find out whether the connection has died silently."""
         if self._client:
             self._client.check(patience_seconds)
+
+    async def listen(self, filters: Sequence[str]) -> bool:
+        """Change the subscriptions, one caller at a time. Without success, call it again on `on_connect`."""
+        self._filters = filters
+        if (client := self._client) is None:
+            return False
+        try:
+            await answered(client, client.listen(filters))
+        except LinkError:
+            client.abandon()  # the next attempt names the cause
+            return False
+        return True
 
     def reconnect(self) -> None:
         """Leave without a will or a warning, and come back at once with the current credentials."""
@@ -117,7 +129,7 @@ class Link:
             self._start_over.clear()
             mqtt5 = self._mqtt5
             try:
-                async with connect(address, self._login, self._filters, self._on_frame, mqtt5) as client:
+                async with connect(address, self.login, self._filters, self._on_frame, mqtt5) as client:
                     if self._start_over.is_set():
                         continue
                     connected_at = loop.time()
@@ -188,6 +200,8 @@ class Link:
                 found = await denial(client, *topics)
             except TimeoutError:
                 return
+            if found and found.endswith(topics[1]) and topics[1] not in client.filters:
+                found = None  # we no longer listen there, so no echo could come
             self._denied_topics = topics if found else None
             self._denial = found and f"{found}; allow it there, or correct --topic-prefix"
             if self._client:

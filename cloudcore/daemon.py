@@ -10,9 +10,12 @@ from aiohttp import web
 
 from cloudcore.holder import Holder
 from cloudcore.kube.api import Api, ApiError, connect
-from cloudcore.kube.election import Deposed, Election, seat
+from cloudcore.kube.election import Election
+from cloudcore.kube.leases import Deposed, Leases
 from cloudcore.leader import Leader
 from cloudcore.nodes.fleet import Fleet
+from cloudcore.replicas.seats import Seat, identity_at
+from cloudcore.replicas.shards import Shards
 from cloudcore.settings import Settings
 from cloudcore.sync.wanted import Wanted
 from cloudcore.trust.authority import load_authority
@@ -39,29 +42,31 @@ _RBAC_SECONDS = 10  # a starting API server forbids everything until it has load
 async def run_cloud(settings: Settings) -> None:
     async with connect(settings.kubeconfig) as api:
         while True:
-            election = Election(api, settings.namespace)
+            leases = Leases(api, settings.namespace)
+            seat, election = Seat(leases), Election(leases)
             try:
-                await _serve(api, settings, election)
+                await _serve(api, settings, leases, seat, election)
             except* Deposed:
                 log.warning("another replica has taken over, so this one starts again")
             finally:
-                await election.resign()
+                await asyncio.gather(seat.resign(), election.resign())
 
 
-async def _serve(api: Api, settings: Settings, election: Election) -> None:
-    """Every replica enrols devices. The one that is elected does the rest."""
+async def _serve(api: Api, settings: Settings, leases: Leases, seat: Seat, election: Election) -> None:
+    """Every replica enrols devices and serves its shards. The one that is elected also runs the controllers."""
     namespace = settings.namespace
     authority = await _await_authority(api, namespace)
     hosts = ["localhost", "127.0.0.1", socket.gethostname(), settings.listen[0], *settings.hosts]
     keyring = Keyring(api, namespace, authority, cloud_user(0), hosts, settings.certificate_lifetime)
     wanted = Wanted()
     fleet = Fleet(api, wanted)
-    holder = Holder(api.writing_while(election.leads), settings, fleet, wanted, keyring, election.leads)
+    shards = Shards(leases, seat, fleet)
+    holder = Holder(api.writing_while(seat.trusted), settings, fleet, wanted, keyring, seat.trusted)
+    callers = Callers(api, keyring)
     leader = Leader(api.writing_while(election.leads), namespace, fleet, wanted)
-    holder.caches += leader.caches
 
     def not_ready() -> str | None:
-        return election.problem or (None if election.standing_by else holder.problem)
+        return seat.problem or election.problem or holder.problem or shards.problem
 
     app = web.Application()
     app.add_routes(health_routes(not_ready))
@@ -69,8 +74,7 @@ async def _serve(api: Api, settings: Settings, election: Election) -> None:
     app.add_routes(
         join_routes(api, lambda: keyring.authority, namespace, advertised, prefix, cached_key=fleet.key_of)
     )
-    callers = Callers(api, keyring)
-    LogRoute(api, fleet, callers, keyring, election).add_to(app)
+    LogRoute(api, fleet, callers, keyring, shards).add_to(app)
     dashboard = Dashboard(api, fleet, callers)
     dashboard.add_to(app)
 
@@ -78,22 +82,34 @@ async def _serve(api: Api, settings: Settings, election: Election) -> None:
         keyring.follow(context)
         callers.follow(context)
 
+    async def lead(identity: str, url: str, urls: list[str]) -> None:
+        await election.win(identity, url)
+        tasks.create_task(election.keep(), name="leader's lease")
+        tasks.create_task(publish_address(api, namespace, keyring, urls), name="address")
+        await leader.run()
+
     async with (
         serve_https(app, settings.listen, keyring.https_credentials(), follow) as (host, port),
         asyncio.TaskGroup() as tasks,
     ):
         log.info("serving HTTPS on %s port %d", host, port)
         tasks.create_task(keyring.run(), name="keyring")
-        tasks.create_task(fleet.informer.run(), name="nodes")
+        tasks.create_task(leases.informer.run(), name="leases")
         tasks.create_task(callers.informer.run(), name="client CAs")
         tasks.create_task(dashboard.run(), name="dashboard")
+        identity = identity_at(host, port)
         url = await own_url(api, host, port)
-        await election.win(seat(host, port), url)
         urls = settings.urls or [url, *(f"https://{format_address(name, port)}" for name in settings.hosts)]
-        tasks.create_task(publish_address(api, namespace, keyring, urls), name="address")
-        tasks.create_task(election.keep(lambda: holder.hub.link.rest(_OFF_THE_BROKER_SECONDS)), name="lease")
+        keyring.rename(cloud_user(await seat.sit(identity, url)))
+        tasks.create_task(seat.keep(lambda: holder.hub.link.rest(_OFF_THE_BROKER_SECONDS)), name="seat")
+        tasks.create_task(lead(identity, url, urls), name="leader")
+        shards.look()
+        tasks.create_task(fleet.informer.run(), name="nodes")
+        await election.decided.wait()
+        if not election.standing_by:  # so that its nodes are not told of frozen work first
+            holder.caches += leader.caches
         tasks.create_task(holder.run(), name="holder")
-        await leader.run()
+        await shards.run(holder.catch_up, lambda: holder.problem)
 
 
 async def _await_authority(api: Api, namespace: str) -> Authority:

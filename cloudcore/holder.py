@@ -6,10 +6,12 @@ it, and `Fleet` passes what they ack and report back to the controllers.
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
 from cloudcore.hub.hub import Hub
 from cloudcore.kube.api import Api
 from cloudcore.kube.events import Events
+from cloudcore.kube.informer import Informer
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.nodes.status import NodeStatus
 from cloudcore.pods.calls import Calls
@@ -24,6 +26,8 @@ from cloudcore.sync.controller import SyncController
 from cloudcore.sync.wanted import Wanted
 from cloudcore.trust.keyring import Keyring
 from proto.calls import EVENTS_CALL, TOKEN_CALL
+
+_LIST_CHECK_SECONDS = 0.02
 
 
 class Holder:
@@ -41,7 +45,7 @@ class Holder:
         self.hub = Hub(fleet, wanted, keyring, settings, trusted)
         self.sync = SyncController(api, fleet, wanted, self._events, namespace)
         self._holdings = Holdings(api, fleet, wanted, self.sync.sources, self._events, namespace)
-        self._eviction = Eviction(api, self._holdings, self._events)
+        self._eviction = Eviction(api, fleet, self._holdings, self._events)
         self._status = NodeStatus(api, fleet, Publisher(api, fleet, wanted))
         self._statuses = Statuses(api, fleet, wanted)
         self._calls = Calls(
@@ -49,10 +53,22 @@ class Holder:
             {TOKEN_CALL: Tokens(api, wanted).answer, EVENTS_CALL: NodeEvents(api, fleet, wanted).answer},
         )
         self.caches = [fleet.informer.loaded, self.sync.loaded]
+        self.other_informers: list[Informer[Any]] = []  # that must be current too before a shard is served
 
     @property
     def problem(self) -> str | None:
-        return self.hub.link.problem if all(c.is_set() for c in self.caches) else "the caches are not loaded"
+        return self.hub.problem if all(c.is_set() for c in self.caches) else "the caches are not loaded"
+
+    async def catch_up(self, moment: float) -> None:
+        """Returns once every cache has been listed since then. One that lags would undo what another sent."""
+        for cache in self.caches:
+            await cache.wait()
+        while behind := [
+            each for each in (*self.sync.informers(), *self.other_informers) if each.listed_at <= moment
+        ]:
+            for informer in behind:
+                informer.list_again(moment)
+            await asyncio.sleep(_LIST_CHECK_SECONDS)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

@@ -1,19 +1,19 @@
 # promtool test rules deploy/alerts-test.yaml
 rule_files: [alerts.yaml]
 tests:
-  - name: a standby is no fault, but a leader without the broker is
+  - name: one replica without the broker is a fault
     interval: 1m
     input_series:
-      - {series: 'kubetether_broker_connected{job="cloudcore", instance="leader"}', values: 1x10 0x10}
-      - {series: 'kubetether_broker_connected{job="cloudcore", instance="standby"}', values: 0x21}
+      - {series: 'kubetether_broker_connected{job="cloudcore", instance="one"}', values: 1x10 0x10}
+      - {series: 'kubetether_broker_connected{job="cloudcore", instance="other"}', values: 1x21}
     alert_rule_test:
       - {eval_time: 14m, alertname: KubetetherBrokerUnreachable, exp_alerts: []}
       - eval_time: 17m
         alertname: KubetetherBrokerUnreachable
         exp_alerts:
-          - exp_labels: {severity: critical, job: cloudcore}
+          - exp_labels: {severity: critical, job: cloudcore, instance: one}
             exp_annotations:
-              summary: No process of cloudcore is connected to the broker. Its log names the cause.
+              summary: one is not connected to the broker. Its log names the cause.
   - name: conflicts are normal, and a lasting 403 is not
     interval: 1m
     input_series:

@@ -2,13 +2,13 @@
 groups:
   - name: kubetether
     rules:
-      # A replica that stands by has no connection, so one for each job is enough.
+      # A replica keeps its shards without the broker, so each one counts.
       - alert: KubetetherBrokerUnreachable
-        expr: max by (namespace, job) (kubetether_broker_connected) == 0
+        expr: kubetether_broker_connected == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No process of {{ $labels.job }} is connected to the broker. Its log names the cause.
+          summary: "{{ $labels.instance }} is not connected to the broker. Its log names the cause."
       - alert: KubetetherBrokerFlapping
         expr: increase(kubetether_broker_failures_total{cause="lost"}[15m]) > 5
         labels: {severity: warning}

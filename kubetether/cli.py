@@ -104,7 +104,16 @@ def _new_loop() -> asyncio.AbstractEventLoop:
         import uvloop
     except ImportError:
         return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
+    loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
+    loop.set_exception_handler(_report_unless_closed)
+    return loop
+
+
+def _report_unless_closed(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """If a connect is cancelled just as its TLS handshake ends, uvloop still writes to the closed socket."""
+    closed = str(context.get("exception")).endswith("the handler is closed")
+    if not (closed and context["message"] == "Fatal error on SSL protocol"):
+        loop.default_exception_handler(context)
 
 
 async def _until_signalled(main: Coroutine[Any, Any, object]) -> None:

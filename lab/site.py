@@ -270,7 +270,8 @@ class Site:
         folder = self.folder / f"replica-{len(self.replicas) + 1}"
         folder.mkdir()
         port = self._stack.enter_context(reserved_port())
-        replica = Cloud(folder, port, kubeconfig or self._kubeconfig, self.broker.url, self._cloudcore_flags)
+        flags = [*(f"--broker={url}" for url in self.broker.urls[1:]), *self._cloudcore_flags]
+        replica = Cloud(folder, port, kubeconfig or self._kubeconfig, self.broker.url, flags)
         replica.name = folder.name
         self.replicas.append(replica)
         self._stack.push(replica)

@@ -42,7 +42,7 @@ from proto.messages import (
     Summary,
     Welcome,
 )
-from proto.names import SHARDS, node_id, shard_of
+from proto.names import node_id, shard_of
 from proto.stream import NEVER
 
 log = logging.getLogger(__name__)
@@ -66,13 +66,15 @@ def publish_bytes(topic: str, frame: bytes) -> int:
 
 class Hub:
     def __init__(
-        self, fleet: Fleet, wanted: Wanted, keyring: Keyring, settings: Settings, leads: Callable[[], bool]
+        self, fleet: Fleet, wanted: Wanted, keyring: Keyring, settings: Settings, trusted: Callable[[], bool]
     ) -> None:
-        self._leads = leads
+        self._trusted = trusted
         topics = settings.topics
         login = Login(keyring.user, lambda: keyring.credentials, settings.broker_access)
-        filters = [topics.shard(shard) for shard in range(SHARDS)]
-        self.link = Link(settings.brokers, login, filters, self._on_frame, self._on_connect)
+        self.link = Link(settings.brokers, login, [], self._on_frame, self._on_connect)
+        self._shards = fleet.shards
+        self._nudged: frozenset[int] = frozenset()  # the shards that this connection has been announced to
+        self._to_nudge = asyncio.Event()
         self._fleet = fleet
         self._wanted = wanted
         self._keyring = keyring
@@ -91,11 +93,18 @@ class Hub:
         wanted.on_kinds.append(self._on_kinds)
         fleet.on_node.append(self._on_node)
         fleet.pause.on_change.append(self._on_pause)
+        fleet.on_shards.append(self._on_shards)
         keyring.on_change.append(self._on_new_authority)
         SESSIONS.set_function(lambda: len(self._admitted))
 
+    @property
+    def problem(self) -> str | None:
+        return self.link.problem or (None if self._nudged == self._shards else "subscribing to the shards")
+
     async def run(self) -> None:
+        self.link.login = self.link.login._replace(client_id=self._keyring.user)
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_shards(), name="subscriptions")
             tasks.create_task(self.link.run(self._say_goodbye), name="broker")
             tasks.create_task(self._gate.run(), name="handshakes")
             tasks.create_task(self._serve_due(), name="sessions")
@@ -105,12 +114,13 @@ class Hub:
         """An ACL denies in silence, so ask the broker when a connection brings no session."""
         while await self._undiagnosed.wait():
             await asyncio.sleep(_SILENT_SECONDS)
-            if not self._admitted:
-                await self.link.diagnose(self._topics.down("0"), self._topics.shard(shard_of("0")))
+            if self._shards and not self._admitted:
+                shard = shard_of("0") if shard_of("0") in self._shards else min(self._shards)
+                await self.link.diagnose(self._topics.down("0"), self._topics.shard(shard))
             self._undiagnosed.clear()
 
     def _publish(self, to_id: str, frame: bytes) -> None:
-        if self._leads():
+        if self._trusted() and shard_of(to_id) in self._shards:
             topic = self._topics.down(to_id)
             self.link.send(topic, frame)
             if self.link.connected:
@@ -121,12 +131,38 @@ class Hub:
             self._fleet.link_bytes[known_id] += publish_bytes(topic, frame)
 
     def _on_connect(self) -> None:
-        """Nodes that found no cloud are backing off. Tell them that there is one."""
         self._connected_at = self._loop.time()
         self._undiagnosed.set()
+        self._nudged = frozenset()
+        self._to_nudge.set()
+
+    async def _follow_shards(self) -> None:
+        """Nodes that found no cloud are backing off. Once we would hear them, tell them that there is one."""
         nudge = Frame(FrameType.RESET, NO_SESSION).encode()
-        for known_id in self._fleet.names_by_id:
-            self._publish(known_id, nudge)
+        while await self._to_nudge.wait():
+            self._to_nudge.clear()
+            shards = self._shards
+            if await self.link.listen([self._topics.shard(shard) for shard in sorted(shards)]):
+                gained = (shards & self._shards) - self._nudged
+                self._nudged |= gained
+                for name in self._fleet.edges_in(gained):
+                    self._publish(node_id(name), nudge)
+
+    def _on_shards(self) -> None:
+        """A Close is sent only once here. If it is lost, the next holder's nudge does as well."""
+        lost = self._shards - self._fleet.shards
+        for peer in [peer for peer in self._peers.values() if shard_of(peer.id) in lost]:
+            if peer.admitted:
+                self._close(peer, Reason.STOPPING, "another replica takes over")
+                self._serve(peer)
+            self._end(peer, "")
+        for name in self._fleet.edges_in(lost):
+            self._fleet.devices.pop(name, None)
+        if not self._shards:
+            self._undiagnosed.set()
+        self._shards = self._fleet.shards
+        self._nudged &= self._shards
+        self._to_nudge.set()
 
     def _say_goodbye(self) -> None:
         for peer in list(self._admitted.values()):
@@ -179,6 +215,8 @@ class Hub:
             sender = self._topics.sender(topic)
             if sender is None:
                 raise BadFrame("wrong-topic" if topic else "retained")
+            if shard_of(sender) not in self._shards:
+                return  # it was under way when we unsubscribed
             self._meter(sender, topic, data)
             frame = parse(data)
             if peer := self._peers.get((sender, frame.session)):

@@ -213,7 +213,7 @@ class Api:
         content_type: str = "application/json",
     ) -> Json:
         if method != "GET" and not self._may_write():
-            raise ApiError(0, "NotLeading", "this replica cannot be sure that it still leads")
+            raise ApiError(0, "LeaseInDoubt", "this replica cannot be sure that it still holds its Lease")
         data = None if body is None else msgspec.json.encode(body)
         with self._reaching():
             response = await self._send(self._pooled, _CALL_TIMEOUT, method, path, params, data, content_type)

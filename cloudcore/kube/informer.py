@@ -7,6 +7,7 @@ While the server cannot be read, the copy stays as it was and `problem` says why
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections.abc import Callable
@@ -53,6 +54,7 @@ class Informer(Generic[T]):
         self.loaded = asyncio.Event()
         self.problem: ApiError | None = None
         self.relisting = False  # while it announces what a list showed, which was not seen to happen
+        self.listed_at = -math.inf  # when its latest complete list began
         self.on_state = on_state
         self._api = api
         self._parse = parse
@@ -62,6 +64,8 @@ class Informer(Generic[T]):
         self._selectors: dict[str, str | int] = {name: text for name, text in selectors.items() if text}
         self._watch_seconds = watch_seconds
         self._versions: dict[Name, _Version] = {}
+        self._round: asyncio.Timeout | None = None  # a list and the watches that follow it
+        self._round_began_at = -math.inf
         self._watch_refused = False
         self._failing_since = 0.0
         self._warned_status: int | None = None
@@ -73,19 +77,31 @@ class Informer(Generic[T]):
         while True:
             watching_since = None
             refused = False
+            self._round_began_at = time.monotonic()
             try:
-                version: str | None = await self._list()
-                watching_since = time.monotonic()
-                while version is not None:
-                    version = await self._watch(version)
+                async with asyncio.timeout(None) as self._round:
+                    version: str | None = await self._list()
+                    watching_since = time.monotonic()
+                    while version is not None:
+                        version = await self._watch(version)
+            except TimeoutError:
+                continue
             except ApiError as error:
                 refused = error.status in (401, 403)
                 if error.status != 410:
                     self._failed(error)
+            finally:
+                self._round = None
             if watching_since is not None and time.monotonic() - watching_since > _STEADY_SECONDS:
                 backoff.reset()
                 refused_backoff.reset()
             await asyncio.sleep((refused_backoff if refused else backoff).next())
+
+    def list_again(self, newer_than: float) -> None:
+        """The watch may lag. Drop it for a new list, unless the last one began after that monotonic time."""
+        if self._round and self._round_began_at <= newer_than:
+            self._round.reschedule(0)
+            self._round = None
 
     def replay(self) -> None:
         """Announce every object again, as a net under a handler's own mistakes."""
@@ -113,7 +129,7 @@ class Informer(Generic[T]):
         ]
         changes += [(name, self.objects.get(name), new) for name, new in changed.items()]
         self.objects.update(changed)
-        self._versions = versions
+        self._versions, self.listed_at = versions, self._round_began_at
         self.relisting = True
         for change in changes:
             self._announce(*change)

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class Node(NamedTuple):
 
 @dataclass(slots=True)
 class Device:
-    """Kept in memory from a node's first session with this process, until its Node is gone."""
+    """Kept in memory from a node's first session with this process, until its Node or its shard is gone."""
 
     sync: CloudSync | None = None  # outlives its session, as the last knowledge of what the disk holds
     connected: bool = False
@@ -82,6 +82,7 @@ class Fleet:
         # Any other message that is not the hub's own business.
         self.on_message: list[Callable[[str, Message], None]] = []
         self.shards = frozenset(range(SHARDS))  # those that this replica serves
+        self.served_since: dict[int, float] = dict.fromkeys(self.shards, time.monotonic())
         self.on_shards: list[Callable[[], None]] = []
         self.pause = Pause()
         self._wanted = wanted
@@ -94,6 +95,19 @@ class Fleet:
     def serves(self, name: str) -> bool:
         """Whether this replica holds the node's shard. No other may talk to the node, or write of it."""
         return shard_of(node_id(name)) in self.shards
+
+    def serve(self, shards: frozenset[int]) -> None:
+        self.served_since = {shard: self.served_since.get(shard, time.monotonic()) for shard in shards}
+        self.shards = shards
+        for listener in self.on_shards:
+            listener()
+
+    def served_seconds(self, name: str) -> float:
+        """For how long this replica has served the node, which it must."""
+        return time.monotonic() - self.served_since[shard_of(node_id(name))]
+
+    def edges_in(self, shards: Set[int]) -> list[str]:
+        return [name for known_id, name in self.names_by_id.items() if shard_of(known_id) in shards]
 
     def key_of(self, name: str) -> str | None:
         return node.fingerprint if (node := self.edges.get(name)) else None

@@ -83,17 +83,15 @@ class NodeStatus:
         self._api = api
         self._publisher = publisher
         self._fleet = fleet
-        self._patient_until = 0.0
         self._refusing: set[str] = set()
         self._statuses = WorkQueue("node status", self._write_status, workers=4, per_second=200)
         self._leases = WorkQueue("node leases", self._renew_lease, workers=4, per_second=400)
         fleet.on_node.append(self._on_node)
         fleet.on_device.append(self._on_device)
         fleet.on_held.append(self._on_held)
+        fleet.on_shards.append(self._on_shards)
 
     async def run(self) -> None:
-        # After a restart, the nodes get as long to come back as a silent one gets.
-        self._patient_until = time.monotonic() + SILENCE_SECONDS
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._statuses.run(), name="node status")
             tasks.create_task(self._leases.run(), name="node leases")
@@ -101,9 +99,15 @@ class NodeStatus:
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if new and new.fingerprint:
-            self._statuses.add(new.name)
+            if self._fleet.serves(new.name):
+                self._statuses.add(new.name)
         elif old:
             self._refusing.discard(old.name)
+
+    def _on_shards(self) -> None:
+        for name in self._fleet.edges_in(self._fleet.shards):
+            if name not in self._fleet.devices:
+                self._statuses.add(name)
 
     def _on_device(self, name: str) -> None:
         self._statuses.add(name)
@@ -117,7 +121,7 @@ class NodeStatus:
 
     async def _write_status(self, name: str) -> None:
         node, device = self._fleet.edges.get(name), self._fleet.devices.get(name)
-        if node is None:
+        if node is None or not self._fleet.serves(name):
             return
         obj = msgspec.json.decode(node.item.body)
         status = obj.get("status", {})
@@ -128,8 +132,10 @@ class NodeStatus:
         if device and (left_seconds := device.twin_until - time.time()) > 0:
             self._statuses.add(name, left_seconds + 1)
         present = {condition["type"]: condition for condition in status.get("conditions") or ()}
-        if device is None and "Ready" in present and (wait := self._patient_until - time.monotonic()) > 0:
-            self._statuses.add(name, wait)
+        # After a restart or a handover, the nodes get as long to come back as a silent one gets.
+        wait_seconds = SILENCE_SECONDS - self._fleet.served_seconds(name)
+        if device is None and "Ready" in present and wait_seconds > 0:
+            self._statuses.add(name, wait_seconds)
             return
         patch: dict[str, Any] = {}
         now = timestamp()

@@ -11,6 +11,7 @@ from cloudcore.kube.api import Api, ApiError, Json
 from cloudcore.kube.events import Events, Reference
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import PODS
+from cloudcore.nodes.fleet import Fleet
 from cloudcore.pods.holdings import Holdings
 from kubetether.durations import parse_duration
 from kubetether.errors import UserError
@@ -22,6 +23,7 @@ UNREACHABLE = "node.kubernetes.io/unreachable"
 NOT_READY = "node.kubernetes.io/not-ready"
 
 _RETURN_SECONDS = 300  # Kubernetes' own default
+_OTHERS_SECONDS = 60  # between looks at a pod that is another replica's to patch, in case it has gone
 
 
 def tolerating(tolerations: list[Json], evict_after_seconds: int | None) -> list[Json]:
@@ -62,16 +64,22 @@ def _tolerate(tolerations: list[Json], taint: str, seconds: int | None) -> None:
 
 
 class Eviction:
-    def __init__(self, api: Api, holdings: Holdings, events: Events) -> None:
+    def __init__(self, api: Api, fleet: Fleet, holdings: Holdings, events: Events) -> None:
         self._api = api
+        self._fleet = fleet
         self._holdings = holdings
         self._events = events
-        self._patches: dict[Key, Json] = {}
+        self._patches: dict[Key, tuple[str, Json]] = {}  # each with its pod's node
         self._queue = WorkQueue("pod tolerations", self._write, workers=4, per_second=200)
         holdings.on_pod.append(self._pod_changed)
+        fleet.on_shards.append(self._shards_changed)
 
     async def run(self) -> None:
         await self._queue.run()
+
+    def _shards_changed(self) -> None:
+        for key in self._patches:
+            self._queue.add(key)
 
     def _pod_changed(self, key: Key, pod: Json) -> None:
         self._patches.pop(key, None)
@@ -80,10 +88,11 @@ class Eviction:
             return
         tolerations = tolerating(present, self._evict_after_seconds(key, metadata))
         if tolerations != present:
-            self._patches[key] = {
+            patch = {
                 "metadata": {"resourceVersion": metadata["resourceVersion"]},
                 "spec": {"tolerations": tolerations},
             }
+            self._patches[key] = pod["spec"]["nodeName"], patch
             self._queue.add(key)
 
     def _evict_after_seconds(self, key: Key, metadata: Json) -> int | None:
@@ -103,7 +112,11 @@ class Eviction:
     async def _write(self, key: Key) -> None:
         if not self._holdings.holds(key):
             self._patches.pop(key, None)
-        if (patch := self._patches.get(key)) is None:
+        if (due := self._patches.get(key)) is None:
+            return
+        node, patch = due
+        if not self._fleet.serves(node):
+            self._queue.add(key, _OTHERS_SECONDS)
             return
         try:
             await self._api.patch(PODS.path(key.namespace, key.name), patch)
@@ -111,5 +124,5 @@ class Eviction:
             # After a conflict the newer pod is on its way here, and is judged afresh.
             if error.status not in (404, 409):
                 raise
-        if self._patches.get(key) is patch:
+        if self._patches.get(key) is due:
             del self._patches[key]

@@ -91,7 +91,7 @@ class Statuses:
 
     async def _write(self, node: str, key: Key, uid: str, claimed: Claimed) -> None:
         item = self._wanted.get(node, key)
-        if item is None or item.stamp.uid != uid:
+        if item is None or item.stamp.uid != uid or not self._fleet.serves(node):
             return
         obj: Json = msgspec.json.decode(item.body)
         if key.kind == NODE:

@@ -6,7 +6,6 @@ costs no write.
 
 import asyncio
 import logging
-import time
 from collections import defaultdict
 
 import msgspec
@@ -22,6 +21,7 @@ from cloudcore.sight.vitals import LEASE_NAMESPACE, VITALS_ANNOTATION, Vitals
 from cloudcore.sync.wanted import Wanted
 from kubetether.backoff import Backoff
 from kubetether.logs import printable
+from proto.names import node_id, shard_of
 
 log = logging.getLogger(__name__)
 
@@ -79,14 +79,18 @@ class Publisher:
         self._stored: dict[str, Vitals] = {}
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # keep writes in order
         self._restored = asyncio.Event()
-        self._patient_until = 0.0
+        self._shards: frozenset[int] = frozenset()  # those whose stored vitals have been read back
+        self._gained = asyncio.Event()
         fleet.on_node.append(self._on_node)
+        fleet.on_shards.append(self._on_shards)
+        self._on_shards()
 
     async def run(self) -> None:
-        await self._restore()
-        self._patient_until = time.monotonic() + _RETURN_SECONDS
-        self._restored.set()
-        await self._queue.run()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._queue.run(), name=self._queue.name)
+            while await self._gained.wait():
+                self._gained.clear()
+                await self._take_up(self._fleet.shards - self._shards)
 
     async def beat(self, name: str, *, renew: bool) -> None:
         """The regular write for a connected node. Nothing but `renew` moves the Lease's time."""
@@ -98,37 +102,60 @@ class Publisher:
             self._stored.pop(old.name, None)
             self._turns.pop(old.name, None)
 
-    async def _restore(self) -> None:
+    def _on_shards(self) -> None:
+        for name in self._fleet.edges_in(self._shards - self._fleet.shards):
+            self._stored.pop(name, None)
+            self._tracker.forget(name)
+        self._shards &= self._fleet.shards
+        if self._shards != self._fleet.shards:
+            self._restored.clear()
+            self._gained.set()
+
+    async def _take_up(self, shards: frozenset[int]) -> None:
+        """Go on from what the last holder wrote."""
+        found = await self._read_stored()
+        shards &= self._fleet.shards
+        for name in self._fleet.edges_in(shards):
+            if vitals := found.get(self._fleet.edges[name].uid):
+                self._stored[name] = vitals
+                self._tracker.restore(name, vitals)
+            self._queue.add(name, _GATHER_SECONDS)
+        self._shards |= shards
+        if self._shards == self._fleet.shards:
+            self._restored.set()
+
+    def _may_write(self, name: str) -> bool:
+        return name in self._fleet.edges and shard_of(node_id(name)) in self._shards
+
+    async def _read_stored(self) -> dict[str, Vitals]:
         backoff = Backoff(0.2, 2.0)
         while True:
             try:
-                found = vitals_by_uid(await list_metadata(self._api, LEASES.path(LEASE_NAMESPACE)))
-                break
+                return vitals_by_uid(await list_metadata(self._api, LEASES.path(LEASE_NAMESPACE)))
             except ApiError as error:
                 if not error.transient and error.status != 410:
                     log.warning(
                         "the nodes' byte counts start again from 0: %s", printable(error.message, 600)
                     )
-                    return
+                    return {}
             await asyncio.sleep(backoff.next())
-        for name, node in self._fleet.edges.items():
-            if vitals := found.get(node.uid):
-                self._stored[name] = vitals
-                self._tracker.restore(name, vitals)
 
     async def _write_news(self, name: str) -> None:
-        stored, wait_seconds = self._stored.get(name), self._patient_until - time.monotonic()
+        if not self._may_write(name):
+            return
+        stored, wait_seconds = self._stored.get(name), _RETURN_SECONDS - self._fleet.served_seconds(name)
         if wait_seconds > 0 and stored and stored.connected and name not in self._fleet.devices:
             self._queue.add(name, min(wait_seconds, _GATHER_SECONDS))
         elif await self._write(name, renew=False, always=False):
             await asyncio.sleep(_WORKERS / _WRITES_PER_SECOND)
 
     async def _write(self, name: str, *, renew: bool, always: bool) -> bool:
-        if name not in self._fleet.edges:
+        if not self._may_write(name):
             return False
         async with self._turns[name]:
-            if (node := self._fleet.edges.get(name)) is None:
+            if not self._may_write(name):
                 return False
+            node = self._fleet.edges[name]
             vitals, stored = self._tracker.measure(name), self._stored.get(name)
             if not always and stored and _gist(stored) == _gist(vitals):
                 return False
@@ -138,7 +165,7 @@ class Publisher:
                 await self._api.patch(path, _lease(node, vitals, micro_timestamp()), "apply")
             else:
                 await self._annotate(path, node, vitals)
-            if (present := self._fleet.edges.get(name)) and present.uid == node.uid:
+            if self._may_write(name) and self._fleet.edges[name].uid == node.uid:
                 self._stored[name] = vitals
                 self._tracker.written(name, vitals)
             return True

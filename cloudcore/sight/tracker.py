@@ -79,6 +79,11 @@ class Tracker:
         record.vitals = replace(stored, format=_FORMAT, connected=False, counted_at=counted_at)
         record.since |= {Key(p.kind, p.namespace, p.name): p.since for p in stored.oldest_pending}
 
+    def forget(self, name: str) -> None:
+        """Another replica serves the node from now on."""
+        self._records.pop(name, None)
+        self._fleet.link_bytes.pop(node_id(name), None)
+
     def measure(self, name: str) -> Vitals:
         record, now = self._record(name), time.time()
         record.changed = False

@@ -3,10 +3,11 @@
 The listeners run on the delivery path, so they only note a pair, and only one that has a record or needs one.
 A second later the notes are checked against current state, and those that need a write join a queue with a
 rate limit. Checks cost no call, so a restart or a replay of a settled system never enters that queue.
+A record belongs to the shard of its node's name, whether or not there is such a Node.
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from prometheus_client import Gauge
 
@@ -21,6 +22,7 @@ from cloudcore.sync.verdicts import Verdict, judge, version_to_write, wants_rece
 from cloudcore.sync.wanted import Wanted
 from cloudcore.sync.writer import RecordWriter
 from proto.items import Key
+from proto.names import node_id, shard_of
 
 BEHIND_SECONDS = 1
 _WRITES_PER_SECOND = 200
@@ -41,6 +43,9 @@ class Bookkeeper:
         self._records = WorkQueue("record checks", self._check_record)
         self._nodes = WorkQueue("record waits", self._check_node)
         self._writes = WorkQueue("records", self._write, workers=_WRITERS, per_second=_WRITES_PER_SECOND)
+        self._takeovers: WorkQueue[None] = WorkQueue("records of new shards", self._check_gained)
+        self._shards = fleet.shards
+        self._gained: set[int] = set()
         self._missing: dict[Address, tuple[str, Key]] = {}  # receipts that `_writes` is to create
         # No listener names the key of an object that is neither wanted nor held, so these wait by node.
         self._awaiting_node: dict[str, set[Address]] = {}
@@ -49,20 +54,35 @@ class Bookkeeper:
         wanted.on_key.append(self._note)
         wanted.on_kinds.append(self._kinds_changed)
         fleet.on_held.append(self._held_changed)
+        fleet.on_shards.append(self._shards_changed)
         ledger.on_entry.append(self._entry_changed)
         _backlog.set_function(lambda: len(self._pairs) + len(self._records) + len(self._writes))
 
     async def run(self) -> None:
         """Only once all claims are made: until then every receipt would look needless."""
         async with asyncio.TaskGroup() as tasks:
-            for queue in (self._pairs, self._records, self._nodes, self._writes):
+            for queue in (self._pairs, self._records, self._nodes, self._writes, self._takeovers):
                 tasks.create_task(queue.run(), name=queue.name)
 
     async def replay(self) -> None:
-        for address in list(self._ledger.entries):
-            self._records.add(address)
-            await asyncio.sleep(0)
-        for node in list(self._fleet.edges):
+        await self._check_all(self._fleet.shards)
+
+    def _shards_changed(self) -> None:
+        self._gained |= self._fleet.shards - self._shards
+        self._shards = self._fleet.shards
+        if self._gained:
+            self._takeovers.add(None, BEHIND_SECONDS)
+
+    async def _check_gained(self, _: None) -> None:
+        gained, self._gained = self._gained, set()
+        await self._check_all(gained)
+
+    async def _check_all(self, shards: Set[int]) -> None:
+        for address, entry in list(self._ledger.entries.items()):
+            if shard_of(node_id(entry.record.node)) in shards:
+                self._records.add(address)
+                await asyncio.sleep(0)
+        for node in self._fleet.edges_in(shards):
             for kind in self._wanted.kinds_of(node):
                 for key in self._wanted.keys_of(node, kind):
                     if not self._ledger.pointing_at(node, key):
@@ -70,7 +90,8 @@ class Bookkeeper:
             await asyncio.sleep(0)
 
     def _note(self, node: str, key: Key) -> None:
-        if self._ledger.pointing_at(node, key) or wants_receipt(self._wanted, node, key):
+        recorded = self._ledger.pointing_at(node, key) or wants_receipt(self._wanted, node, key)
+        if recorded and self._fleet.serves(node):
             self._pairs.add((node, key), BEHIND_SECONDS)
 
     def _held_changed(self, node: str, keys: Iterable[Key]) -> None:
@@ -92,7 +113,7 @@ class Bookkeeper:
             self._stop_waiting(old)
             if new is None and old.aim.key:
                 self._note(old.record.node, old.aim.key)
-        if new:
+        if new and self._fleet.serves(new.record.node):
             # The server drops the status of a new record, so a receipt is only half written.
             half_written = new.record.is_receipt and not new.record.held_version
             self._records.add(new.record.address, 0 if half_written else BEHIND_SECONDS)
@@ -127,8 +148,10 @@ class Bookkeeper:
 
     def _needs_write(self, entry: Entry) -> bool:
         record, problem = entry.record, entry.aim.problem
-        verdict = judge(entry, self._ledger, self._fleet, self._wanted)
         self._stop_waiting(entry)
+        if not self._fleet.serves(record.node):
+            return False
+        verdict = judge(entry, self._ledger, self._fleet, self._wanted)
         if verdict is Verdict.AWAIT_NODE:
             self._awaiting_node.setdefault(record.node, set()).add(record.address)
         elif verdict is Verdict.AWAIT_THAW:
@@ -142,7 +165,7 @@ class Bookkeeper:
         if entry := self._ledger.entries.get(address):
             if self._needs_write(entry):
                 await self._writer.settle(entry)
-        elif pair:
+        elif pair and self._fleet.serves(pair[0]):
             await self._writer.create_receipt(*pair)
         # The pair may have been noted anew while the call was under way.
         if self._missing.get(address) is pair:

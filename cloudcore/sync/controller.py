@@ -57,6 +57,11 @@ class SyncController:
                 await asyncio.sleep(_REPLAY_SECONDS)
                 await self._replay()
 
+    def informers(self) -> list[Informer[Any]]:
+        """All that decide what a node should hold."""
+        own: list[Informer[Any]] = [*self._ledger.informers, *self._policies.informers]
+        return [self._fleet.informer, *own, *self.sources.informers()]
+
     async def _replay(self) -> None:
         """The net under our own mistakes. It also keeps the Events of lasting faults from expiring."""
         for policy in self._policies.all():

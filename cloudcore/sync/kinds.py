@@ -66,6 +66,10 @@ class Kinds:
             tasks.create_task(self._crds.run(), name="CRD informer")
             tasks.create_task(self._questions.run(), name="discovery")
 
+    def informers(self) -> list[Informer[list[ServedKind]]]:
+        problem = self._crds.problem
+        return [] if problem and problem.status == 403 else [self._crds]
+
     def resolve(self, spelling: Spelling) -> ServedKind | Problem:
         """Only a problem of reason UNKNOWN_KIND is an answer: any other means "not known yet"."""
         api_version, name = spelling

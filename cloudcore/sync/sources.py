@@ -7,9 +7,10 @@ it returns, so the hub never sees a claim on a kind whose objects have not arriv
 import asyncio
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cloudcore.kube.api import Api
+from cloudcore.kube.informer import Informer
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import NODES, Resource
 from cloudcore.nodes.fleet import Fleet, Node
@@ -64,6 +65,11 @@ class Sources:
                 for kind in self._watched.keys() - self._tasks.keys():
                     informer = self._watched[kind].informer
                     self._tasks[kind] = tasks.create_task(informer.run(), name=f"{kind} informer")
+
+    def informers(self) -> list[Informer[Any]]:
+        """Those whose word is acted on: all but the frozen."""
+        thawed = (source.informer for source in self._watched.values() if source.problem is None)
+        return [*self.kinds.informers(), *thawed]
 
     def lookup(self, spelling: Spelling) -> Lookup:
         """Only for a spelling that is in use."""

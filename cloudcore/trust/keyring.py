@@ -51,6 +51,11 @@ class Keyring:
                 await asyncio.sleep(_REISSUE_SECONDS)
                 self._adopt(self.authority)
 
+    def rename(self, user: str) -> None:
+        if user != self.user:
+            self.user = user
+            self._adopt(self.authority)
+
     def https_credentials(self) -> Credentials:
         return self.authority.issue_cloud(self.user, self._hosts, for_stragglers=True)
 

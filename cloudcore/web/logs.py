@@ -15,10 +15,10 @@ from aiohttp import web
 
 from bus.tls import client_context
 from cloudcore.kube.api import Api, ApiError, Json
-from cloudcore.kube.election import Election
 from cloudcore.kube.resources import PODS
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.pods.streams import Streams, offline
+from cloudcore.replicas.shards import Shards
 from cloudcore.trust.keyring import Keyring
 from cloudcore.trust.refusals import Refused
 from cloudcore.web.callers import Access, Callers
@@ -40,24 +40,18 @@ _DEFAULT_CONTAINER_ANNOTATION = "kubectl.kubernetes.io/default-container"
 
 
 class LogRoute:
-    def __init__(
-        self, api: Api, fleet: Fleet, callers: Callers, keyring: Keyring, election: Election
-    ) -> None:
+    def __init__(self, api: Api, fleet: Fleet, callers: Callers, keyring: Keyring, shards: Shards) -> None:
         self._api = api
         self._fleet = fleet
         self._callers = callers
         self._keyring = keyring
-        self._election = election
+        self._shards = shards
         self._streams = Streams(fleet)
         self._readers: set[asyncio.Task[None]] = set()
 
     def add_to(self, app: web.Application) -> None:
         app.router.add_get("/v1/logs/{namespace}/{pod}", self._answer, allow_head=False)
         app.on_shutdown.append(self._hang_up)
-
-    def _holder_of(self, node: str) -> str | None:
-        """The URL of the replica that would hold this node's session, unless that is this one."""
-        return self._election.leader_url if self._election.standing_by else None
 
     async def _hang_up(self, app: web.Application) -> None:
         """A log that is followed would hold up the shutdown, and with it the handover."""
@@ -96,7 +90,7 @@ class LogRoute:
         async with AsyncExitStack() as stack:
             self._readers.add(request.task)
             stack.callback(self._readers.discard, request.task)
-            if holder := self._holder_of(node):
+            if holder := self._shards.holder_url(node):
                 if forwarded:
                     raise offline(node)
                 yield await stack.enter_async_context(self._forward(request, holder))

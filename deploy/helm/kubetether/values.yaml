@@ -26,7 +26,7 @@ image:
   pullPolicy: IfNotPresent
 
 cloudcore:
-  # One is active. The others serve joins, and stand by.
+  # They share the nodes, and take over from one that fails.
   replicas: 2
   logLevel: info
   logFormat: text # or json

@@ -133,7 +133,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "kubetether.metadata" $me | nindent 2 }}
 rules:
-  # The CA, the join tokens, and the state of running jobs.
+  # The CA, the join tokens, the state of running jobs, and the flag of `cloudcore pause`.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch, create, patch, delete]
@@ -146,13 +146,18 @@ rules:
     resources: [configmaps]
     resourceNames: [kubetether-address]
     verbs: [get, create, patch]
-  # The election. RBAC cannot limit a POST to a name.
+  # The leader, the seats and the shards. RBAC cannot limit a POST or a list to names.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [create]
+    verbs: [create, list, watch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [cloudcore]
+    resourceNames:
+      - cloudcore
+      {{- range until 32 }}
+      - cloudcore-seat-{{ . }}
+      - cloudcore-shard-{{ . }}
+      {{- end }}
     verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

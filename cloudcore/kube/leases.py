@@ -1,0 +1,234 @@
+"""The Leases by which replicas agree, and the holding of one.
+
+The client library's election can give two leaders. Here no wall clock counts: a rival waits until a Lease has
+gone unchanged for its whole duration, and its holder stops acting sooner than that after it *sent* its last
+renewal. Every write names the version that it replaces, so a watch that lags makes a rival fail, never win.
+A holder that merely lost the API server pauses, and goes on if nobody took over meanwhile.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from cloudcore.kube.api import Api, ApiError, Json
+from cloudcore.kube.conditions import micro_timestamp
+from cloudcore.kube.informer import Informer
+from cloudcore.kube.resources import LEASES
+from kubetether.logs import Fault
+
+log = logging.getLogger(__name__)
+
+URL_ANNOTATION = "kubetether.io/url"
+RETRY_SECONDS = 0.5
+
+_DURATION_SECONDS = 15
+_TRUSTED_SECONDS = 12.0
+_RENEW_SECONDS = 2.0
+_CALL_SECONDS = 5.0
+_RELEASE_SECONDS = 1.0
+_RETURN_SECONDS = 3.0  # after an outage of the API server, holders get the first turn
+
+
+class Deposed(Exception):
+    """Another replica has taken the Lease away, so all that this one knows may be stale."""
+
+
+class Lease(NamedTuple):
+    name: str
+    holder: str = ""
+    acquired: str = ""
+    annotations: Mapping[str, str] = {}
+    transitions: int = 0
+    duration_seconds: float = _DURATION_SECONDS
+    uid: str = ""  # empty, with the version, if there is no such object
+    version: str = ""
+    seen_at: float = -math.inf  # when this process first saw this version
+
+    @property
+    def term(self) -> str:
+        """Names one unbroken holding."""
+        return f"{self.name} {self.holder} {self.acquired}"
+
+
+def _parse(obj: Json) -> Lease:
+    metadata, spec = obj["metadata"], obj.get("spec") or {}
+    return Lease(
+        metadata["name"],
+        spec.get("holderIdentity") or "",
+        spec.get("acquireTime") or "",
+        metadata.get("annotations") or {},
+        spec.get("leaseTransitions") or 0,
+        spec.get("leaseDurationSeconds") or _DURATION_SECONDS,
+        metadata["uid"],
+        metadata["resourceVersion"],
+        time.monotonic(),
+    )
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(None if seconds == math.inf else seconds):
+            await event.wait()
+
+
+class Leases:
+    """One watch on all of them, so that their changes are seen in the order in which they were made."""
+
+    def __init__(self, api: Api, namespace: str) -> None:
+        self.namespace = namespace
+        self.informer = Informer(
+            api, LEASES, _parse, self._changed, on_state=self._state_changed, namespace=namespace
+        )
+        self._api = api
+        self._known: dict[str, Lease] = {}  # those that were asked for
+        self._signals: list[asyncio.Event] = []
+        self._lost = False
+        self._back_at = -math.inf
+
+    def signal(self) -> asyncio.Event:
+        """An event that is set at every change. Its owner clears it."""
+        self._signals.append(asyncio.Event())
+        return self._signals[-1]
+
+    def get(self, name: str) -> Lease:
+        if name not in self._known:
+            self._known[name] = self.informer.objects.get((self.namespace, name)) or Lease(name)
+        return self._known[name]
+
+    def seconds_left(self, lease: Lease) -> float:
+        """Until another may take it."""
+        if not lease.holder:
+            return 0
+        now = time.monotonic()
+        back_at = now if self._lost else self._back_at
+        return max(lease.seen_at + lease.duration_seconds, back_at + _RETURN_SECONDS, now) - now
+
+    def doubt(self) -> None:
+        """A write met a conflict: a rival was quicker, or the watch lags."""
+        self.informer.list_again(time.monotonic() - _RENEW_SECONDS)
+
+    async def read(self, name: str) -> Lease:
+        async with asyncio.timeout(_CALL_SECONDS):
+            obj = await self._api.find(LEASES.path(self.namespace, name))
+        return _parse(obj) if obj else Lease(name)
+
+    async def write(self, lease: Lease) -> Lease:
+        """Raises 409 unless it is still at `lease.version`. May also raise TimeoutError."""
+        metadata: Json = {"name": lease.name, "annotations": lease.annotations}
+        spec = {
+            "holderIdentity": lease.holder,
+            "leaseDurationSeconds": _DURATION_SECONDS,
+            "acquireTime": lease.acquired or None,
+            "renewTime": micro_timestamp(),
+            "leaseTransitions": lease.transitions,
+        }
+        body = {"apiVersion": LEASES.api_version, "kind": LEASES.kind, "metadata": metadata, "spec": spec}
+        async with asyncio.timeout(_CALL_SECONDS):
+            if not lease.version:
+                return _parse(await self._api.create(LEASES.path(self.namespace), body))
+            metadata |= {"uid": lease.uid, "resourceVersion": lease.version}
+            return _parse(await self._api.replace(LEASES.path(self.namespace, lease.name), body))
+
+    def _changed(self, old: Lease | None, new: Lease | None) -> None:
+        if old and not new:  # it still binds, since its holder may not have noticed
+            new = old._replace(uid="", version="", seen_at=time.monotonic())
+        if new and new.name in self._known:
+            self._known[new.name] = new
+            self._tell()
+
+    def _state_changed(self) -> None:
+        if self._lost and self.informer.problem is None:
+            self._back_at = time.monotonic()
+        self._lost = self.informer.problem is not None
+        self._tell()
+
+    def _tell(self) -> None:
+        for signal in self._signals:
+            signal.set()
+
+
+class Tenure:
+    """This process's hold on one Lease."""
+
+    def __init__(self, leases: Leases, problem: str) -> None:
+        self.lease = Lease("")
+        self.problem: str | None = problem
+        self._leases = leases
+        self._annotations: dict[str, str] = {}
+        self._renew_now = asyncio.Event()
+        self._trusted_until = -math.inf
+        self._fault = Fault(log)
+
+    def trusted(self) -> bool:
+        return time.monotonic() < self._trusted_until
+
+    async def take(self, lease: Lease, identity: str, url: str, *, resume: bool = False) -> bool:
+        """With `resume`, the Lease's term goes on."""
+        self._annotations = {URL_ANNOTATION: url}
+        if not resume:
+            lease = lease._replace(acquired=micro_timestamp(), transitions=lease.transitions + 1)
+        try:
+            await self._write(lease._replace(holder=identity))
+        except (ApiError, TimeoutError) as error:
+            if isinstance(error, ApiError) and error.status == 409:
+                self._leases.doubt()
+            else:
+                self._failed(lease, error)
+            return False
+        return True
+
+    def annotate(self, name: str, value: str) -> None:
+        self._annotations[name] = value
+        self._renew_now.set()
+
+    async def keep(self, on_doubt: Callable[[], None] = lambda: None) -> None:
+        """Renew until deposed. `on_doubt` is called again and again while the Lease cannot be trusted."""
+        while True:
+            await wait_at_most(self._renew_now, _RENEW_SECONDS if self.trusted() else RETRY_SECONDS)
+            self._renew_now.clear()
+            try:
+                await self._renew()
+            except (ApiError, TimeoutError) as error:
+                if not self.trusted():
+                    self._failed(self.lease, error)
+                    on_doubt()
+
+    async def resign(self) -> None:
+        """Lets another take over at once. Call it only when nothing more will be sent."""
+        if self.trusted():
+            self._trusted_until = -math.inf
+            with suppress(ApiError, TimeoutError):
+                async with asyncio.timeout(_RELEASE_SECONDS):
+                    if lease := await self._own_lease():
+                        await self._leases.write(lease._replace(holder=""))
+
+    async def _renew(self) -> None:
+        try:
+            await self._write(self.lease)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            # It may only be that the answer to an earlier renewal was lost.
+            if (lease := await self._own_lease()) is None:
+                self._trusted_until = -math.inf
+                raise Deposed from None
+            await self._write(lease)
+
+    async def _own_lease(self) -> Lease | None:
+        lease = await self._leases.read(self.lease.name)
+        return lease if lease.term == self.lease.term else None
+
+    async def _write(self, lease: Lease) -> None:
+        sent_at = time.monotonic()
+        self.lease = await self._leases.write(lease._replace(annotations=dict(self._annotations)))
+        self._trusted_until, self.problem = sent_at + _TRUSTED_SECONDS, None
+        self._fault.clear(f"the Lease {lease.name} is held again")
+
+    def _failed(self, lease: Lease, error: ApiError | TimeoutError) -> None:
+        cause = str(error) or "timed out"
+        self.problem = f"cannot hold the Lease {self._leases.namespace}/{lease.name}: {cause}"
+        self._fault.report(self.problem)

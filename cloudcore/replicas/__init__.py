@@ -1,0 +1,1 @@
+"""How several replicas act as one cloudcore."""
