@@ -1,17 +1,33 @@
 """Chooses scenarios, gives each a fresh cluster, and prints the table."""
 
 import argparse
+import resource
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
 from lab import manifests
-from lab.bench import fanout, latency, memory, outage, pipeline, pods, prepull, traffic
+from lab.bench import (
+    broadcast,
+    churn,
+    crowd,
+    fanout,
+    growth,
+    latency,
+    memory,
+    outage,
+    pipeline,
+    pods,
+    prepull,
+    traffic,
+)
+from lab.bench.chart import read_chart, update_chart
 from lab.bench.figures import Figure, table
 from lab.bench.meters import describe_machine
 from lab.bench.plot import Plot
@@ -20,10 +36,12 @@ from lab.site import Installation, Site
 from lab.waiting import LabError
 from lab.world import why_no_world
 
+Run = Callable[[Plot], Iterable[Figure]]
+
 
 class Scenario(NamedTuple):
     about: str
-    run: Callable[[Plot], Iterable[Figure]]
+    run: Run
     mostly_waits: bool = False  # and so shares a site, and its time, with the others that do
 
 
@@ -37,6 +55,11 @@ SCENARIOS = {
     "memory": Scenario("edgecore's resident memory", memory.memory),
     "prepull": Scenario("time and status writes for a job over 1,000 nodes", prepull.prepull),
     "pipeline": Scenario("time for ten trivial tasks on 200 nodes", pipeline.pipeline),
+    "broadcast": Scenario("time for one change to reach 1,000 nodes", broadcast.broadcast),
+    "growth-nodes": Scenario("time and memory for ten times the nodes", growth.nodes),
+    "growth-objects": Scenario("time and memory for ten times the objects on a node", growth.objects),
+    "churn": Scenario("memory over 10,000 reconnects under edits", churn.churn),
+    "crowd": Scenario("5,000 nodes on one replica, and a broker restart under them", crowd.crowd),
 }
 
 # These run real pods, so each has a World of its own, in private namespaces.
@@ -45,12 +68,17 @@ POD_SCENARIOS = {
     "pod-idle": "bytes, memory and disk writes with one running pod (needs root)",
 }
 
+_GROWTH = ("growth-nodes", "growth-objects")
+
 Outcomes = dict[str, list[Figure] | Exception]
 
 
 def main(argv: Sequence[str]) -> int:
     """Returns 0 only if every scenario that can run here ran and reached its targets."""
-    names, idle_seconds = _parse(argv)
+    names, options = _parse(argv)
+    _allow_many_files()
+    runs = {name: one.run for name, one in SCENARIOS.items()}
+    runs["crowd"] = partial(crowd.crowd, node_count=options.crowd_nodes, hold_seconds=options.crowd_seconds)
     waiting = [name for name in names if name in SCENARIOS and SCENARIOS[name].mostly_waits]
     groups = [group for group in (waiting, *([name] for name in names if name not in waiting)) if group]
     machine = describe_machine()
@@ -62,7 +90,10 @@ def main(argv: Sequence[str]) -> int:
             continue
         print(f"Running {', '.join(group)}", file=sys.stderr)
         started = time.monotonic()
-        outcomes |= _run_in_world(group[0], idle_seconds) if needs_world else _run_group(group)
+        news = _run_in_world(group[0], options.idle_seconds) if needs_world else _run_group(group, runs)
+        outcomes |= news
+        if options.plot:
+            update_chart(options.plot, {name: some for name, some in news.items() if isinstance(some, list)})
         print(f"  took {time.monotonic() - started:.0f} s", file=sys.stderr)
     print(f"\n{machine}\n")
     return report(outcomes)
@@ -78,15 +109,35 @@ def report(outcomes: Outcomes) -> int:
     return 1 if faults else 0
 
 
-def _parse(argv: Sequence[str]) -> tuple[list[str], float]:
+def _allow_many_files() -> None:
+    """The broker and the nodes, which inherit this, hold thousands of connections."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _tell(name: str, figure: Figure) -> Figure:
+    """At once, so that a run which fails or is cut off later loses nothing."""
+    print(
+        "\n".join(line for line in table({name: [figure]}).splitlines() if line.startswith("| `")),
+        file=sys.stderr,
+    )
+    return figure
+
+
+def _parse(argv: Sequence[str]) -> tuple[list[str], argparse.Namespace]:
     known = {name: one.about for name, one in SCENARIOS.items()} | POD_SCENARIOS
     parser = argparse.ArgumentParser(
         prog="python -m lab bench",
         description="Measures bytes, speed and memory, and exits with 1 if a target is missed.",
-        epilog="scenarios:\n" + "\n".join(f"  {name:11}{about}" for name, about in known.items()),
+        epilog="scenarios:\n" + "\n".join(f"  {name:16}{about}" for name, about in known.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("names", nargs="*", metavar="NAME", help="the scenarios to run; all by default")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="the scenarios to run, where growth is both of its kind; all by default",
+    )
     parser.add_argument(
         "--idle-seconds",
         type=float,
@@ -94,20 +145,53 @@ def _parse(argv: Sequence[str]) -> tuple[list[str], float]:
         metavar="N",
         help="how long pod-idle measures; its target is judged only from the default, %(default)s, up",
     )
+    parser.add_argument(
+        "--crowd-seconds",
+        type=float,
+        default=crowd.HOLD_SECONDS,
+        metavar="N",
+        help="how long crowd holds its nodes; drop-outs are judged only from the default, %(default)s, up",
+    )
+    parser.add_argument(
+        "--crowd-nodes",
+        type=int,
+        default=crowd.NODES,
+        metavar="N",
+        help="how many nodes crowd makes; it is judged only from the default, %(default)s, up",
+    )
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the figures in this SVG, which keeps its other scenarios",
+    )
     options = parser.parse_args(argv)
-    if not 0 < options.idle_seconds <= 86_400:
-        parser.error("--idle-seconds must be above 0 and at most a day")
-    asked = options.names
+    for flag, seconds in (
+        ("--idle-seconds", options.idle_seconds),
+        ("--crowd-seconds", options.crowd_seconds),
+    ):
+        if not 0 < seconds <= 86_400:
+            parser.error(f"{flag} must be above 0 and at most a day")
+    if not 0 < options.crowd_nodes <= 100_000:
+        parser.error("--crowd-nodes must be from 1 to 100,000")
+    if options.plot:
+        try:
+            read_chart(options.plot)
+        except (LabError, OSError) as error:
+            parser.error(f"--plot: {error}")
+        if not options.plot.parent.is_dir():
+            parser.error(f"--plot: there is no folder {options.plot.parent}")
+    asked = [part for name in options.names for part in (_GROWTH if name == "growth" else [name])]
     if unknown := [name for name in asked if name not in known]:
         parser.error(f"there is no scenario {unknown[0]!r}; choose from {', '.join(known)}")
-    return [name for name in known if name in asked or not asked], options.idle_seconds
+    return [name for name in known if name in asked or not asked], options
 
 
 def _run_in_world(name: str, idle_seconds: float) -> Outcomes:
     folder = Path(tempfile.mkdtemp(prefix="kubetether-bench-"))
     failed = False
     try:
-        return {name: pods.run_isolated(name, folder, idle_seconds)}
+        return {name: [_tell(name, figure) for figure in pods.run_isolated(name, folder, idle_seconds)]}
     except (LabError, OSError) as error:
         failed = True
         print(f"  failed; the logs are in {folder}", file=sys.stderr)
@@ -117,7 +201,7 @@ def _run_in_world(name: str, idle_seconds: float) -> Outcomes:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _run_group(names: Sequence[str]) -> Outcomes:
+def _run_group(names: Sequence[str], runs: Mapping[str, Run]) -> Outcomes:
     folder = Path(tempfile.mkdtemp(prefix="kubetether-bench-"))
     leftovers = folder
     try:
@@ -127,7 +211,9 @@ def _run_group(names: Sequence[str]) -> Outcomes:
             Site(Installation(cluster), folder, open_broker=True) as site,  # bytes are defined over mqtt://
             ThreadPool(len(names)) as threads,
         ):
-            outcomes = dict(zip(names, threads.map(lambda name: _run(name, site), names), strict=True))
+            outcomes = dict(
+                zip(names, threads.map(lambda name: _run(name, runs[name], site), names), strict=True)
+            )
         if any(isinstance(outcome, Exception) for outcome in outcomes.values()):
             leftovers = folder / "etcd"
             print(f"  failed; the logs are in {folder}", file=sys.stderr)
@@ -136,9 +222,9 @@ def _run_group(names: Sequence[str]) -> Outcomes:
         shutil.rmtree(leftovers, ignore_errors=True)
 
 
-def _run(name: str, site: Site) -> list[Figure] | Exception:
+def _run(name: str, run: Run, site: Site) -> list[Figure] | Exception:
     try:
         site.api.create(manifests.namespace(name))
-        return list(SCENARIOS[name].run(Plot(site, name)))
+        return [_tell(name, figure) for figure in run(Plot(site, name))]
     except (LabError, OSError) as error:
         return error

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from lab.bench.audience import ROUND_FIELD, Audience, Orders
-from lab.bench.figures import TIMES, Figure
+from lab.bench.figures import SECONDS, TIMES, Figure, spread
 from lab.bench.meters import CpuMeter
 from lab.bench.plot import SET_LABEL, SYNCED, Plot, random_text
 from proto.limits import KIB
@@ -18,6 +18,7 @@ _DIRECT = "direct"
 _OBJECT_BYTES = 4 * KIB
 # Long enough for acks to arrive, and so for the backlog to count the receipts that they call for.
 _PAUSE_SECONDS = 1.0
+_ACK_SECONDS = 0.2  # the last acks cost CPU too, and the receipts wait a second
 
 
 def fanout(plot: Plot, node_count: int = 100, objects: int = 20, rounds: int = 5) -> Iterator[Figure]:
@@ -59,7 +60,7 @@ def fanout(plot: Plot, node_count: int = 100, objects: int = 20, rounds: int = 5
     yield Figure(
         f"Workload W: {objects} changes to {node_count} nodes, against {node_count} direct watches",
         statistics.median(ours.seconds) / statistics.median(theirs.seconds),
-        1.5,
+        1.0,
         TIMES,
         f"median of {rounds}: {ours}; direct watches: {theirs}",
         {
@@ -67,6 +68,13 @@ def fanout(plot: Plot, node_count: int = 100, objects: int = 20, rounds: int = 5
             "its receipts, afterwards": receipts_cpu.seconds(per=rounds),
             "a round of direct watches": theirs.cpu.seconds(per=rounds),
         },
+    )
+    yield Figure(
+        "cloudcore's CPU for W, receipts aside",
+        ours.cpu.seconds(per=rounds)["cloudcore"],
+        0.5,
+        SECONDS,
+        f"mean of {rounds}; its receipts, afterwards: {receipts_cpu.seconds(per=rounds)['cloudcore']:.2f} s",
     )
 
 
@@ -79,7 +87,7 @@ class _Side:
         self._audience = audience
 
     def __str__(self) -> str:
-        return f"{statistics.median(self.seconds):.2f} s ({min(self.seconds):.2f} to {max(self.seconds):.2f})"
+        return spread(self.seconds)
 
     def play(self, number: int) -> float:
         """The time from the start of the first write until every receiver has every object."""
@@ -92,6 +100,7 @@ class _Side:
     def measure(self, number: int) -> None:
         with self.cpu.running():
             self.seconds.append(self.play(number))
+            time.sleep(_ACK_SECONDS)
 
 
 def _settle(plot: Plot) -> None:

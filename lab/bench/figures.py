@@ -1,5 +1,6 @@
 """A measured figure beside its target, and the Markdown table of them."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ BYTES = "{:,.0f} B"
 COUNT = "{:,.0f}"
 MEGABYTES_A_DAY = "{:.2f} MB a day"
 MEBIBYTES = "{:.1f} MiB"
+PERCENT = "{:.1f}%"
 SECONDS = "{:.2f} s"
 TIMES = "{:.2f}x"
 
@@ -33,6 +35,10 @@ class Figure(NamedTuple):
 
 def megabytes_a_day(count_bytes: int, window_seconds: float) -> float:
     return count_bytes * 86_400 / window_seconds / 1e6
+
+
+def spread(seconds: Sequence[float]) -> str:
+    return f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
 
 
 def table(figures: Mapping[str, Sequence[Figure]]) -> str:

@@ -6,7 +6,7 @@ import re
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from lab.waiting import DEFAULT_TIMEOUT_SECONDS, LabError, until
 
 # Several times the half second after which a lazy ack leaves, and far less than a heartbeat.
 QUIET_SECONDS = 2.0
+
+Metered = Mapping[str, Process | Sequence[Process]]  # several under one name are added up
 
 
 def bytes_once_quiet(link: Relay) -> int:
@@ -70,7 +72,7 @@ def open_disk(edge: Edge) -> Iterator[Disk]:
 class CpuMeter:
     """Adds up the user and system time that processes spend inside `running()`."""
 
-    def __init__(self, processes: Mapping[str, Process]) -> None:
+    def __init__(self, processes: Metered) -> None:
         self._processes = processes
         self._ticks: Counter[str] = Counter()
 
@@ -84,7 +86,10 @@ class CpuMeter:
         return {name: ticks / os.sysconf("SC_CLK_TCK") / per for name, ticks in self._ticks.items()}
 
     def _read(self) -> dict[str, int]:
-        return {name: _cpu_ticks(process) for name, process in self._processes.items()}
+        return {
+            name: sum(map(_cpu_ticks, [some] if isinstance(some, Process) else some))
+            for name, some in self._processes.items()
+        }
 
 
 def _cpu_ticks(process: Process) -> int:

@@ -41,6 +41,12 @@ class MemoryStore:
     def report(self, key: Key) -> bytes | None:
         return self._reports.get(key)
 
+    def count(self) -> int:
+        return len(self._items)
+
+    def version(self, key: Key) -> str | None:
+        return item.stamp.version if (item := self._items.get(key)) else None
+
     async def commit(self, changes: Changes) -> None:
         self._kinds.update((info.kind, info) for info in changes.kinds)
         for key, uid in changes.removals:
@@ -95,6 +101,10 @@ async def join_node(name: str, cloud_url: str, token: str, folder: Path, store: 
     identity = await enrol(cloud_url, token, name, folder / name)
     brokers = [parse_broker(url) for url in identity.brokers]
     uplink = Uplink(name, identity.credentials, brokers, Topics(identity.topic_prefix))
+    return make_agent(name, uplink, folder, store)
+
+
+def make_agent(name: str, uplink: Uplink, folder: Path, store: MemoryStore) -> Agent:
     backend = MemoryBackend(folder)
     pulls = PrePuller(lambda: backend, max_used_percent=100).workers()
     return Agent(uplink, store, pulls | task_workers(folder / name, store, name, allowed=True))

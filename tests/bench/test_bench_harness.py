@@ -1,8 +1,11 @@
 """The harness works, at a tiny scale. No figure is judged here: that is for `make bench`."""
 
+from xml.etree import ElementTree
+
 import pytest
 
 from lab.bench import fanout, main, pipeline, prepull
+from lab.bench.chart import update_chart
 from lab.bench.command import report
 from lab.bench.figures import BYTES, Figure
 from lab.bench.plot import Plot
@@ -11,13 +14,13 @@ from lab.waiting import LabError
 
 def test_a_scenario_runs_on_real_servers_and_prints_its_figure(site, capsys):
     plot = Plot(site, site.namespace)
-    (spread,) = fanout.fanout(plot, node_count=2, objects=2, rounds=1)
+    spread, cpu = fanout.fanout(plot, node_count=2, objects=2, rounds=1)
 
     assert len(site.api.list("ObjectSync")) == 4
-    report({"fanout": [spread]})
+    report({"fanout": [spread, cpu]})
     printed = capsys.readouterr().out
     assert "| `fanout` | Workload W: 2 changes to 2 nodes" in printed
-    assert "cloudcore" in printed
+    assert "| `fanout` | cloudcore's CPU for W" in printed
 
 
 def test_the_scenarios_of_work_run_it_on_every_node(site):
@@ -44,6 +47,22 @@ def test_a_miss_or_a_failure_gives_a_failing_exit(capsys):
 def test_a_figure_with_no_target_is_only_recorded(capsys):
     assert report({"pod-idle": [Figure("Size", 601, None, BYTES, "")]}) == 0
     assert "| 601 B |  |  |" in capsys.readouterr().out
+
+
+def test_the_plot_keeps_other_scenarios_and_spares_other_files(tmp_path, capsys):
+    path = tmp_path / "figures.svg"
+    update_chart(
+        path, {"edit": [Figure("Old", 1, 600, BYTES, "")], "idle": [Figure("A <b>", 1, 0, BYTES, "")]}
+    )
+    update_chart(path, {"edit": [Figure("New", 300, 600, BYTES, ""), Figure("Unjudged", 1, None, BYTES, "")]})
+    texts = {text.text for text in ElementTree.parse(path).findall("{*}text")}
+    assert {"New", "300 B, at most 600 B", "A <b>", "1 B, at most 0 B: missed"} <= texts
+    assert not {"Old", "Unjudged"} & texts
+
+    path.write_text("<svg/>")
+    with pytest.raises(SystemExit, match="2"):
+        main(["edit", f"--plot={path}"])
+    assert "is not a plot that the benchmark wrote" in capsys.readouterr().err
 
 
 def test_real_pods_are_skipped_with_the_reason_without_root(monkeypatch, capsys):

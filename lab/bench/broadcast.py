@@ -1,0 +1,59 @@
+"""One change to a large fleet, against as many bare messages and replies through the same client and broker."""
+
+import statistics
+import time
+from collections.abc import Iterator
+
+from lab.bench.figures import TIMES, Figure, spread
+from lab.bench.meters import CpuMeter
+from lab.bench.plot import Plot, random_text
+from lab.bench.swarm import HiveProcess, Swarm
+from lab.waiting import until
+from proto.limits import KIB
+
+_OBJECT_BYTES = 4 * KIB
+_PAUSE_SECONDS = 1.2  # lets the last round's lazy acks, and the look at each node's vitals, pass
+_ACKED = "kubetether_delivery_lag_seconds_count"
+
+
+def broadcast(plot: Plot, node_count: int = 1000, rounds: int = 5) -> Iterator[Figure]:
+    (name,) = plot.create(range(1), _OBJECT_BYTES)
+    plot.add_policy(receipts=False)
+    cloud = plot.site.cloud
+    with Swarm(plot) as swarm, HiveProcess(plot, "echoes") as echoes, HiveProcess(plot, "caller") as caller:
+        swarm.grow_to(node_count)
+        swarm.wait_held(1)
+        ours_cpu = CpuMeter(swarm.processes)
+        bare_cpu = CpuMeter({"Mosquitto": plot.site.broker, "the sender": caller, "the clients": echoes})
+
+        def change(cpu: CpuMeter) -> float:
+            data, all_acked = {"text": random_text(_OBJECT_BYTES)}, cloud.metric(_ACKED) + node_count
+            with cpu.running():
+                started = time.monotonic()
+                swarm.wait_for(plot.write(name, data))
+                # Asked only now, since each look costs cloudcore time.
+                until(lambda: cloud.metric(_ACKED) >= all_acked, "cloudcore to have every ack")
+                return time.monotonic() - started
+
+        time.sleep(_PAUSE_SECONDS)
+        before = swarm.tally()
+        change(CpuMeter({}))
+        after = swarm.tally()
+        size_bytes = (after.received_bytes - before.received_bytes) // node_count
+        reply_bytes = (after.sent_bytes - before.sent_bytes) // node_count
+        echoes.ask("add_echoes", swarm.names, reply_bytes)
+        caller.ask("call_echoes", swarm.names, size_bytes)
+        ours, bare = [], []
+        for _ in range(rounds):
+            time.sleep(_PAUSE_SECONDS)
+            with bare_cpu.running():
+                bare.append(caller.ask("call_echoes", swarm.names, size_bytes))
+            ours.append(change(ours_cpu))
+    yield Figure(
+        f"One change to {node_count:,} nodes, against as many bare messages and replies",
+        statistics.median(ours) / statistics.median(bare),
+        2,
+        TIMES,
+        f"median of {rounds}: {spread(ours)}; bare, {size_bytes:,} B and {reply_bytes} B back: {spread(bare)}",
+        {"a change": ours_cpu.seconds(per=rounds), "a bare round": bare_cpu.seconds(per=rounds)},
+    )

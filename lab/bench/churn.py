@@ -1,0 +1,55 @@
+"""Nodes reconnect again and again while their objects change, to show whether a session leaves anything behind."""
+
+import time
+from collections.abc import Iterator
+
+from lab.bench.figures import PERCENT, Figure
+from lab.bench.meters import CpuMeter, resident_mebibytes
+from lab.bench.plot import Plot, random_text
+from lab.bench.swarm import Swarm
+from lab.waiting import LabError
+from proto.limits import KIB
+
+_OBJECTS = 20
+_EDITS_PER_ROUND = 2
+_ROUND_SECONDS = 0.5  # at the least: a node may shake hands twice a second
+
+
+def churn(plot: Plot, node_count: int = 200, rounds: int = 50, warm_up_rounds: int = 5) -> Iterator[Figure]:
+    names = plot.create(range(_OBJECTS), KIB)
+    plot.add_policy(receipts=False)
+    with Swarm(plot) as swarm:
+        swarm.grow_to(node_count)
+        swarm.wait_held(_OBJECTS)
+        (nodes,) = swarm.hives
+        watched = {"cloudcore": plot.site.cloud, "The nodes' process": nodes}
+
+        def play(number: int) -> list[float]:
+            started = time.monotonic()
+            nodes.order("reconnect")
+            written = []
+            for edit in range(number * _EDITS_PER_ROUND, (number + 1) * _EDITS_PER_ROUND):
+                time.sleep(_ROUND_SECONDS / (_EDITS_PER_ROUND + 1))
+                written.append(plot.write(names[edit % _OBJECTS], {"text": random_text(KIB)}))
+            nodes.answer()
+            for config_map in written:
+                swarm.wait_for(config_map)
+            time.sleep(max(started + _ROUND_SECONDS - time.monotonic(), 0))
+            return [resident_mebibytes(process) for process in watched.values()]
+
+        first = [play(number) for number in range(warm_up_rounds)][-1]
+        cpu, sessions = CpuMeter(swarm.processes), swarm.tally().sessions
+        with cpu.running():
+            samples = [play(number) for number in range(rounds)]
+        sessions = swarm.tally().sessions - sessions
+    if sessions < node_count * rounds:
+        raise LabError(f"only {sessions} sessions were opened, of {node_count * rounds}")
+    for title, before, sizes in zip(watched, first, zip(*samples, strict=True), strict=True):
+        yield Figure(
+            f"{title}, growth of resident memory over {sessions:,} reconnects under edits",
+            100 * (max(sizes) / before - 1),
+            5,
+            PERCENT,
+            f"before: {before:.1f} MiB; half way: {sizes[rounds // 2]:.1f} MiB; at the end: {sizes[-1]:.1f} MiB",
+            {"the reconnects": cpu.seconds()} if title == "cloudcore" else {},
+        )

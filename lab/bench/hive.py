@@ -1,0 +1,217 @@
+"""The inside of one process of a `Swarm`: simulated nodes, or bare MQTT clients, that take orders over loopback.
+
+An order is a line of JSON that names a method of `Hive` with its arguments. Times are `time.monotonic()`,
+which processes share.
+"""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import msgspec
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from bus.access import BrokerAccess
+from bus.address import parse_broker
+from bus.client import Client, Login, OnFrame, connect
+from bus.metrics import LINK_BYTES
+from bus.tls import Credentials
+from bus.topics import Topics
+from bus.uplink import Uplink
+from cloudcore.kube import api as kube
+from cloudcore.kube.resources import NODES
+from cloudcore.nodes.marks import AUTHORITY_ANNOTATION, EDGE_LABEL, KEY_ANNOTATION, NO_KUBELET_TAINT
+from cloudcore.trust.authority import load_authority
+from cloudcore.trust.certificates import Authority, key_fingerprint, key_pem
+from kubetether.cli import serve
+from lab.bench.simulated import MemoryStore, make_agent
+from lab.ports import LOOPBACK
+from proto.dialer import Event, Opened
+from proto.items import Item, Key
+
+_JOINS_AT_ONCE = 4
+_MAX_ORDER_BYTES = 2**24
+_SENDS_PER_TURN = 50  # as the hub
+_CONFIG_MAP = "v1/ConfigMap"
+
+
+class Tally(msgspec.Struct):
+    """Counts since the process started."""
+
+    sessions: int = 0
+    bodies: int = 0
+    received_bytes: int = 0
+    sent_bytes: int = 0
+
+
+class _Node:
+    def __init__(self, name: str, credentials: Credentials, broker_url: str, tally: Tally) -> None:
+        self.name = name
+        self.credentials = credentials
+        self.store = MemoryStore(self._note_put)
+        self.uplink = Uplink(name, credentials, [parse_broker(broker_url)], Topics())
+        self.uplink.on_event.append(self._note_event)
+        self._tally = tally
+
+    def heard_since(self, moment: float) -> bool:
+        session = self.uplink.session
+        return session is not None and session.stream.heard_at > moment
+
+    def _note_put(self, _: Item) -> None:
+        self._tally.bodies += 1
+
+    def _note_event(self, event: Event) -> None:
+        self._tally.sessions += isinstance(event, Opened)
+
+
+class Hive:
+    def __init__(
+        self, folder: Path, broker_url: str, tasks: asyncio.TaskGroup, stack: AsyncExitStack
+    ) -> None:
+        self._folder = folder
+        self._broker_url = broker_url
+        self._tasks = tasks
+        self._stack = stack
+        self._nodes: list[_Node] = []
+        self._tally = Tally()
+        self._caller: Client | None = None
+        self._replies_due = 0
+        self._replied = asyncio.Event()
+
+    async def obey(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        while line := await reader.readline():
+            method, *arguments = msgspec.json.decode(line)
+            # As a task of the group, so that a failure ends the process and is in its log.
+            answer = await self._tasks.create_task(getattr(self, method)(*arguments), name=method)
+            writer.write(msgspec.json.encode(answer) + b"\n")
+
+    async def add_nodes(self, names: Sequence[str], kubeconfig: str, labels: dict[str, str]) -> None:
+        """Makes the certificate and the Node that a join would, without the join, and starts each node."""
+        waiting = iter(names)
+
+        async def add_some(api: kube.Api, authority: Authority) -> None:
+            for name in waiting:
+                key = ec.generate_private_key(ec.SECP256R1())
+                marks = {
+                    KEY_ANNOTATION: key_fingerprint(key.public_key()),
+                    AUTHORITY_ANNOTATION: authority.pin,
+                }
+                await api.create(NODES.path(), _node_manifest(name, labels, marks))
+                credentials = Credentials(
+                    authority.bundle, authority.issue_node(name, key.public_key()), key_pem(key)
+                )
+                node = _Node(name, credentials, self._broker_url, self._tally)
+                self._nodes.append(node)
+                self._tasks.create_task(
+                    make_agent(name, node.uplink, self._folder, node.store).run(), name=name
+                )
+
+        async with kube.connect(Path(kubeconfig)) as api:
+            authority = await load_authority(api, "kubetether")
+            await asyncio.gather(*(add_some(api, authority) for _ in range(_JOINS_AT_ONCE)))
+
+    async def tally(self) -> Tally:
+        self._tally.received_bytes, self._tally.sent_bytes = LINK_BYTES.received, LINK_BYTES.sent
+        return self._tally
+
+    async def wait_held(self, config_maps: int) -> float:
+        return await self._each(lambda node: node.store.count() == config_maps + 1)  # and its own Node
+
+    async def wait_version(self, namespace: str, name: str, version: str, holder: str | None) -> float:
+        """Until every node has that version of a ConfigMap, or only `holder`."""
+        key = Key(_CONFIG_MAP, namespace, name)
+        nodes = [node for node in self._nodes if holder in (None, node.name)]
+        return await self._each(lambda node: node.store.version(key) == version, nodes)
+
+    async def wait_linked(self) -> float:
+        return await self._each(lambda node: node.uplink.link.connected)
+
+    async def wait_unlinked(self) -> float:
+        return await self._each(lambda node: not node.uplink.link.connected)
+
+    async def wait_heard(self, since: float) -> float:
+        offset = asyncio.get_running_loop().time() - time.monotonic()
+        return await self._each(lambda node: node.heard_since(since + offset))
+
+    async def reconnect(self) -> None:
+        """Every node drops its connection, makes another, and opens a new session over it."""
+
+        async def again(node: _Node) -> None:
+            uplink, former = node.uplink, node.uplink.session
+            uplink.link.reconnect()
+            await asyncio.sleep(0.01)  # it lets go on the loop's next turns
+            await _until(lambda: uplink.link.connected, 0.02)
+            uplink.use(node.credentials)
+            await _until(lambda: uplink.session not in (None, former), 0.02)
+
+        await asyncio.gather(*map(again, self._nodes))
+
+    async def add_echoes(self, names: Sequence[str], reply_bytes: int) -> None:
+        """Bare clients, each of which answers every message."""
+
+        async def add(name: str) -> None:
+            reply, topic = bytes(reply_bytes), f"bare/up/{name}"
+            client: Client = await self._connect(
+                name, f"bare/down/{name}", lambda *_: client.send(topic, reply)
+            )
+
+        for name in names:
+            await add(name)
+
+    async def call_echoes(self, names: Sequence[str], size_bytes: int) -> float:
+        """The seconds that it takes to send each a message and to collect the replies."""
+        self._caller = self._caller or await self._connect("caller", "bare/up/+", self._note_reply)
+        self._replies_due, message = len(names), bytes(size_bytes)
+        self._replied.clear()
+        started = time.monotonic()
+        for number, name in enumerate(names, 1):
+            self._caller.send(f"bare/down/{name}", message)
+            if number % _SENDS_PER_TURN == 0:
+                await asyncio.sleep(0)
+                await self._caller.drain()
+        await self._replied.wait()
+        return time.monotonic() - started
+
+    def _note_reply(self, _topic: str, _reply: bytes) -> None:
+        self._replies_due -= 1
+        if not self._replies_due:
+            self._replied.set()
+
+    async def _connect(self, name: str, topic: str, on_frame: OnFrame) -> Client:
+        login = Login(f"bare-{name}", lambda: Credentials(b"", b"", b""), BrokerAccess())
+        return await self._stack.enter_async_context(
+            connect(parse_broker(self._broker_url), login, [topic], on_frame)
+        )
+
+    async def _each(self, holds: Callable[[_Node], bool], nodes: Sequence[_Node] | None = None) -> float:
+        started = time.monotonic()
+        for node in self._nodes if nodes is None else nodes:
+            while not holds(node):
+                await asyncio.sleep(max((time.monotonic() - started) / 200, 0.001))
+        return time.monotonic()
+
+
+async def _until(holds: Callable[[], bool], pause_seconds: float) -> None:
+    while not holds():
+        await asyncio.sleep(pause_seconds)
+
+
+def _node_manifest(name: str, labels: dict[str, str], annotations: dict[str, str]) -> kube.Json:
+    own = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
+    metadata = {"name": name, "labels": labels | own | {EDGE_LABEL: ""}, "annotations": annotations}
+    return {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"taints": [NO_KUBELET_TAINT]}}
+
+
+async def _run(folder: Path, broker_url: str) -> None:
+    async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+        hive = Hive(folder, broker_url, tasks, stack)
+        server = await asyncio.start_server(hive.obey, LOOPBACK, 0, limit=_MAX_ORDER_BYTES)
+        print(f"taking orders on port {server.sockets[0].getsockname()[1]}")
+        await server.serve_forever()
+
+
+def main() -> None:
+    serve(_run(Path(sys.argv[1]), sys.argv[2]))
