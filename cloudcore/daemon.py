@@ -14,6 +14,8 @@ from cloudcore.kube.election import Election
 from cloudcore.kube.leases import Deposed, Leases
 from cloudcore.leader import Leader
 from cloudcore.nodes.fleet import Fleet
+from cloudcore.pause.switch import Switch
+from cloudcore.replicas.bridge import Bridge
 from cloudcore.replicas.seats import Seat, identity_at
 from cloudcore.replicas.shards import Shards
 from cloudcore.settings import Settings
@@ -63,7 +65,8 @@ async def _serve(api: Api, settings: Settings, leases: Leases, seat: Seat, elect
     shards = Shards(leases, seat, fleet)
     holder = Holder(api.writing_while(seat.trusted), settings, fleet, wanted, keyring, seat.trusted)
     callers = Callers(api, keyring)
-    leader = Leader(api.writing_while(election.leads), namespace, fleet, wanted)
+    bridge = Bridge(fleet, wanted, holder.sync.progress, callers, keyring, election, seat.trusted)
+    leader = Leader(api.writing_while(election.leads), namespace, fleet, bridge)
 
     def not_ready() -> str | None:
         return seat.problem or election.problem or holder.problem or shards.problem
@@ -77,6 +80,7 @@ async def _serve(api: Api, settings: Settings, leases: Leases, seat: Seat, elect
     LogRoute(api, fleet, callers, keyring, shards).add_to(app)
     dashboard = Dashboard(api, fleet, callers)
     dashboard.add_to(app)
+    bridge.add_to(app)
 
     def follow(context: ssl.SSLContext) -> None:
         keyring.follow(context)
@@ -97,8 +101,12 @@ async def _serve(api: Api, settings: Settings, leases: Leases, seat: Seat, elect
         tasks.create_task(leases.informer.run(), name="leases")
         tasks.create_task(callers.informer.run(), name="client CAs")
         tasks.create_task(dashboard.run(), name="dashboard")
+        tasks.create_task(bridge.follow(), name="bridge")
         identity = identity_at(host, port)
+        switch = Switch(api, namespace, fleet.pause)
+        tasks.create_task(switch.run(identity), name="pause")
         url = await own_url(api, host, port)
+        await switch.loaded.wait()  # no Lease is taken before it is known whether delivery is paused
         urls = settings.urls or [url, *(f"https://{format_address(name, port)}" for name in settings.hosts)]
         keyring.rename(cloud_user(await seat.sit(identity, url)))
         tasks.create_task(seat.keep(lambda: holder.hub.link.rest(_OFF_THE_BROKER_SECONDS)), name="seat")
@@ -108,6 +116,7 @@ async def _serve(api: Api, settings: Settings, leases: Leases, seat: Seat, elect
         await election.decided.wait()
         if not election.standing_by:  # so that its nodes are not told of frozen work first
             holder.caches += leader.caches
+        holder.other_informers.append(switch.informer)
         tasks.create_task(holder.run(), name="holder")
         await shards.run(holder.catch_up, lambda: holder.problem)
 

@@ -10,19 +10,26 @@ from cloudcore.nodes.fleet import Fleet
 from cloudcore.pipelines.board import Board
 from cloudcore.pipelines.errand import Pipelines
 from cloudcore.prepull.errand import PrePull
+from cloudcore.replicas.bridge import Bridge
+from cloudcore.replicas.head import Head
+from cloudcore.replicas.roster import Roster
 from cloudcore.rollout.engine import Engine
 from cloudcore.sync.wanted import Wanted
 
 
 class Leader:
-    def __init__(self, api: Api, namespace: str, fleet: Fleet, wanted: Wanted) -> None:
+    def __init__(self, api: Api, namespace: str, fleet: Fleet, bridge: Bridge) -> None:
+        roster, plan = Roster(fleet), Wanted()
+        self._api = api
+        self._bridge = bridge
+        self._head = Head(roster, plan)
         self._fleet = fleet
         self._events = Events(api)
-        self._prepull = Engine(PrePull(api, namespace), api, fleet, wanted, self._events, namespace)
-        self._machines = Machines(api, fleet, wanted, self._events)
+        self._prepull = Engine(PrePull(api, namespace), api, roster, plan, self._events, namespace)
+        self._machines = Machines(api, roster, plan, self._events)
         self._board = Board(api)
-        self._pipelines = Engine(Pipelines(self._board), api, fleet, wanted, self._events, namespace)
-        self._apps = Apps(api, fleet)
+        self._pipelines = Engine(Pipelines(self._board), api, roster, plan, self._events, namespace)
+        self._apps = Apps(api, roster)
         self.caches = [self._prepull.loaded, self._pipelines.loaded, self._machines.loaded]
 
     async def run(self) -> None:
@@ -35,3 +42,4 @@ class Leader:
             for cache in (self._fleet.informer.loaded, *self.caches):
                 await cache.wait()
             tasks.create_task(self._apps.run(), name="apps")
+            tasks.create_task(self._bridge.lead(self._head, self._api), name="bridge head")

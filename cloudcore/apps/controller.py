@@ -18,7 +18,7 @@ from cloudcore.kube.api import Api, ApiError, Json
 from cloudcore.kube.informer import Informer, Name
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import Resource
-from cloudcore.nodes.fleet import Fleet
+from cloudcore.replicas.roster import Roster
 
 _FOREIGN_POLL_SECONDS = 5.0  # an object without our label is on no watch
 
@@ -42,19 +42,19 @@ def _name_of(obj: Json) -> Name:
 
 
 class Apps:
-    def __init__(self, api: Api, fleet: Fleet) -> None:
+    def __init__(self, api: Api, roster: Roster) -> None:
         self._api = api
-        self._fleet = fleet
+        self._roster = roster
         self._queue: WorkQueue[Name] = WorkQueue(EDGE_APPS.plural, self._reconcile, workers=4)
         self._apps = Informer(api, EDGE_APPS, _name_of, self._app_changed)
         self._in_use = asyncio.Event()
-        self._pulls = Pulls(api, fleet, self._queue.add)
+        self._pulls = Pulls(api, roster, self._queue.add)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._apps.run(), name="EdgeApp informer")
             await self._apps.loaded.wait()
-            await self._fleet.informer.loaded.wait()
+            await self._roster.informer.loaded.wait()
             tasks.create_task(self._pulls.informer.run(), name="EdgeApp job informer")
             tasks.create_task(self._queue.run(), name="EdgeApp queue")
             await self._in_use.wait()

@@ -16,8 +16,8 @@ from cloudcore.apps.status import Verdict
 from cloudcore.kube.api import Api, ApiError, Json
 from cloudcore.kube.informer import Informer, Name
 from cloudcore.kube.resources import PRE_PULL_JOBS
-from cloudcore.nodes.fleet import Fleet
 from cloudcore.prepull.status import is_over
+from cloudcore.replicas.roster import Roster
 
 _NAMESPACE_LABEL = "kubetether.io/app-namespace"
 _FAILURE_ANNOTATION = "kubetether.io/last-failure"
@@ -25,7 +25,6 @@ _CONCURRENCY = 20
 _TIMEOUT_SECONDS = 3600
 _FIRST_RETRY_SECONDS = 2
 _LAST_RETRY_SECONDS = 600
-_RETURN_SECONDS = 10.0  # for the nodes to find a cloudcore that has just started
 
 
 class Pull(NamedTuple):
@@ -75,7 +74,7 @@ class _Wait:
 class Pulls:
     """`wake(app, delay_seconds)` asks for the app to be looked at again."""
 
-    def __init__(self, api: Api, fleet: Fleet, wake: Callable[[Name, float], None]) -> None:
+    def __init__(self, api: Api, roster: Roster, wake: Callable[[Name, float], None]) -> None:
         self.informer = Informer(
             api,
             PRE_PULL_JOBS,
@@ -85,12 +84,11 @@ class Pulls:
             label_selector=f"{APP_LABEL},{_NAMESPACE_LABEL}",
         )
         self._api = api
-        self._fleet = fleet
+        self._roster = roster
         self._wake = wake
         self._waits: dict[Name, _Wait] = {}
-        self._unseen_until = time.monotonic() + _RETURN_SECONDS
-        fleet.on_device.append(lambda _: self._wake_all())
-        fleet.on_node.append(lambda _, __: self._wake_all())
+        roster.on_device.append(lambda _: self._wake_all())
+        roster.on_node.append(lambda _, __: self._wake_all())
 
     def _job_changed(self, old: Pull | None, new: Pull | None) -> None:
         for pull in filter(None, (old, new)):
@@ -112,8 +110,8 @@ class Pulls:
         await self._delete_jobs(name, but=pull)
 
         labels = app.spec.node_labels.items()
-        matching = {node.name for node in self._fleet.edges.values() if labels <= node.labels.items()}
-        online = set(filter(self._fleet.is_connected, matching))
+        matching = {node.name for node in self._roster.edges.values() if labels <= node.labels.items()}
+        online = set(filter(self._roster.is_connected, matching))
         if not online:
             cause = f"none of the {len(matching)} matching nodes is online" if matching else "no node matches"
             return Verdict(False, "NoNodeOnline", f"{image} cannot be pulled yet: {cause}")
@@ -125,9 +123,8 @@ class Pulls:
         failure = f"{failed[0]}: {pull.failures[failed[0]]}" if failed else ""
         now = time.monotonic()
         if done == online:
-            if now >= self._unseen_until or matching - pull.pulled <= self._fleet.devices.keys():
+            if not any(map(self._roster.is_unseen, matching - pull.pulled)):
                 return Verdict(True, "Pulled")
-            self._wake(name, self._unseen_until - now)
         elif not (online & pull.nodes) - done - pull.failures.keys():  # the job has no more to give
             if failed and wait.job_uid != pull.uid:
                 wait.job_uid, wait.retry_at = pull.uid, now + retry_seconds(pull.number)

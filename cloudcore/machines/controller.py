@@ -26,8 +26,9 @@ from cloudcore.machines.machine import (
 )
 from cloudcore.machines.posting import ITEM_PREFIX, Posting, run_name
 from cloudcore.machines.status import status_of
-from cloudcore.nodes.fleet import Fleet, Node
+from cloudcore.nodes.fleet import Node
 from cloudcore.outcomes import JOBS
+from cloudcore.replicas.roster import Roster
 from cloudcore.sync.wanted import Wanted
 from proto.messages import Report
 from proto.runs import RUN_KIND, SCRIPT_KIND
@@ -36,10 +37,10 @@ _OUTCOMES = {Phase.READY: "succeeded", Phase.FAILED: "failed", Phase.ROLLED_BACK
 
 
 class Machines:
-    def __init__(self, api: Api, fleet: Fleet, wanted: Wanted, events: Events) -> None:
-        self.loaded = asyncio.Event()  # sessions may open: the work under way is wanted again, or frozen
+    def __init__(self, api: Api, roster: Roster, wanted: Wanted, events: Events) -> None:
+        self.loaded = asyncio.Event()  # the work under way is wanted again, or frozen
         self._api = api
-        self._fleet = fleet
+        self._roster = roster
         self._wanted = wanted
         self._events = events
         self._informer = Informer(api, EDGE_MACHINES, read_machine, self._changed, on_state=self._on_state)
@@ -48,15 +49,16 @@ class Machines:
         self._targets: dict[str, Target] = {}  # as last decided on
         self._early_reports: dict[str, Report] | None = {}  # until the machines are loaded
         wanted.freeze({SCRIPT_KIND, RUN_KIND}, EDGE_MACHINES.kind)
-        fleet.on_report.append(self._on_report)
-        fleet.on_device.append(self._review)
-        fleet.on_node.append(self._on_node)
+        roster.on_report.append(self._on_report)
+        roster.on_device.append(self._review)
+        roster.on_node.append(self._on_node)
+        roster.pause.on_change.append(self._on_pause)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._informer.run(), name="EdgeMachine informer")
             await self._informer.loaded.wait()
-            await self._fleet.informer.loaded.wait()
+            await self._roster.informer.loaded.wait()
             for machine in self._informer.objects.values():
                 self._post(machine.name, machine)
             early, self._early_reports = self._early_reports or {}, None
@@ -84,6 +86,10 @@ class Machines:
                 self._post(node.name, None)
             self._review(node.name)
 
+    def _on_pause(self) -> None:
+        for name in {*self._targets, *self._postings, *(name for _, name in self._informer.objects)}:
+            self._queue.add(name)
+
     def _review(self, node: str) -> None:
         if node in self._targets and self._targets[node] != self._target(node):
             self._queue.add(node)
@@ -97,21 +103,21 @@ class Machines:
             known = posting.outcome
             posting.hear(report)
             if not known and posting.outcome and (failure := posting.outcome.failure):
-                self._fleet.note_error(node, f"EdgeMachine {node}: {failure.message}")
+                self._roster.note_error(node, f"EdgeMachine {node}: {failure.message}")
             if posting.outcome:
                 self._queue.add(node)
 
     def _target(self, name: str) -> Target:
-        if (node := self._fleet.edges.get(name)) is None:
+        if (node := self._roster.edges.get(name)) is None:
             return Target()
-        device = self._fleet.devices.get(name)
+        device = self._roster.devices.get(name)
         return Target(
             f"{node.uid}/{node.fingerprint}", device.store_id if device and device.connected else ""
         )
 
     async def _reconcile(self, name: str) -> None:
         cached = self._informer.objects.get(("", name))
-        if cached and self._is_at_rest(cached):
+        if self._roster.pause.active or (cached and self._is_at_rest(cached)):
             return
         # The cache may be behind our own writes, and would send a stage that has ended.
         obj = await self._api.find(EDGE_MACHINES.path("", name))

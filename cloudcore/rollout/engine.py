@@ -15,8 +15,9 @@ from cloudcore.kube.api import Api, ApiError, Json
 from cloudcore.kube.events import Events, Reference
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.queue import WorkQueue
-from cloudcore.nodes.fleet import Fleet, Node
+from cloudcore.nodes.fleet import Node
 from cloudcore.outcomes import JOBS
+from cloudcore.replicas.roster import Roster
 from cloudcore.rollout import schedule
 from cloudcore.rollout.archive import Archive
 from cloudcore.rollout.dispatch import Dispatch, read_item_name
@@ -36,7 +37,6 @@ _START_SECONDS = 0.2  # lets a label that was set just before the job reach our 
 _GATHER_SECONDS = 0.05
 _STATUS_GAP_SECONDS = 0.5
 _STATUS_GAP_SECONDS_PER_NODE = 0.001
-_RETURN_SECONDS = 10.0  # for the nodes to find a cloudcore that has just started
 _OUTBOX_SECONDS = 4.0
 _PUBLISH_SECONDS = 0.1
 _MAX_FAILURE_EVENTS = 10
@@ -62,12 +62,12 @@ class _Live(Generic[S, P]):
 
 class Engine(Generic[S, P]):
     def __init__(
-        self, errand: Errand[S, P], api: Api, fleet: Fleet, wanted: Wanted, events: Events, namespace: str
+        self, errand: Errand[S, P], api: Api, roster: Roster, wanted: Wanted, events: Events, namespace: str
     ) -> None:
-        self.loaded = asyncio.Event()  # sessions may open: the work under way is wanted again, or frozen
+        self.loaded = asyncio.Event()  # the work under way is wanted again, or frozen
         self._errand = errand
         self._api = api
-        self._fleet = fleet
+        self._roster = roster
         self._wanted = wanted
         self._events = events
         self._archive = Archive(api, namespace, errand.resource, errand.state_type)
@@ -79,19 +79,18 @@ class Engine(Generic[S, P]):
         self._live: dict[str, _Live[S, P]] = {}
         self._archived: set[str] = set()
         self._closed: dict[str, Job] = {}  # as they were when we ended them, which the cache may not show yet
-        self._unseen_until = math.inf
         wanted.freeze(errand.kinds, errand.resource.kind)
-        fleet.on_report.append(self._on_report)
-        fleet.on_device.append(self._on_device)
-        fleet.on_node.append(self._on_node)
+        roster.on_report.append(self._on_report)
+        roster.on_device.append(self._on_device)
+        roster.on_node.append(self._on_node)
+        roster.pause.on_change.append(self._on_pause)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._informer.run(), name=f"{self._errand.resource.kind} informer")
             await self._informer.loaded.wait()
-            await self._fleet.informer.loaded.wait()
+            await self._roster.informer.loaded.wait()
             await self._restore()
-            self._unseen_until = time.time() + _RETURN_SECONDS
             self._wanted.freeze(frozenset(), self._errand.resource.kind)
             self.loaded.set()
             await self._queue.run()
@@ -137,6 +136,10 @@ class Engine(Generic[S, P]):
         if not (old and new and (old.labels, old.fingerprint) == (new.labels, new.fingerprint)):
             for uid in self._live:
                 self._queue.add(uid, _START_SECONDS)
+
+    def _on_pause(self) -> None:
+        for uid in {*self._jobs, *self._archived}:
+            self._queue.add(uid)
 
     def _on_report(self, node: str, report: Report) -> None:
         uid, number = read_item_name(report.name)
@@ -187,9 +190,13 @@ class Engine(Generic[S, P]):
 
     async def _reconcile(self, uid: str) -> None:
         job, live = self._jobs.get(uid), self._live.get(uid)
+        if self._roster.pause.active and not live:
+            return  # its Nodes, or its state, may not be restored yet
         if job and job.deleting:
             job = None
         if job and live and self._is_edited(job, live):
+            if self._is_standing(job) and self._roster.pause.active:
+                return
             if self._is_standing(job):
                 live.dispatch.withdraw()
                 del self._live[uid]
@@ -264,22 +271,22 @@ class Engine(Generic[S, P]):
         if rollout.terms.selector is None:
             return list(rollout.terms.node_names)
         selector = Selector.from_spec(rollout.terms.selector)
-        return sorted(name for name, node in self._fleet.edges.items() if selector.matches(node.labels))
+        return sorted(name for name, node in self._roster.edges.items() if selector.matches(node.labels))
 
     def _presence(self, node: str) -> Presence:
-        if node not in self._fleet.edges:
+        if node not in self._roster.edges:
             return Presence.MISSING
-        if device := self._fleet.devices.get(node):
+        if device := self._roster.devices.get(node):
             if not device.connected:
                 return Presence.OFFLINE
             returning = time.time() < device.first_seen_at + _OUTBOX_SECONDS
             if self._errand.once and not device.store_id:
                 return Presence.UNSEEN if returning else Presence.OFFLINE
             return Presence.RETURNING if returning else Presence.ONLINE
-        return Presence.UNSEEN if time.time() < self._unseen_until else Presence.OFFLINE
+        return Presence.UNSEEN if self._roster.is_unseen(node) else Presence.OFFLINE
 
     def _store_of(self, node: str) -> str:
-        return device.store_id if (device := self._fleet.devices.get(node)) else ""
+        return device.store_id if (device := self._roster.devices.get(node)) else ""
 
     async def _advance(self, job: Job, live: _Live[S, P]) -> bool:
         """Returns whether the job is over, and its last status written."""
@@ -289,7 +296,8 @@ class Engine(Generic[S, P]):
         elif not rollout.slots:
             await self._refuse(job, "labelSelector matches no edge node")
             return True
-        note = _hold(job, now)
+        live.unsaved |= schedule.set_stalled(rollout, self._roster.pause.active, now)
+        note = "delivery is paused" if rollout.stalled else _hold(job, now)
         if once := self._errand.once:
             live.unsaved |= schedule.set_paused(rollout, is_paused(job.annotations), now)
             live.unsaved |= schedule.check_stores(rollout, self._store_of, now)
@@ -306,8 +314,6 @@ class Engine(Generic[S, P]):
         # A report that came during the save is not on record yet, and has asked for another round.
         over = rollout.ended and not standing and not live.unsaved
         wake_at = min(plan.wake_at, now - now % 60 + 60 if note else math.inf)
-        if now < self._unseen_until:
-            wake_at = min(wake_at, self._unseen_until)
         if over or now >= live.status_due_at:
             published = await self._errand.publish(job, rollout)
             if once and rollout.ended and not (over and published):
@@ -362,7 +368,7 @@ class Engine(Generic[S, P]):
             if slot.phase is Phase.FAILED and node not in live.told_failed:
                 live.told_failed.add(node)
                 work = f"{job.reference.resource.kind} {job.reference.name}"
-                self._fleet.note_error(node, f"{work} failed: {slot.reason}")
+                self._roster.note_error(node, f"{work} failed: {slot.reason}")
                 if len(live.told_failed) <= _MAX_FAILURE_EVENTS:
                     self._events.record(job.reference, "NodeFailed", f"{node}: {slot.reason}")
         if ended and not live.told_end:

@@ -32,8 +32,8 @@ class SyncController:
         self.sources = Sources(api, fleet, wanted, system_namespace)
         self._ledger = Ledger(api, fleet, self.sources, Pins(wanted, self.sources, system_namespace))
         self._bookkeeper = Bookkeeper(api, fleet, wanted, self._ledger, events)
-        self._progress = Progress(api, fleet, wanted, events, system_namespace)
-        self._policies = Policies(api, fleet, wanted, self.sources, self._progress, system_namespace)
+        self.progress = Progress(fleet, wanted, system_namespace)
+        self._policies = Policies(api, fleet, wanted, self.sources, self.progress, system_namespace)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -52,7 +52,7 @@ class SyncController:
                     await self.sources.settled.wait()
             self.loaded.set()
             tasks.create_task(self._bookkeeper.run(), name="records")
-            tasks.create_task(self._progress.run(), name="policy status")
+            tasks.create_task(self.progress.run(), name="policy progress")
             while True:
                 await asyncio.sleep(_REPLAY_SECONDS)
                 await self._replay()

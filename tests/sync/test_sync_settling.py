@@ -58,6 +58,7 @@ async def test_counts_alone_queue_nothing_and_a_settled_system_writes_nothing(
         )
         monkeypatch.setattr(controller, "_replay", lambda: replays.append(None) or replay())
         running = [tasks.create_task(part.run()) for part in (fleet.informer, events, controller)]
+        running.append(tasks.create_task(controller.progress.lead(api)))
 
         await wait_equal(lambda: admin.get("SyncPolicy", "counts")["status"]["objects"], 20, "the count")
         status = admin.get("SyncPolicy", "counts")["status"]
