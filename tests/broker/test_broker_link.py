@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import shutil
+import socket
 import subprocess
 from contextlib import asynccontextmanager
 
@@ -21,6 +22,7 @@ from lab.ports import LOOPBACK, is_listening, reserved_port
 from lab.process import Process
 from lab.programs import program
 from lab.proxy import HttpProxy
+from lab.waiting import until_equal
 
 OURS = Authority.generate()
 THEIRS = certificates.Authority()
@@ -257,3 +259,18 @@ async def test_only_a_denial_is_blamed_on_the_acl(tmp_path, caplog, monkeypatch,
             (tmp_path / "acl").write_text("topic readwrite #\n")
             broker.restart()
             await eventually(lambda: len(link.connections) == 3 and link.problem is None)
+
+
+async def test_a_backlog_is_read_in_few_turns_of_the_loop(tmp_path):
+    with Broker(tmp_path) as broker:
+        async with linked(broker.url) as link:
+            await eventually(lambda: link.connected)
+            for _ in range(100):
+                link.send("in", b"x")
+            link._client._write()
+            sock = link._client._client.socket()
+            # This blocks the loop, as a busy turn does.
+            until_equal(lambda: len(sock.recv(4096, socket.MSG_PEEK)), 700, "the echoes' bytes")
+            for _ in range(5):
+                await asyncio.sleep(0)
+            assert len(link.frames) == 100
