@@ -172,7 +172,10 @@ def test_plain_manifests_grant_enough_to_install_and_little_else(private_cluster
         return {"yes": True, "no": False}[kubectl(cluster.kubeconfig, *asked, check=False).stdout.split()[0]]
 
     assert may("cloudcore", "watch deployments.apps -A")
+    for question in ("watch leases", "update leases/cloudcore-seat-0", "update leases/cloudcore-shard-31"):
+        assert may("cloudcore", f"{question} -n kubetether"), question
     for name, question in [
+        ("cloudcore", "update leases/another -n kubetether"),
         ("cloudcore", "get secrets -n default"),
         ("cloudcore", "list secrets -A"),
         ("cloudcore", "patch pods -A"),
