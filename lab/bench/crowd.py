@@ -89,12 +89,12 @@ def _hold(plot: Plot, swarm: Swarm, seconds: float) -> Iterator[Figure]:
 
 def _restart_broker(plot: Plot, swarm: Swarm, object_name: str) -> Iterator[Figure]:
     cpu, before, broker = CpuMeter(swarm.processes), swarm.tally(), plot.site.broker
-    with cpu.running():
-        started = time.monotonic()
-        broker.kill()
-        swarm.wait_linked(linked=False)
-        restarted = time.monotonic()
-        broker.start()
+    started = time.monotonic()
+    broker.kill()
+    swarm.wait_linked(linked=False)
+    restarted = time.monotonic()
+    broker.start()
+    with cpu.running():  # only now, since the broker's count began again
         linked_seconds = swarm.wait_linked() - started
         heard_seconds = swarm.wait_heard(restarted) - started
         seconds = swarm.wait_for(plot.write(object_name, {"text": random_text(KIB)})) - started
