@@ -7,6 +7,7 @@ from cloudcore.cli import (
     describe,
     install,
     logs,
+    pause,
     pin,
     run,
     status,
@@ -36,6 +37,8 @@ def main() -> None:
     app.command()(describe.describe)
     app.command()(why.why)
     app.command()(wait.wait)
+    app.command()(pause.pause)
+    app.command()(pause.resume)
     app.command()(dashboard.dashboard)
     app.add_typer(ca.app, name="ca")
     run_app(app, _explain)

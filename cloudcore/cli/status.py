@@ -1,6 +1,7 @@
 """`cloudcore status`."""
 
 import asyncio
+import json
 import os
 import sys
 import time
@@ -9,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from cloudcore.cli.options import Kubeconfig
+from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
 from kubetether.errors import UserError
 
 
@@ -29,6 +30,7 @@ def status(
     ] = "",
     output: OutputFlag = Output.table,
     kubeconfig: Kubeconfig = None,
+    system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:
     """Show each edge node's connection, pending objects and traffic.
 
@@ -37,7 +39,8 @@ def status(
     Example:
       cloudcore status -l region=north -w
     """
-    from cloudcore.kube.api import connect
+    from cloudcore.kube.api import ApiError, connect
+    from cloudcore.pause.flag import read_flag
     from cloudcore.sight import wording
     from cloudcore.sight.following import follow
     from cloudcore.sight.listing import list_rows, row_json
@@ -55,8 +58,22 @@ def status(
                 await follow(api, selector, as_json=output is Output.json)
                 return
             rows = await list_rows(api, selector)
+            paused = bool(wording.pause_notice(rows))
+            try:
+                paused |= await read_flag(api, system_namespace) is not None
+            except ApiError as error:
+                if error.status != 403:  # whoever may not read the flag goes by the vitals
+                    raise
+        if paused:
+            print(wording.PAUSED, file=sys.stderr, flush=True)
         if output is Output.json:
-            print('{"nodes": [', ",\n".join(map(row_json, rows)), "]}", sep="\n", flush=True)
+            print(
+                f'{{"paused": {json.dumps(paused)}, "nodes": [',
+                ",\n".join(map(row_json, rows)),
+                "]}",
+                sep="\n",
+                flush=True,
+            )
         elif rows:
             print("\n".join(wording.table(rows, time.time())), flush=True)
         else:
