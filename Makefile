@@ -12,13 +12,14 @@ WORKERS ?= 3
 ARCH ?= $(shell uname -m)
 DIST ?= dist
 
-.PHONY: help demo test lint bench simulate fuzz dist bundle
+.PHONY: help demo test lint bench chaos simulate fuzz dist bundle
 
 help:
 	@echo "make demo    start a cluster, cloudcore and three edges, and take a tour"
 	@echo "make test    run the linters and every test; ARGS=tests/proto runs some"
 	@echo "make lint    run the linters alone"
 	@echo "make bench   measure bytes, speed and memory; ARGS=--help lists the options"
+	@echo "make chaos   run real processes through 1,000 seeded faults; ARGS=--help lists the options"
 	@echo "make simulate  run the protocol through 10,000 seeds of faults; ARGS='--first N --seeds 1' replays one"
 	@echo "make fuzz    fuzz the frame, message and token parsers for ten minutes each; ARGS=--seconds=N"
 	@echo "make dist    build the wheel and the sdist into dist/"
@@ -40,6 +41,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	@exec $(BIN)/python -m lab bench $(ARGS)
+
+chaos: $(INSTALLED)
+	@exec $(BIN)/python -m lab chaos $(ARGS)
 
 simulate: $(INSTALLED)
 	@exec $(BIN)/python -m lab simulate $(ARGS)

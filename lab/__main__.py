@@ -1,4 +1,4 @@
-"""`python -m lab demo | bench | simulate | fetch`."""
+"""`python -m lab demo | bench | chaos | simulate | fetch`."""
 
 import argparse
 import importlib
@@ -20,14 +20,15 @@ def main(argv: list[str]) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="start a cluster, cloudcore and three edges, and take a tour")
     commands.add_parser("bench", help="measure bytes, speed and memory", add_help=False)
+    commands.add_parser("chaos", help="run real processes through seeded faults", add_help=False)
     simulate = commands.add_parser("simulate", help="run the protocol through seeded faults")
     simulate.add_argument("--first", type=int, default=0, help="the first seed")
     simulate.add_argument("--seeds", type=int, default=10_000, help="how many")
     fetch = commands.add_parser("fetch", help="fetch a group of pinned programs into the cache")
     groups = sorted({wanted.group for wanted in PROGRAMS.values()})
     fetch.add_argument("group", nargs="?", default="servers", choices=groups)
-    # What follows `bench` is the benchmark's to parse.
-    options = parser.parse_args(argv[:1] if argv[:1] == ["bench"] else argv)
+    # What follows `bench` or `chaos` is theirs to parse.
+    options = parser.parse_args(argv[:1] if argv[:1] in (["bench"], ["chaos"]) else argv)
 
     if options.command == "simulate":
         from lab.simulation.campaign import run_seeds
@@ -40,6 +41,10 @@ def main(argv: list[str]) -> int:
     _unwind_when_told_to_end()
     if options.command == "bench":
         return int(importlib.import_module("lab.bench").main(argv[1:]) or 0)
+    if options.command == "chaos":
+        from lab.chaos.command import main as chaos
+
+        return chaos(argv[1:])
     from lab.demo import run_demo
 
     return run_demo()

@@ -13,6 +13,7 @@ import select
 import ssl
 import tempfile
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote, urlencode, urlsplit
@@ -150,6 +151,21 @@ class Client:
         if response.status >= 400:
             raise ApiError(response.status, f"{method} {path}: {text.strip()}")
         return text
+
+    def watch(self, path: str) -> Iterator[Json]:
+        """The events of one watch, until the server ends it. `path` has the query."""
+        connection = self._connection()
+        try:
+            connection.request("GET", path, headers=self._headers)
+            response = connection.getresponse()
+            if response.status >= 400:
+                raise ApiError(response.status, f"GET {path}: {response.read().decode().strip()}")
+            while (line := response.readline()).endswith(b"\n"):
+                yield json.loads(line)
+        except http.client.HTTPException as error:
+            raise ConnectionError(f"GET {self.url}{path}: {error!r}") from error
+        finally:
+            connection.close()
 
     def _connection(self) -> http.client.HTTPSConnection:
         try:

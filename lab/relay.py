@@ -5,12 +5,20 @@ control returns once it has taken effect.
 """
 
 import asyncio
+import random
 import threading
-from collections.abc import Coroutine
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Self
 
 from lab.ports import LOOPBACK, reserved_port
+
+_Readers = tuple[asyncio.StreamReader, asyncio.StreamReader]
+_Packets = asyncio.Queue[tuple[bytes, bool]]  # each with whether it is lost; an empty one is the close
+
+_PUBLISH, _QOS_1, _PUBACK = 0x30, 0x02, b"\x40\x02"
+_SLICE_BYTES = 512
+_QUEUED_PACKETS = 256
 
 
 class Relay:
@@ -102,11 +110,16 @@ class Relay:
         except OSError:
             return
         try:
-            async with asyncio.TaskGroup() as directions:
-                directions.create_task(self._pump(near_reader, far_writer, up=True), name="relay up")
-                directions.create_task(self._pump(far_reader, near_writer, up=False), name="relay down")
+            async with self._line(near_reader, far_reader) as (up, down), asyncio.TaskGroup() as directions:
+                directions.create_task(self._pump(up, far_writer, up=True), name="relay up")
+                directions.create_task(self._pump(down, near_writer, up=False), name="relay down")
         finally:
             far_writer.transport.abort()
+
+    @asynccontextmanager
+    async def _line(self, up: asyncio.StreamReader, down: asyncio.StreamReader) -> AsyncIterator[_Readers]:
+        """What arrives of the bytes that are sent each way."""
+        yield up, down
 
     async def _pump(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, up: bool) -> None:
         with suppress(OSError):
@@ -123,3 +136,76 @@ class Relay:
         writer.close()
         with suppress(OSError):
             await writer.wait_closed()
+
+
+class SlowRelay(Relay):
+    """A poor link for plain MQTT. Each direction has the whole rate, and loses whole PUBLISH packets.
+
+    A lost packet takes its time on the link, and gets its PUBACK, as does one that a broker drops. MQTT
+    cannot lose a packet within a connection, so its sender would otherwise wait for that PUBACK for ever.
+    """
+
+    def __init__(
+        self, target_port: int, *, bits_per_second: float, round_trip_seconds: float, loss: float, seed: int
+    ) -> None:
+        super().__init__(target_port)
+        self.messages = 0
+        self.messages_lost = 0
+        self._bytes_per_second = bits_per_second / 8
+        self._delay_seconds = round_trip_seconds / 2
+        self._loss = loss
+        self._chance = random.Random(seed)
+
+    @asynccontextmanager
+    async def _line(self, up: asyncio.StreamReader, down: asyncio.StreamReader) -> AsyncIterator[_Readers]:
+        arrived = asyncio.StreamReader(), asyncio.StreamReader()
+        ups, downs = _Packets(_QUEUED_PACKETS), _Packets(_QUEUED_PACKETS)
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(self._take(up, ups, downs), name="relay take up"),
+                group.create_task(self._take(down, downs, ups), name="relay take down"),
+                group.create_task(self._transmit(ups, arrived[0]), name="relay transmit up"),
+                group.create_task(self._transmit(downs, arrived[1]), name="relay transmit down"),
+            ]
+            yield arrived
+            for task in tasks:
+                task.cancel()
+
+    async def _take(self, reader: asyncio.StreamReader, onward: _Packets, back: _Packets) -> None:
+        with suppress(OSError, asyncio.IncompleteReadError):
+            while True:
+                head, body = await _read_packet(reader)
+                is_message = head[0] & 0xF0 == _PUBLISH
+                lost = is_message and self._chance.random() < self._loss
+                self.messages += is_message
+                self.messages_lost += lost
+                await onward.put((head + body, lost))
+                if lost and head[0] & _QOS_1:
+                    packet_id = body[2 + int.from_bytes(body[:2]) :][:2]  # after the topic
+                    await back.put((_PUBACK + packet_id, False))
+        await onward.put((b"", False))
+
+    async def _transmit(self, packets: _Packets, arrived: asyncio.StreamReader) -> None:
+        while True:
+            packet, lost = await packets.get()
+            if not packet:
+                await asyncio.sleep(2 * self._delay_seconds)  # after all that is on its way
+                arrived.feed_eof()
+                return
+            sent_at = self._loop.time()
+            for start in range(0, len(packet), _SLICE_BYTES):
+                piece = packet[start : start + _SLICE_BYTES]
+                sent_at += len(piece) / self._bytes_per_second
+                if not lost:
+                    self._loop.call_at(sent_at + self._delay_seconds, arrived.feed_data, piece)
+                await asyncio.sleep(sent_at - self._loop.time())
+
+
+async def _read_packet(reader: asyncio.StreamReader) -> tuple[bytes, bytes]:
+    head, length = await reader.readexactly(1), 0
+    for shift in range(0, 28, 7):
+        head += await reader.readexactly(1)
+        length |= (head[-1] & 0x7F) << shift
+        if head[-1] < 0x80:
+            break
+    return head, await reader.readexactly(length)

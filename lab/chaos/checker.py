@@ -1,0 +1,109 @@
+"""The promises, checked from the API server, the stores, local watches and what commands left behind."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from lab.chaos.witness import Witness, view_of
+from lab.client import Client
+from lab.manifests import ended_status, is_ready
+from lab.site import Edge
+
+JOB_KINDS = ("ImagePrePullJob", "Pipeline")
+STEPS = ("first", "second", "third")  # what the commands of a pipeline append to <marks>/<pipeline>.<node>
+
+_AUDIT_GAP_SECONDS = 0.5
+
+
+class Checker:
+    """`deleted_uids` has each object that anyone has tried to delete, from before the try."""
+
+    def __init__(self, api: Client, edges: Iterable[Edge], deleted_uids: Container[str]) -> None:
+        assert api.namespace
+        self.violations: dict[str, None] = {}
+        self.witnesses = {edge.name: Witness(edge, api.namespace, self.complain) for edge in edges}
+        self._api = api
+        self._deleted_uids = deleted_uids
+
+    def complain(self, violation: str) -> None:
+        self.violations[violation] = None
+
+    def duties(self) -> list[Callable[[threading.Event], None]]:
+        """Each needs a thread, and returns once the event is set."""
+        return [self._keep_auditing, *(witness.watch for witness in self.witnesses.values())]
+
+    def audit(self) -> None:
+        receipts: dict[str, dict[tuple[str, str], int]] = {}
+        with suppress(OSError):
+            receipts = self._receipts()
+        for name, witness in self.witnesses.items():
+            witness.audit(receipts.get(name, {}), self._deleted_uids)
+
+    def out_of_step(self) -> list[str]:
+        """The edges whose ConfigMaps differ from the cluster's, on the disk or in their watcher's eyes."""
+        wanted = {
+            about["name"]: (about["uid"], int(about["resourceVersion"]), found.get("data"))
+            for found in self._api.list("ConfigMap")
+            for about in [found["metadata"]]
+        }
+        behind = []
+        for name, witness in self.witnesses.items():
+            snapshot = witness.read()
+            held = snapshot.config_maps if snapshot else {}
+            if {key: (one.uid, one.cloud_version, one.data) for key, one in held.items()} != wanted:
+                behind.append(f"the store of {name}")
+            elif snapshot and witness.view() != view_of(snapshot):
+                behind.append(f"the watcher of {name}")
+        return behind
+
+    def unsettled(self) -> list[str]:
+        """Jobs that have not ended, nodes that are not Ready, wrong receipts, and leftovers in stores."""
+        found = [
+            f"{kind} {job['metadata']['name']} has not ended"
+            for kind in JOB_KINDS
+            for job in self._api.list(kind)
+            if not ended_status(job)
+        ]
+        wanted = {
+            (about["name"], about["uid"]): int(about["resourceVersion"])
+            for about in (config_map["metadata"] for config_map in self._api.list("ConfigMap"))
+        }
+        receipts = self._receipts()
+        for name, witness in self.witnesses.items():
+            if not is_ready(self._api.get("Node", name)):
+                found.append(f"{name} is not Ready")
+            if differing := receipts[name].items() ^ wanted.items():
+                found.append(f"the receipts of {name} differ in {sorted(differing)}")
+            snapshot = witness.read()
+            if not snapshot or snapshot.others != {("v1/Node", name)}:
+                found.append(f"besides ConfigMaps, {name} holds {snapshot and sorted(snapshot.others)}")
+        return found
+
+    def check_commands(self, marks: Path) -> int:
+        """Returns how many ran."""
+        runs = {path.name: Counter(path.read_text().split()) for path in marks.iterdir()}
+        for run, steps in runs.items():
+            for step, times in steps.items():
+                if times > 1:
+                    self.complain(f"the {step} command of {run} ran {times} times")
+        for pipeline in self._api.list("Pipeline"):
+            if ended_status(pipeline).get("phase") == "Succeed":
+                for node in pipeline["spec"]["nodeNames"]:
+                    run = f"{pipeline['metadata']['name']}.{node}"
+                    if missing := set(STEPS) - set(runs.get(run, ())):
+                        self.complain(f"{run} succeeded without the commands {sorted(missing)}")
+        return sum(steps.total() for steps in runs.values())
+
+    def _keep_auditing(self, stop: threading.Event) -> None:
+        while not stop.wait(_AUDIT_GAP_SECONDS):
+            self.audit()
+
+    def _receipts(self) -> dict[str, dict[tuple[str, str], int]]:
+        receipts: defaultdict[str, dict[tuple[str, str], int]] = defaultdict(dict)
+        for record in self._api.list("ObjectSync"):
+            node, _, uid = record["metadata"]["name"].rpartition(".")
+            version = int(record.get("status", {}).get("objectResourceVersion") or 0)
+            receipts[node][record["spec"]["objectName"], uid] = version
+        return receipts

@@ -1,0 +1,41 @@
+"""Threads that end together, and whose errors reach their owner."""
+
+import threading
+from collections.abc import Callable
+from typing import Self
+
+
+class Crew:
+    """Leaving it sets the event that each duty was given, and waits for them all. So does an error in one."""
+
+    def __init__(self, *duties: Callable[[threading.Event], None]) -> None:
+        self._first = duties
+        self._stop = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._errors: list[Exception] = []
+
+    def __enter__(self) -> Self:
+        for duty in self._first:
+            self.start(duty)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self.wait()
+
+    def start(self, duty: Callable[[threading.Event], None]) -> None:
+        self._threads.append(threading.Thread(target=self._run, args=(duty,), name=repr(duty), daemon=True))
+        self._threads[-1].start()
+
+    def wait(self) -> None:
+        for thread in self._threads:
+            thread.join()
+        if self._errors:
+            raise self._errors[0]
+
+    def _run(self, duty: Callable[[threading.Event], None]) -> None:
+        try:
+            duty(self._stop)
+        except Exception as error:
+            self._errors.append(error)
+            self._stop.set()

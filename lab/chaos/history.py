@@ -1,0 +1,48 @@
+"""What one watcher was told, from a list to the next 410. No I/O."""
+
+from lab.client import Json
+
+View = dict[str, tuple[str, int]]  # the UID and local version of each name
+
+
+class History:
+    def __init__(self, listing: Json) -> None:
+        self.listed_at = self.version = int(listing["metadata"]["resourceVersion"])
+        self._listed: View = {found["metadata"]["name"]: _mark(found) for found in listing["items"] or ()}
+        self.view = dict(self._listed)
+        self._changes: list[tuple[int, str, str | None]] = []  # the version, name, and UID unless deleted
+
+    def add(self, event: Json) -> str | None:
+        """Returns what is wrong with the event, if it cannot follow those before it."""
+        kind, about = event["type"], event["object"]["metadata"]
+        version, last = int(about["resourceVersion"]), self.version
+        self.version = version
+        if kind == "BOOKMARK":
+            return f"a bookmark went back from {last} to {version}" if version < last else None
+        name, uid = about["name"], about["uid"]
+        known_uid = self.view[name][0] if name in self.view else None
+        self._changes.append((version, name, None if kind == "DELETED" else uid))
+        _apply(self.view, *self._changes[-1])
+        if version <= last:
+            return f"{kind} {name} at {version} came after {last}"
+        if known_uid != (None if kind == "ADDED" else uid):
+            return f"{kind} {name} with the UID {uid} came while it knew the UID {known_uid}"
+        return None
+
+    def view_at(self, version: int) -> View:
+        view = dict(self._listed)
+        for change in self._changes:
+            if change[0] <= version:
+                _apply(view, *change)
+        return view
+
+
+def _mark(found: Json) -> tuple[str, int]:
+    return found["metadata"]["uid"], int(found["metadata"]["resourceVersion"])
+
+
+def _apply(view: View, version: int, name: str, uid: str | None) -> None:
+    if uid:
+        view[name] = uid, version
+    else:
+        view.pop(name, None)

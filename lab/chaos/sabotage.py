@@ -1,0 +1,42 @@
+"""edgecores that are broken on purpose, to show that the checker can fail. The product has no such switch."""
+
+import sys
+
+from lab.site import EDGECORE, Edge
+
+_EARLY_ACK = """
+import asyncio
+from edgecore.agent import Agent, Batch, StoreError
+sound = Agent._do
+async def ack_then_commit(self, work):
+    if not isinstance(work, Batch) or self._session is not self._uplink.session:
+        return await sound(self, work)
+    commit = self._sync.prepare(work)
+    self._uplink.send(self._session, commit.ack)
+    while True:
+        try:
+            return await self._commit(commit.changes)
+        except StoreError:
+            await asyncio.sleep(0.2)
+Agent._do = ack_then_commit
+"""
+
+_NO_UID_CHECK = """
+from edgecore.store import writer
+class AnyUid(str):
+    def __eq__(self, other): return True
+    def __ne__(self, other): return False
+sound = writer.read_object
+def read_object(db, key):
+    held = sound(db, key)
+    return held and held._replace(uid=AnyUid(held.uid))
+writer.read_object = read_object
+"""
+
+SABOTAGES = {"early-ack": _EARLY_ACK, "no-uid-check": _NO_UID_CHECK}
+
+
+def sabotage(edge: Edge, name: str) -> None:
+    """Takes effect at each later start."""
+    program = f"{SABOTAGES[name]}from edgecore.cli import main\nmain()\n"
+    edge.command[: len(EDGECORE)] = [sys.executable, "-P", "-c", program]

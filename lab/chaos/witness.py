@@ -1,0 +1,119 @@
+"""The checker's view of one edge: its store, what it has acked, and a watch on its local API."""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from lab.chaos.history import History, View
+from lab.chaos.stores import Snapshot, read_store
+from lab.client import Client
+from lab.site import Edge
+
+_WATCH_SECONDS = 2  # short, so that resuming is tried all the time
+_RETRY_SECONDS = 0.1
+_MAX_SNAPSHOTS = 100
+
+
+class Witness:
+    def __init__(self, edge: Edge, namespace: str, complain: Callable[[str], None]) -> None:
+        self.edge = edge
+        self.counts: Counter[str] = Counter()
+        self._namespace = namespace
+        self._complain = complain
+        self._lock = threading.Lock()
+        self._history: History | None = None
+        self._losses = 0  # how often the lab has replaced the store
+        self._watched_after_losses = 0
+        self._snapshots: deque[Snapshot] = deque(maxlen=_MAX_SNAPSHOTS)  # that the watch has yet to reach
+        self._acked: dict[tuple[str, str], int] = {}  # the highest version, by name and UID
+        self._destroyed: dict[str, int] = {}  # the highest version that the lab took from the disk, by name
+
+    def read(self) -> Snapshot | None:
+        with self._lock:
+            return read_store(self.edge.data_dir, self._namespace)
+
+    def view(self) -> View:
+        with self._lock:
+            return dict(self._history.view) if self._history else {}
+
+    @contextmanager
+    def losing_store(self) -> Iterator[None]:
+        """Around the lab's own wiping of a stopped edge. It excuses what was on the disk, and no more."""
+        with self._lock:
+            snapshot = read_store(self.edge.data_dir, self._namespace)
+            for name, stored in snapshot.config_maps.items() if snapshot else ():
+                self._destroyed[name] = max(stored.cloud_version, self._destroyed.get(name, 0))
+            self._losses += 1
+            self._snapshots.clear()
+            yield
+
+    def audit(self, receipts: Mapping[tuple[str, str], int], deleted_uids: Container[str]) -> None:
+        """`receipts` were read before this call, so all that they promise must be on the disk by now."""
+        with self._lock:
+            for pair, version in receipts.items():
+                if version > self._acked.get(pair, 0):
+                    self._acked[pair] = version
+                    self.counts["acks checked"] += 1
+            if snapshot := read_store(self.edge.data_dir, self._namespace):
+                self._check_acks(snapshot, deleted_uids)
+                if not self._snapshots or self._snapshots[-1].version != snapshot.version:
+                    self._snapshots.append(snapshot)
+            self._check_watch()
+
+    def watch(self, stop: threading.Event) -> None:
+        """Does as an informer does: it lists again only when it is told 410."""
+        while not stop.is_set():
+            losses = self._losses
+            with suppress(OSError):
+                if self.edge.running and self.edge.is_ready():
+                    with Client(self.edge.kubeconfig) as api:
+                        self._follow(api, losses)
+            stop.wait(_RETRY_SECONDS)
+
+    def _follow(self, api: Client, losses: int) -> None:
+        path = f"/api/v1/namespaces/{self._namespace}/configmaps"
+        history = self._history
+        if history is None:
+            history = History(api.request("GET", path))
+            with self._lock:
+                self._history, self._watched_after_losses = history, losses
+        query = f"resourceVersion={history.version}&timeoutSeconds={_WATCH_SECONDS}&allowWatchBookmarks=true"
+        for event in api.watch(f"{path}?watch=true&{query}"):
+            with self._lock:
+                if event["type"] == "ERROR":
+                    if event["object"]["code"] != 410:
+                        self._complain(f"a watch on {self.edge.name} ended with {event['object']}")
+                    self.counts["watches ended by 410"] += 1
+                    self._history = None
+                    return
+                self._watched_after_losses = losses
+                self.counts["watch events"] += event["type"] != "BOOKMARK"
+                if flaw := history.add(event):
+                    self._complain(f"a watcher of {self.edge.name} missed a change: {flaw}")
+
+    def _check_acks(self, snapshot: Snapshot, deleted_uids: Container[str]) -> None:
+        for (name, uid), version in list(self._acked.items()):
+            stored = snapshot.config_maps.get(name)
+            if stored and stored.cloud_version >= version:
+                continue
+            if uid in deleted_uids:
+                del self._acked[name, uid]
+            elif version > self._destroyed.get(name, 0):
+                has = f"version {stored.cloud_version}" if stored else "none"
+                self._complain(f"{self.edge.name} acked version {version} of {name}, and its disk has {has}")
+
+    def _check_watch(self) -> None:
+        history = self._history
+        if history is None or self._watched_after_losses != self._losses:
+            return
+        while self._snapshots and self._snapshots[0].version <= history.version:
+            snapshot = self._snapshots.popleft()
+            if snapshot.version >= history.listed_at:
+                self.counts["watch histories compared with the disk"] += 1
+                if differing := view_of(snapshot).items() ^ history.view_at(snapshot.version).items():
+                    self._complain(f"a watcher of {self.edge.name} missed a change: {sorted(differing)}")
+
+
+def view_of(snapshot: Snapshot) -> View:
+    return {name: (stored.uid, stored.local_version) for name, stored in snapshot.config_maps.items()}

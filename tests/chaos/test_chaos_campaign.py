@@ -1,0 +1,61 @@
+"""A short campaign keeps every promise, and the checker notices an edgecore that does not."""
+
+from lab.chaos.campaign import Terms, run_campaign
+from lab.chaos.checker import Checker
+from lab.chaos.crew import Crew
+from lab.chaos.faults import full_disk
+from lab.chaos.load import Writes
+from lab.chaos.plan import Kind
+from lab.chaos.sabotage import sabotage
+from lab.manifests import sync_policy
+from lab.waiting import until, until_equal
+
+
+def test_a_short_campaign_loses_nothing(tmp_path):
+    outcome = run_campaign(tmp_path, Terms(faults=20, edges=2, large_bytes=8192))
+    assert outcome.violations == []
+    assert outcome.faults.total() == 20 and set(outcome.faults) == set(Kind) - {Kind.LONG_STALL}
+    for what in ("edits", "acks checked", "watch histories compared with the disk", "commands run"):
+        assert outcome.seen[what], what
+
+
+def test_the_checker_catches_an_early_ack_and_a_missing_uid_check(site):
+    edges = site.add_edges("early-ack", "no-uid-check", "sound", relay=True, start=False)
+    hasty, blind, sound = edges
+    for edge in (hasty, blind):
+        sabotage(edge, edge.name)
+    for edge in edges:
+        edge.start(wait=False)
+    site.api.create(sync_policy("all"))
+    writes = Writes(site.api, seed=1)
+    writes.create("edited")
+    writes.create("reborn")
+    checker = Checker(site.api, edges, writes.deleted_uids)
+
+    def caught(words):
+        return lambda: any(words in violation for violation in list(checker.violations))
+
+    with Crew(*checker.duties()):
+        until_equal(checker.out_of_step, [], "the first sync")
+        assert not checker.violations
+
+        with full_disk(hasty), full_disk(sound):
+            writes.edit("edited")
+            until(caught("early-ack acked version"), "the early ack to be caught")
+        until_equal(checker.out_of_step, [], "the disks to heal")
+
+        # The first edit holds the one batch that may be in flight, so the rest reaches the edge as one put.
+        for edge in (blind, sound):
+            edge.link.stall()
+        writes.edit("edited")
+        until_equal(lambda: len(checker.out_of_step()), 2, "the edit to be sent")
+        writes.delete("reborn")
+        writes.create("reborn")
+        until_equal(
+            checker.out_of_step, ["the store of no-uid-check", "the store of sound"], "the new object"
+        )
+        for edge in (blind, sound):
+            edge.link.mend()
+        until(caught("no-uid-check missed a change: MODIFIED reborn"), "the missing check to be caught")
+        until_equal(checker.out_of_step, [], "the last sync")
+    assert not caught("sound")()
