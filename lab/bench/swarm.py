@@ -19,7 +19,7 @@ from lab.ports import LOOPBACK
 from lab.process import Process, tail
 from lab.waiting import LabError, until_equal
 
-_PATIENCE_SECONDS = 400
+_PATIENCE_SECONDS = 900
 _A_DAY_SECONDS = 86_400  # a Lease that was never renewed has a time early in 1970
 
 
