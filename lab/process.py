@@ -23,7 +23,9 @@ T = TypeVar("T")
 Command = Sequence[str | Path]
 
 # Settings that would send a child somewhere other than where the lab points it.
-_FOREIGN_SETTING = re.compile(r"(CLOUDCORE|EDGECORE|ETCD|ETCDCTL|KUBERNETES|KUBECTL)_.*|KUBECONFIG|.*_PROXY", re.I)
+_FOREIGN_SETTING = re.compile(
+    r"(CLOUDCORE|EDGECORE|ETCD|ETCDCTL|KUBERNETES|KUBECTL)_.*|KUBECONFIG|.*_PROXY", re.I
+)
 
 # The logs of what was started last, for a failure's report.
 recent_logs: deque[Path] = deque(maxlen=100)
