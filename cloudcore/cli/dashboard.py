@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
+from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, Server, SystemNamespace
 from kubetether.cli import serve
 
 
@@ -18,10 +18,7 @@ def dashboard(
     port: Annotated[
         int, typer.Option(metavar="N", min=0, max=65535, help="The port on 127.0.0.1; 0 picks a free one.")
     ] = 0,
-    server: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="cloudcore's HTTPS address, in place of those that it publishes."),
-    ] = None,
+    server: Server = None,
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:

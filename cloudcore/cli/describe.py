@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from cloudcore.cli.options import Kubeconfig
-from cloudcore.cli.status import Output, OutputFlag
 from kubetether.errors import UserError
+from kubetether.output import Output, OutputFlag
 
 
 def describe(

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 import typer
 
-from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
+from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, Server, SystemNamespace
 from kubetether.errors import UserError
 
 
@@ -35,10 +35,7 @@ def logs(
     ] = -1,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the container ends.")] = False,
     previous: Annotated[bool, typer.Option("--previous", "-p", help="Of the run before a restart.")] = False,
-    server: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="cloudcore's HTTPS address, in place of those that it publishes."),
-    ] = None,
+    server: Server = None,
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:

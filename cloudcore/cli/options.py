@@ -33,3 +33,8 @@ SystemNamespace = Annotated[
         callback=_check_namespace,
     ),
 ]
+
+Server = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="cloudcore's HTTPS address, in place of those that it publishes."),
+]

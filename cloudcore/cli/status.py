@@ -5,21 +5,13 @@ import json
 import os
 import sys
 import time
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
 from kubetether.errors import UserError
-
-
-class Output(StrEnum):
-    table = "table"
-    json = "json"
-
-
-OutputFlag = Annotated[Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")]
+from kubetether.output import Output, OutputFlag
 
 
 def status(

@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import json
 import sys
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,6 +17,7 @@ from cloudcore.nodes.marks import EDGE_LABEL
 from kubetether.durations import parse_duration
 from kubetether.errors import UserError
 from kubetether.logs import printable
+from kubetether.output import Output
 from proto.names import is_node_name
 from proto.selectors import Selector
 from proto.token import token_id
@@ -30,11 +30,6 @@ _MAX_USES = 1_000_000
 _MAX_LABELS = 64
 _MAX_CELL_LENGTH = 400
 _SET_AT_JOIN = (EDGE_LABEL, "kubernetes.io/hostname", "kubernetes.io/os", "kubernetes.io/arch")
-
-
-class Output(StrEnum):
-    table = "table"
-    json = "json"
 
 
 def token(

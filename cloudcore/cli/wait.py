@@ -10,8 +10,8 @@ import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
 from cloudcore.cli.pin import ObjectNamespace, split_target
-from cloudcore.cli.token import Output
 from kubetether.durations import parse_duration
+from kubetether.output import Output, OutputFlag
 
 
 def wait(
@@ -26,9 +26,7 @@ def wait(
         str, typer.Option("--timeout", metavar="DURATION", help="How long to wait, such as 90s or 2h.")
     ] = "10m",
     namespace: ObjectNamespace = "",
-    output: Annotated[
-        Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")
-    ] = Output.table,
+    output: OutputFlag = Output.table,
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:

@@ -11,9 +11,9 @@ import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
 from cloudcore.cli.pin import ObjectNamespace, is_name, split_target
-from cloudcore.cli.token import Output
 from kubetether.errors import UserError
 from kubetether.logs import printable
+from kubetether.output import Output, OutputFlag
 
 if TYPE_CHECKING:
     from cloudcore.sight.why import Answer
@@ -29,9 +29,7 @@ def why(
     ],
     node: Annotated[str, typer.Option("--node", metavar="NAME", help="The edge node.")],
     namespace: ObjectNamespace = "",
-    output: Annotated[
-        Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")
-    ] = Output.table,
+    output: OutputFlag = Output.table,
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:

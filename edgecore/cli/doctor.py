@@ -20,11 +20,11 @@ from bus.flags import (
     ProxyUrl,
     TopicPrefix,
 )
-from edgecore.cli.images import Output
 from edgecore.cli.options import DEFAULT_DATA_DIR, CriEndpoint, DataDir, MaxUsedPercent
 from edgecore.sight.findings import CHECKS, DOCTOR_PATH, MAX_PATIENCE_SECONDS, Finding, Verdict
 from kubetether.errors import UserError
 from kubetether.logs import printable
+from kubetether.output import Output, OutputFlag
 
 if TYPE_CHECKING:
     from edgecore.settings import Settings
@@ -34,9 +34,7 @@ _EXIT_SECONDS = 2.0
 
 
 def doctor(
-    output: Annotated[
-        Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")
-    ] = Output.table,
+    output: OutputFlag = Output.table,
     patience: Annotated[
         int,
         typer.Option(

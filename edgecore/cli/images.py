@@ -6,7 +6,6 @@
 import asyncio
 import json
 import sys
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,6 +13,7 @@ import typer
 from edgecore.cli.options import DEFAULT_DATA_DIR, CriEndpoint, DataDir
 from kubetether.errors import UserError
 from kubetether.logs import printable
+from kubetether.output import Output, OutputFlag
 from proto.references import Reference, parse_reference
 
 if TYPE_CHECKING:
@@ -23,19 +23,12 @@ _MAX_CELL_LENGTH = 400
 _SHORT_DIGEST_LENGTH = len("sha256:") + 12
 
 
-class Output(StrEnum):
-    table = "table"
-    json = "json"
-
-
 def images(
     words: Annotated[
         list[str] | None,
         typer.Argument(metavar="[rm NAME...]", help="Remove these images. Default: list all."),
     ] = None,
-    output: Annotated[
-        Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")
-    ] = Output.table,
+    output: OutputFlag = Output.table,
     data_dir: DataDir = DEFAULT_DATA_DIR,
     cri_endpoint: CriEndpoint = None,
 ) -> None:

@@ -1,17 +1,11 @@
 """`edgecore status`."""
 
-from typing import Annotated
-
-import typer
-
-from edgecore.cli.images import Output
 from edgecore.cli.options import DEFAULT_DATA_DIR, DataDir
+from kubetether.output import Output, OutputFlag
 
 
 def status(
-    output: Annotated[
-        Output, typer.Option("--output", "-o", metavar="FORM", help="table or json.")
-    ] = Output.table,
+    output: OutputFlag = Output.table,
     data_dir: DataDir = DEFAULT_DATA_DIR,
 ) -> None:
     """Show this node's link, objects and work, whether or not edgecore is running.
