@@ -8,7 +8,7 @@ import time
 
 from aiohttp import web
 
-from cloudcore.holder import Holder
+from cloudcore.holder import Holder, list_since
 from cloudcore.kube.api import Api, ApiError, connect
 from cloudcore.kube.election import Election
 from cloudcore.kube.leases import Deposed, Leases
@@ -87,10 +87,16 @@ async def _serve(api: Api, settings: Settings, leases: Leases, seat: Seat, elect
         callers.follow(context)
 
     async def lead(identity: str, url: str, urls: list[str]) -> None:
-        await election.win(identity, url)
+        gone_at = await election.win(identity, url)
         tasks.create_task(election.keep(), name="leader's lease")
         tasks.create_task(publish_address(api, namespace, keyring, urls), name="address")
+        # A Node that the last leader knew, and that a lagging cache lacks, would be failed out of its jobs.
+        await list_since(gone_at, lambda: (fleet.informer, switch.informer))
         await leader.run()
+
+    async def offer() -> None:
+        await holder.load()
+        await seat.offer(lambda: holder.hub.link.problem is None)
 
     async with (
         serve_https(app, settings.listen, keyring.https_credentials(), follow) as (host, port),
@@ -118,7 +124,8 @@ async def _serve(api: Api, settings: Settings, leases: Leases, seat: Seat, elect
             holder.caches += leader.caches
         holder.other_informers.append(switch.informer)
         tasks.create_task(holder.run(), name="holder")
-        await shards.run(holder.catch_up, lambda: holder.problem)
+        tasks.create_task(offer(), name="readiness")
+        await shards.run(holder.catch_up)
 
 
 async def _await_authority(api: Api, namespace: str) -> Authority:

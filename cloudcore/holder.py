@@ -5,7 +5,7 @@ it, and `Fleet` passes what they ack and report back to the controllers.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cloudcore.hub.hub import Hub
@@ -28,6 +28,14 @@ from cloudcore.trust.keyring import Keyring
 from proto.calls import EVENTS_CALL, TOKEN_CALL
 
 _LIST_CHECK_SECONDS = 0.02
+
+
+async def list_since(moment: float, informers: Callable[[], Iterable[Informer[Any]]]) -> None:
+    """Returns once each has been listed since that monotonic time."""
+    while behind := [each for each in informers() if each.listed_at <= moment]:
+        for informer in behind:
+            informer.list_again(moment)
+        await asyncio.sleep(_LIST_CHECK_SECONDS)
 
 
 class Holder:
@@ -59,24 +67,21 @@ class Holder:
     def problem(self) -> str | None:
         return self.hub.problem if all(c.is_set() for c in self.caches) else "the caches are not loaded"
 
-    async def catch_up(self, moment: float) -> None:
-        """Returns once every cache has been listed since then. One that lags would undo what another sent."""
+    async def load(self) -> None:
         for cache in self.caches:
             await cache.wait()
-        while behind := [
-            each for each in (*self.sync.informers(), *self.other_informers) if each.listed_at <= moment
-        ]:
-            for informer in behind:
-                informer.list_again(moment)
-            await asyncio.sleep(_LIST_CHECK_SECONDS)
+
+    async def catch_up(self, moment: float) -> None:
+        """Returns once every cache has been listed since then. One that lags would undo what another sent."""
+        await self.load()
+        await list_since(moment, lambda: (*self.sync.informers(), *self.other_informers))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._events.run(), name="events")
             tasks.create_task(self.sync.run(), name="sync")
             # A session that opened on half-loaded caches would be told to delete what it holds.
-            for cache in self.caches:
-                await cache.wait()
+            await self.load()
             tasks.create_task(self.hub.run(), name="hub")
             tasks.create_task(self._status.run(), name="node-status")
             tasks.create_task(self._statuses.run(), name="kubelet-status")

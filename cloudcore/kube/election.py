@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 
 from cloudcore.kube.leases import RETRY_SECONDS, URL_ANNOTATION, Leases, Tenure, wait_at_most
 
@@ -30,12 +32,14 @@ class Election:
     def leads(self) -> bool:
         return self._tenure.trusted()
 
-    async def win(self, identity: str, url: str) -> None:
+    async def win(self, identity: str, url: str) -> float:
+        """Returns the monotonic time at which the leader that it stood by for was seen gone, or -inf."""
         changed = self._leases.signal()
         await self._leases.informer.loaded.wait()
         while True:
             changed.clear()
             lease = self._leases.get(_NAME)
+            gone_at = time.monotonic() if self.standing_by else -math.inf
             if lease.holder != identity and (seconds := self._leases.seconds_left(lease)):
                 if not self.standing_by:
                     log.info("%s leads", lease.holder)
@@ -47,7 +51,7 @@ class Election:
                     log.info("this replica now leads")
                 self.standing_by = False
                 self.decided.set()
-                return
+                return gone_at
             else:
                 await wait_at_most(changed, RETRY_SECONDS)
 

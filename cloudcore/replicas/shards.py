@@ -18,14 +18,13 @@ from cloudcore.kube.api import ApiError
 from cloudcore.kube.conditions import micro_timestamp
 from cloudcore.kube.leases import RETRY_SECONDS, URL_ANNOTATION, Lease, Leases, wait_at_most
 from cloudcore.nodes.fleet import Fleet
-from cloudcore.replicas.seats import READY_ANNOTATION, Seat, taken_seats
+from cloudcore.replicas.seats import CUT_OFF, READY, Seat, readiness_of, taken_seats
 from kubetether.logs import Fault
 from proto.names import SHARDS, node_id, shard_of
 
 log = logging.getLogger(__name__)
 
 _NAMES = [f"cloudcore-shard-{number}" for number in range(SHARDS)]
-_READY_CHECK_SECONDS = 0.05
 _GATHER_SECONDS = 1.0  # for the rest of a share to arrive, so that one round of lists serves for all of it
 _WRITERS = 4  # each more would cost a new connection
 
@@ -89,16 +88,11 @@ class Shards:
                 if self._sightings.get(shard) != (sighting := (lease, lease.holder not in terms)):
                     self._sightings[shard], self._left_at[shard] = sighting, time.monotonic()
 
-    async def run(
-        self, catch_up: Callable[[float], Awaitable[None]], not_ready: Callable[[], str | None]
-    ) -> None:
+    async def run(self, catch_up: Callable[[float], Awaitable[None]]) -> None:
         """`catch_up` returns once every cache is newer than the given time."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._trade(), name="shard leases")
             tasks.create_task(self._serve_taken(catch_up), name="new shards")
-            while not_ready():
-                await asyncio.sleep(_READY_CHECK_SECONDS)
-            self._seat.annotate(READY_ANNOTATION, "true")
 
     async def _trade(self) -> None:
         while True:
@@ -121,9 +115,10 @@ class Shards:
             return writes
         leases = [self._leases.get(name) for name in _NAMES]
         holders = [lease.holder for lease in leases]
-        ready = {seat.term for seat in seats if READY_ANNOTATION in seat.annotations}
+        ready = {seat.term for seat in seats if readiness_of(seat) == READY}
+        willing = (seat.term for seat in seats if readiness_of(seat) != CUT_OFF)
         # One that is restarting keeps its shards, and one that is new waits until it could serve them.
-        members = [term for term in terms if term in ready or term in holders] or terms[:1]
+        members = [term for term in willing if term in ready or term in holders] or terms[:1]
         share = {shard for shard, term in enumerate(spread(holders, members)) if term == own}
         self._leaving |= self._held - share
         self._held &= share

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import pytest
 from in_step import assert_no_crash, wait_in_step
 
+from cloudcore.replicas.seats import CUT_OFF, READY, WAITING, Readiness
 from cloudcore.replicas.shards import spread
-from lab.manifests import config_map, sync_policy
+from lab.manifests import config_map, pipeline, sync_policy
 from lab.nats import NatsCluster, nats_server
 from lab.relay import Relay
 from lab.waiting import until, until_equal
@@ -46,6 +47,24 @@ def test_shards_are_spread_evenly_by_the_fewest_moves():
         gone = members.pop(7 % len(members))
         holders, moved = moves(holders, members)
         assert {old for old, _ in moved} == {gone}
+
+
+def test_a_replica_gives_up_its_shards_only_for_a_broker_that_another_has():
+    readiness = Readiness()
+    story = [
+        (0, True, True, READY),
+        (1, False, True, WAITING),  # the broker is down, and the other has yet to say so
+        (2, False, False, WAITING),
+        (600, False, False, WAITING),
+        (601, False, True, WAITING),  # it is back, and the other has found it first
+        (603, True, True, READY),
+        (700, False, True, WAITING),
+        (709, False, True, WAITING),
+        (710, False, True, CUT_OFF),
+        (711, True, True, READY),
+    ]
+    for now, has_broker, another, expected in story:
+        assert readiness.judge(now, has_broker=has_broker, another_is_ready=another) == expected, now
 
 
 class LaggingRelay(Relay):
@@ -227,4 +246,41 @@ def test_replicas_hand_over_when_they_lag_stop_freeze_die_or_are_cut_off(brokere
     for edge in edges:
         wait_in_step(site, edge)
     assert copies(edges, "bulk") == bulk
+    assert_no_crash(site)
+
+
+def test_a_leader_without_the_broker_hands_over_its_nodes_and_then_the_lead_to_a_replica_that_lags(site):
+    api, first, link = site.api, site.cloud, site.add_relay()
+    first.command = [part.replace(f":{site.broker.port}", f":{link.port}") for part in first.command]
+    first.restart()
+    edge = site.add_edge(NODES[0], flags=["--allow-tasks"])
+    tasks = [{"name": "nothing", "module": {"name": "shell", "args": "true"}}]
+
+    def add_node(name, annotations):
+        metadata = {"name": name, "labels": {"name": name}, "annotations": annotations}
+        api.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata})
+
+    with LaggingRelay(site.cluster.port) as way:
+        relayed = site.cluster.kubeconfig_for("replica", groups=["system:masters"], port=way.port)
+        second = site.add_replica(kubeconfig=relayed)
+        wait_shared(site, first, second)
+        assert first.metric("kubetether_sessions") == 1
+        link.refuse()
+        api.create(pipeline("across", tasks, nodeNames=[edge.name]))
+        wait_shared(site, second)
+        until_equal(lambda: api.get("Pipeline", "across")["status"]["phase"], "Succeed", "the pipeline")
+        link.mend()
+        wait_shared(site, first, second)
+
+        # Only the lead changes hands, so no shard makes the second list its caches again.
+        way.answered_bytes.clear()
+        add_node("bulk", {"noise": os.urandom(BODY_BYTES).hex()})
+        until(lambda: max(way.answered_bytes.copy().values(), default=0) > 2 * BODY_BYTES, "the Node's event")
+        way.silence_busiest()
+        add_node("late", {"kubetether.io/key-fingerprint": "0" * 64})
+        first.pause()
+        api.within(HOME).patch("Lease", "cloudcore", {"spec": {"holderIdentity": ""}})
+        api.create(pipeline("late", tasks, labelSelector={"matchLabels": {"name": "late"}}))
+        status = until(lambda: api.get("Pipeline", "late")["status"], "the next leader to start it")
+        assert status["nodeResult"]["total"] == 1 and status["phase"] != "Failed", status
     assert_no_crash(site)
