@@ -212,8 +212,6 @@ class Api:
         params: Mapping[str, str | int] | None = None,
         content_type: str = "application/json",
     ) -> Json:
-        if method != "GET" and not self._may_write():
-            raise ApiError(0, "LeaseInDoubt", "this replica cannot be sure that it still holds its Lease")
         data = None if body is None else msgspec.json.encode(body)
         with self._reaching():
             response = await self._send(self._pooled, _CALL_TIMEOUT, method, path, params, data, content_type)
@@ -237,6 +235,8 @@ class Api:
         while True:
             tries += 1
             credential = await self._fresh_credential(rejected)
+            if method != "GET" and not self._may_write():
+                raise ApiError(0, "LeaseInDoubt", "this replica cannot be sure that it still holds its Lease")
             headers = {"Content-Type": content_type, **self._impersonation}
             if credential.authorization:
                 headers["Authorization"] = credential.authorization

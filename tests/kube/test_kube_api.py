@@ -66,6 +66,14 @@ async def test_writes_and_their_preconditions(api, namespace):
     assert await api.find(path) is None
 
 
+async def test_a_write_is_not_tried_again_once_its_lease_is_in_doubt(altered, namespace):
+    trusted = iter([True, False])
+    async with connect(altered({"token": "wrong"})) as api:  # so the first try is turned down
+        with pytest.raises(ApiError) as refusal:
+            await api.writing_while(trusted.__next__).delete(CONFIG_MAPS.path(namespace, "menu"))
+    assert refusal.value.reason == "LeaseInDoubt"
+
+
 async def test_a_name_stays_a_name(api):
     assert await api.find(NAMESPACES.path(name="default?x=1")) is None
     assert await api.find(NAMESPACES.path(name="default#x")) is None
