@@ -37,7 +37,7 @@ def pause(
     from cloudcore.kube.api import Api, ApiError, Json, connect
     from cloudcore.kube.resources import LEASES
     from cloudcore.pause.flag import confirmed_by, raise_flag, read_flag
-    from cloudcore.pause.rollcall import Expiry, holder_of, unconfirmed
+    from cloudcore.pause.rollcall import Expiry, holder_of, is_ours, unconfirmed
 
     async def vacate(api: Api, lease: Json) -> None:
         try:
@@ -57,6 +57,12 @@ def pause(
                 now = time.monotonic()
                 if (flag := await read_flag(api, system_namespace)) is None:
                     raise UserError("someone has resumed delivery meanwhile", "run `cloudcore pause` again")
+                if not any(map(is_ours, leases)):
+                    print(
+                        f"Warning: no cloudcore has a Lease in the namespace {system_namespace}.",
+                        "If yours runs in another, it is not paused: give that one with --system-namespace.",
+                        file=sys.stderr,
+                    )
                 held = unconfirmed(leases, confirmed_by(flag))
                 for lease in held:
                     if expiry.has_run_out(lease, now):

@@ -17,14 +17,14 @@ def holder_of(lease: Json) -> str:
     return (lease.get("spec") or {}).get("holderIdentity") or ""
 
 
+def is_ours(lease: Json) -> bool:
+    """Whether it is one that a replica renews."""
+    name: str = lease["metadata"]["name"]
+    return name.startswith(_OURS) and not name.startswith(_SHARD)
+
+
 def unconfirmed(leases: Iterable[Json], confirmed: Set[str]) -> list[Json]:
-    return [
-        lease
-        for lease in leases
-        if (name := lease["metadata"]["name"]).startswith(_OURS)
-        and not name.startswith(_SHARD)
-        and holder_of(lease) not in {"", *confirmed}
-    ]
+    return [lease for lease in leases if is_ours(lease) and holder_of(lease) not in {"", *confirmed}]
 
 
 class Expiry:
