@@ -5,6 +5,10 @@ import math
 from collections.abc import Callable
 
 
+def _nothing() -> None:
+    pass
+
+
 class Alarm:
     """Rings no later than asked, and maybe earlier: deadlines move with every frame, and timers are not free."""
 
@@ -25,6 +29,11 @@ class Alarm:
         if self._handle:
             self._handle.cancel()
         self._handle, self._at = None, math.inf
+
+    def close(self) -> None:
+        """It never rings again, and lets go of its owner, which then need not wait for the cycle collector."""
+        self.cancel()
+        self._ring, self._at = _nothing, -math.inf
 
     def _fire(self) -> None:
         self._handle, self._at = None, math.inf

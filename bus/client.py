@@ -74,6 +74,10 @@ class Client(aiomqtt.Client):
             will=aiomqtt.Will(*login.will) if login.will else None,
         )
         self._client._create_socket_connection = lambda: sock  # type: ignore[method-assign]
+        # TLS takes the socket over. Shutting this second handle down is what frees a blocked handshake thread.
+        self._tcp = sock.dup()
+        # paho's own looks for callbacks by topic, which leaves a reference cycle behind for each message.
+        self._client._handle_on_message = self._receive  # type: ignore[method-assign]
         self._client.on_publish = None
         # Or paho would answer a refused version by reconnecting, on the event loop and a spent socket.
         self._client._reconnect_on_failure = False
@@ -88,6 +92,7 @@ class Client(aiomqtt.Client):
         self._drained = asyncio.Event()
         self._waiting_to_write = False
         self._up = False
+        self._corked = False
         self._heard = False
         self._checking: asyncio.TimerHandle | None = None
         self._ended = asyncio.Event()
@@ -202,13 +207,23 @@ class Client(aiomqtt.Client):
             if future.done():
                 future.exception()  # marks it as seen
 
+    def release(self) -> None:
+        """Once it will never be used again. It is then freed at once, and not by the rare cycle collection."""
+        self.abandon()
+        with self._tcp, suppress(OSError):
+            self._tcp.shutdown(socket.SHUT_RDWR)
+        self._misc_task = None
+        for name, value in list(vars(self._client).items()):
+            if getattr(value, "__self__", None) is self:
+                setattr(self._client, name, None)
+
     def _end(self) -> None:
         if self._checking:
             self._checking.cancel()
         self._ended.set()
         self._drained.set()
 
-    def _on_message(self, client: Any, userdata: Any, message: Any) -> None:
+    def _receive(self, message: Any) -> None:
         with suppress(UnicodeDecodeError):
             topic = message.topic
             if self._expected:
@@ -270,10 +285,19 @@ class Client(aiomqtt.Client):
     def _write(self) -> None:
         if self._ended.is_set():
             return
+        self._cork(len(self._client._out_packet) > 1)
         self._client.loop_write()
+        self._cork(False)
         if self._client.want_write() and not self._waiting_to_write and (sock := self._client.socket()):
             self._waiting_to_write = True
             self._loop.add_writer(sock.fileno(), self._write)
+
+    def _cork(self, corked: bool) -> None:
+        """paho writes each packet by itself. Corked, a burst leaves in full segments and wakes the broker once."""
+        if corked != self._corked and hasattr(socket, "TCP_CORK"):
+            self._corked = corked
+            with suppress(OSError):
+                self._tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, corked)
 
 
 @asynccontextmanager
@@ -287,16 +311,12 @@ async def connect(
         )
     except OSError as error:
         raise socket_failure(error, reached=False) from None
-    # TLS takes the socket over. Shutting this second handle down is what frees a blocked handshake thread.
-    with sock.dup() as handle:
-        client = Client(address, login, sock, on_frame, mqtt5)
-        try:
-            await answered(client, client.establish(filters))
-            yield client
-        finally:
-            client.abandon()
-            with suppress(OSError):
-                handle.shutdown(socket.SHUT_RDWR)
+    client = Client(address, login, sock, on_frame, mqtt5)
+    try:
+        await answered(client, client.establish(filters))
+        yield client
+    finally:
+        client.release()
 
 
 async def answered(client: Client, request: Coroutine[None, None, None]) -> None:

@@ -1,4 +1,4 @@
-"""The hub joins the broker link, the sessions and the wanted state.
+"""The hub joins the line to the nodes, the sessions and the wanted state.
 
 Frames and changes only mark a peer as due. One task then serves the due peers in turn, so that a burst of
 changes leaves as one batch for each node, and no node's backlog delays another's.
@@ -13,10 +13,8 @@ from functools import partial
 
 from prometheus_client import Gauge
 
-from bus.client import Login
-from bus.link import Link
-from bus.metrics import DROPPED_FRAMES
 from cloudcore.hub.gate import Gate
+from cloudcore.hub.line import Line
 from cloudcore.hub.peer import Peer
 from cloudcore.hub.resyncs import count_resync
 from cloudcore.hub.twins import is_twin
@@ -27,7 +25,7 @@ from cloudcore.trust.keyring import Keyring
 from kubetether.logs import Fault, printable
 from proto.cloud_sync import CloudSync
 from proto.errors import BadFrame, ProtocolError
-from proto.frames import NO_SESSION, Frame, FrameType, parse
+from proto.frames import Frame, FrameType
 from proto.items import Key
 from proto.listener import Proven
 from proto.messages import (
@@ -54,40 +52,25 @@ _CACHE_LAG_SECONDS = 2.0  # a node can finish joining before the watch has shown
 _LINGER_SECONDS = 4.0  # how long a Close is repeated
 _WILL_PATIENCE_SECONDS = 5.0
 _BROKER_PATIENCE_SECONDS = 10.0
-_SILENT_SECONDS = 6.0
 _RENEWAL_RETRY_SECONDS = 600.0
-
-
-def publish_bytes(topic: str, frame: bytes) -> int:
-    """The size of an MQTT PUBLISH at QoS 0: a type byte, a length in groups of 7 bits, the topic, the frame."""
-    rest_bytes = 2 + len(topic) + len(frame)
-    return 1 + (rest_bytes.bit_length() + 6) // 7 + rest_bytes
 
 
 class Hub:
     def __init__(
         self, fleet: Fleet, wanted: Wanted, keyring: Keyring, settings: Settings, trusted: Callable[[], bool]
     ) -> None:
-        self._trusted = trusted
-        topics = settings.topics
-        login = Login(keyring.user, lambda: keyring.credentials, settings.broker_access)
-        self.link = Link(settings.brokers, login, [], self._on_frame, self._on_connect)
-        self._shards = fleet.shards
-        self._nudged: frozenset[int] = frozenset()  # the shards that this connection has been announced to
-        self._to_nudge = asyncio.Event()
+        self._line = Line(fleet, keyring, settings, trusted, self._on_frame)
+        self.link = self._line.link
         self._fleet = fleet
         self._wanted = wanted
         self._keyring = keyring
-        self._topics = topics
         self._loop = asyncio.get_running_loop()
-        self._gate = Gate(fleet, keyring, self._publish)
+        self._gate = Gate(fleet, keyring, self._line.publish)
         self._admitted: dict[str, Peer] = {}  # by node name
         # By node id and session id. It also holds those that are coming or going.
         self._peers: dict[tuple[str, bytes], Peer] = {}
         self._due: deque[Peer] = deque()
         self._busy = asyncio.Event()
-        self._connected_at = 0.0
-        self._undiagnosed = asyncio.Event()
         self._fault = Fault(log)
         wanted.on_key.append(self._on_key)
         wanted.on_kinds.append(self._on_kinds)
@@ -99,58 +82,17 @@ class Hub:
 
     @property
     def problem(self) -> str | None:
-        return self.link.problem or (None if self._nudged == self._shards else "subscribing to the shards")
+        return self._line.problem
 
     async def run(self) -> None:
-        self.link.login = self.link.login._replace(client_id=self._keyring.user)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._follow_shards(), name="subscriptions")
-            tasks.create_task(self.link.run(self._say_goodbye), name="broker")
+            tasks.create_task(self._line.run(self._say_goodbye, lambda: bool(self._admitted)), name="line")
             tasks.create_task(self._gate.run(), name="handshakes")
             tasks.create_task(self._serve_due(), name="sessions")
-            tasks.create_task(self._explain_silence(), name="diagnosis")
-
-    async def _explain_silence(self) -> None:
-        """An ACL denies in silence, so ask the broker when a connection brings no session."""
-        while await self._undiagnosed.wait():
-            await asyncio.sleep(_SILENT_SECONDS)
-            if self._shards and not self._admitted:
-                shard = shard_of("0") if shard_of("0") in self._shards else min(self._shards)
-                await self.link.diagnose(self._topics.down("0"), self._topics.shard(shard))
-            self._undiagnosed.clear()
-
-    def _publish(self, to_id: str, frame: bytes) -> None:
-        if self._trusted() and shard_of(to_id) in self._shards:
-            topic = self._topics.down(to_id)
-            self.link.send(topic, frame)
-            if self.link.connected:
-                self._meter(to_id, topic, frame)
-
-    def _meter(self, known_id: str, topic: str, frame: bytes) -> None:
-        if known_id in self._fleet.names_by_id:
-            self._fleet.link_bytes[known_id] += publish_bytes(topic, frame)
-
-    def _on_connect(self) -> None:
-        self._connected_at = self._loop.time()
-        self._undiagnosed.set()
-        self._nudged = frozenset()
-        self._to_nudge.set()
-
-    async def _follow_shards(self) -> None:
-        """Nodes that found no cloud are backing off. Once we would hear them, tell them that there is one."""
-        nudge = Frame(FrameType.RESET, NO_SESSION).encode()
-        while await self._to_nudge.wait():
-            self._to_nudge.clear()
-            shards = self._shards
-            if await self.link.listen([self._topics.shard(shard) for shard in sorted(shards)]):
-                gained = (shards & self._shards) - self._nudged
-                self._nudged |= gained
-                for name in self._fleet.edges_in(gained):
-                    self._publish(node_id(name), nudge)
 
     def _on_shards(self) -> None:
         """A Close is sent only once here. If it is lost, the next holder's nudge does as well."""
-        lost = self._shards - self._fleet.shards
+        lost = self._line.shards - self._fleet.shards
         for peer in [peer for peer in self._peers.values() if shard_of(peer.id) in lost]:
             if peer.admitted:
                 self._close(peer, Reason.STOPPING, "another replica takes over")
@@ -158,11 +100,7 @@ class Hub:
             self._end(peer, "")
         for name in self._fleet.edges_in(lost):
             self._fleet.devices.pop(name, None)
-        if not self._shards:
-            self._undiagnosed.set()
-        self._shards = self._fleet.shards
-        self._nudged &= self._shards
-        self._to_nudge.set()
+        self._line.serve(self._fleet.shards)
 
     def _say_goodbye(self) -> None:
         for peer in list(self._admitted.values()):
@@ -210,25 +148,15 @@ class Hub:
         if old and new is None:
             self._gate.forget(node_id(old.name))
 
-    def _on_frame(self, topic: str, data: bytes) -> None:
-        try:
-            sender = self._topics.sender(topic)
-            if sender is None:
-                raise BadFrame("wrong-topic" if topic else "retained")
-            if shard_of(sender) not in self._shards:
-                return  # it was under way when we unsubscribed
-            self._meter(sender, topic, data)
-            frame = parse(data)
-            if peer := self._peers.get((sender, frame.session)):
-                self._on_peer_frame(peer, frame)
-            elif frame.type is FrameType.RESET:  # a will
-                if peer := self._admitted.get(self._fleet.names_by_id.get(sender, "")):
-                    peer.session.doubt(self._loop.time())
-                    self._wake(peer)
-            elif proven := self._gate.receive(sender, frame):
-                self._on_proof(sender, proven)
-        except BadFrame as error:
-            DROPPED_FRAMES.labels(error.cause).inc()
+    def _on_frame(self, sender: str, frame: Frame) -> None:
+        if peer := self._peers.get((sender, frame.session)):
+            self._on_peer_frame(peer, frame)
+        elif frame.type is FrameType.RESET:  # a will
+            if peer := self._admitted.get(self._fleet.names_by_id.get(sender, "")):
+                peer.session.doubt(self._loop.time())
+                self._wake(peer)
+        elif proven := self._gate.receive(sender, frame):
+            self._on_proof(sender, proven)
 
     def _on_proof(self, sender: str, proven: Proven) -> None:
         peer = self._peers[sender, proven.session.id] = Peer(sender, proven, self._wake)
@@ -341,7 +269,7 @@ class Hub:
                     for listener in self._fleet.on_held:
                         listener(peer.name, learned)
             for frame in session.poll(now):
-                self._publish(peer.id, frame)
+                self._line.publish(peer.id, frame)
         except ProtocolError as error:
             self._on_breach(peer, error)
         if session.stream.overdue:
@@ -351,7 +279,7 @@ class Hub:
 
     def _ends_at(self, peer: Peer, now: float) -> float:
         # A will proves nothing while we, or the node, may still be on the way back to the broker.
-        back_at = (self._connected_at if self.link.connected else now) + _BROKER_PATIENCE_SECONDS
+        back_at = (self._line.connected_at if self.link.connected else now) + _BROKER_PATIENCE_SECONDS
         disproved_at = max(peer.session.disproved_at(_WILL_PATIENCE_SECONDS), back_at)
         return min(peer.ends_at, peer.session.silent_at, disproved_at)
 
@@ -404,7 +332,7 @@ class Hub:
     def _end(self, peer: Peer, why: str) -> None:
         self._expel(peer, why)
         self._peers.pop((peer.id, peer.session.id), None)
-        peer.alarm.cancel()
+        peer.alarm.close()
 
     def _expel(self, peer: Peer, why: str) -> None:
         if peer.admitted:
