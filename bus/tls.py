@@ -4,7 +4,7 @@ import os
 import ssl
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from proto.errors import ProtocolError
@@ -95,8 +95,12 @@ class TlsCipher:
 
     def handshake(self, flight: bytes) -> bytes:
         self._incoming.write(flight)
-        with _explained(), suppress(ssl.SSLWantReadError):
+        try:
             self._tls.do_handshake()
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            raise ProtocolError(explain(error)) from error
         return self._outgoing.read()
 
     def alert(self) -> bytes:
@@ -107,20 +111,25 @@ class TlsCipher:
 
     def encrypt(self, plain: bytes) -> bytes:
         records = []
-        with _explained():
+        try:
             for start in range(0, len(plain), _RECORD_BYTES):
                 self._tls.write(plain[start : start + _RECORD_BYTES])
                 records.append(self._outgoing.read())
+        except ssl.SSLError as error:
+            raise ProtocolError(explain(error)) from error
         return b"".join(records)
 
     def decrypt(self, records: bytes) -> bytes:
         plain = []
-        with _explained():
-            for start in range(0, len(records) or 1, _RECORD_BYTES):
-                self._incoming.write(records[start : start + _RECORD_BYTES])
-                with suppress(ssl.SSLWantReadError):
-                    while self._incoming.pending and (part := self._tls.read(_RECORD_BYTES)):
-                        plain.append(part)
+        for start in range(0, len(records) or 1, _RECORD_BYTES):
+            self._incoming.write(records[start : start + _RECORD_BYTES])
+            try:
+                while self._incoming.pending and (part := self._tls.read(_RECORD_BYTES)):
+                    plain.append(part)
+            except ssl.SSLWantReadError:
+                pass
+            except ssl.SSLError as error:
+                raise ProtocolError(explain(error)) from error
         return b"".join(plain)
 
 
@@ -129,11 +138,3 @@ def explain(error: ssl.SSLError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"certificate not accepted: {error.verify_message}"
     return (getattr(error, "reason", None) or str(error)).lower().replace("_", " ")
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except ssl.SSLError as error:
-        raise ProtocolError(explain(error)) from error

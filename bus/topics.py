@@ -1,6 +1,7 @@
 """Which topics a node's frames travel on."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from kubetether.errors import UserError
@@ -26,6 +27,7 @@ class Topics(NamedTuple):
         """The filter for every node of a shard."""
         return f"{self.prefix}/up/{shard}/+"
 
+    @lru_cache(maxsize=1 << 14)  # noqa: B019 (asked for every frame, and a process has one prefix)
     def sender(self, topic: str) -> str | None:
         """The id whose up topic this is, if any."""
         node_id = topic.rpartition("/")[2]

@@ -109,7 +109,9 @@ class Uplink:
         except BadFrame as error:
             DROPPED_FRAMES.labels(error.cause).inc()
         else:
-            self._flush()
+            # In this order, so that an answer which is ready at once leaves in one frame with the ack.
+            self._tell_of_events()
+            self._flush_soon()
 
     def _flush_soon(self) -> None:
         if not self._flush_due:
@@ -128,6 +130,9 @@ class Uplink:
         self._alarm.set(self._dialer.deadline)
         if self._dialer.unanswered and self.link.connected:
             self._unanswered.set()
+        self._tell_of_events()
+
+    def _tell_of_events(self) -> None:
         for event in self._dialer.take_events():
             if isinstance(event, Ended) and event.reason in (Reason.TWIN, Reason.WRONG_KEY):
                 self.link.rest(_REST_SECONDS)

@@ -210,6 +210,8 @@ class CloudSync:
                 del self._dirty[key.kind]
 
     def _next_batch(self, frozen: frozenset[str]) -> Batch | None:
+        if not (self._dirty or self._check_kinds) and frozen == self._seen_frozen == self._told_unloaded:
+            return None
         if frozen != self._seen_frozen:
             # A kind that thaws is served locally only once its first contents have arrived.
             for kind, keys in self._dirty.items():

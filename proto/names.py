@@ -30,6 +30,7 @@ def is_node_id(text: str) -> bool:
     return _NODE_ID.fullmatch(text) is not None
 
 
+@lru_cache(maxsize=1 << 14)
 def node_id(name: str) -> str:
     """A short plain name is its own id. Any other gets a hash behind `--`, which no plain id holds."""
     if is_node_id(name) and "--" not in name:

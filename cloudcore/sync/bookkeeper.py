@@ -27,6 +27,7 @@ from proto.names import node_id, shard_of
 BEHIND_SECONDS = 1
 _WRITES_PER_SECOND = 200
 _WRITERS = 8
+_CHECKS_PER_TURN = 50
 _DELETIONS = (Verdict.DELETE, Verdict.DELETE_IF_OBJECT_GONE, Verdict.DELETE_IF_NODE_GONE)
 
 _backlog = Gauge("kubetether_receipt_backlog", "Records that wait to be checked or written.")
@@ -39,7 +40,8 @@ class Bookkeeper:
         self._ledger = ledger
         self._events = events
         self._writer = RecordWriter(api, fleet, wanted, ledger, events)
-        self._pairs = WorkQueue("record pairs", self._check_pair)
+        self._noted: dict[str, set[Key]] = {}  # by node
+        self._pairs = WorkQueue("record pairs", self._check_noted)
         self._records = WorkQueue("record checks", self._check_record)
         self._nodes = WorkQueue("record waits", self._check_node)
         self._writes = WorkQueue("records", self._write, workers=_WRITERS, per_second=_WRITES_PER_SECOND)
@@ -56,7 +58,9 @@ class Bookkeeper:
         fleet.on_held.append(self._held_changed)
         fleet.on_shards.append(self._shards_changed)
         ledger.on_entry.append(self._entry_changed)
-        _backlog.set_function(lambda: len(self._pairs) + len(self._records) + len(self._writes))
+        _backlog.set_function(
+            lambda: sum(map(len, self._noted.values())) + len(self._records) + len(self._writes)
+        )
 
     async def run(self) -> None:
         """Only once all claims are made: until then every receipt would look needless."""
@@ -92,12 +96,18 @@ class Bookkeeper:
     def _note(self, node: str, key: Key) -> None:
         recorded = self._ledger.pointing_at(node, key) or wants_receipt(self._wanted, node, key)
         if recorded and self._fleet.serves(node):
-            self._pairs.add((node, key), BEHIND_SECONDS)
+            self._check_later(node, key)
+
+    def _check_later(self, node: str, key: Key) -> None:
+        if node not in self._noted:
+            self._noted[node] = set()
+            self._pairs.add(node, BEHIND_SECONDS)
+        self._noted[node].add(key)
 
     def _held_changed(self, node: str, keys: Iterable[Key]) -> None:
         for key in keys:
             if self._ledger.pointing_at(node, key):
-                self._pairs.add((node, key), BEHIND_SECONDS)
+                self._check_later(node, key)
         if node in self._awaiting_node:
             self._nodes.add(node, BEHIND_SECONDS)
 
@@ -130,7 +140,16 @@ class Bookkeeper:
         for address in self._awaiting_node.pop(node, ()):
             self._records.add(address)
 
-    async def _check_pair(self, pair: tuple[str, Key]) -> None:
+    async def _check_noted(self, node: str) -> None:
+        keys = self._noted[node]
+        for _ in range(min(len(keys), _CHECKS_PER_TURN)):
+            self._check_pair((node, keys.pop()))
+        if keys:
+            self._pairs.add(node)
+        else:
+            del self._noted[node]
+
+    def _check_pair(self, pair: tuple[str, Key]) -> None:
         node, key = pair
         for address in self._ledger.pointing_at(node, key):
             self._records.add(address)
