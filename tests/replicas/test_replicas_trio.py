@@ -58,12 +58,11 @@ def pause_while_a_third_replica_starts(site, edges):
     assert "it is not paused: give that one with --system-namespace" in astray.stderr
     assert "Warning" not in site.cloudcore("pause").stderr
     put(**after)
-    api.delete("ConfigMap", "deleted")
     site.add_replica()
     wait_sessions([site.cloud, *site.replicas], [1, 1, 1])
 
-    # The dry run is to speak for the third replica, and not from what the second left behind.
-    api.delete("Lease", NODES[2], "kube-node-lease")
+    # Only now, so that the third replica must tell of it itself.
+    api.delete("ConfigMap", "deleted")
     until_equal(dry_run, (0, 3), "a dry run that speaks for every node")
     assert held() == [before] * 3
     site.cloudcore("resume")
