@@ -24,7 +24,8 @@ def broadcast(plot: Plot, node_count: int = 1000, rounds: int = 5) -> Iterator[F
         swarm.grow_to(node_count)
         swarm.wait_held(1)
         ours_cpu = CpuMeter(swarm.processes)
-        bare_cpu = CpuMeter({"Mosquitto": plot.site.broker, "the sender": caller, "the clients": echoes})
+        bare_parts = {"Mosquitto": plot.site.broker, "the sender": caller, "the clients": echoes}
+        bare_cpu, stock_cpu = CpuMeter(bare_parts), CpuMeter(bare_parts)
 
         def change(cpu: CpuMeter) -> float:
             data, all_acked = {"text": random_text(_OBJECT_BYTES)}, cloud.metric(_ACKED) + node_count
@@ -41,14 +42,25 @@ def broadcast(plot: Plot, node_count: int = 1000, rounds: int = 5) -> Iterator[F
         after = swarm.tally()
         size_bytes = (after.received_bytes - before.received_bytes) // node_count
         reply_bytes = (after.sent_bytes - before.sent_bytes) // node_count
-        echoes.ask("add_echoes", swarm.names, reply_bytes)
-        caller.ask("call_echoes", swarm.names, size_bytes)
-        ours, bare = [], []
+
+        def call(sort: str) -> float:
+            return float(caller.ask("call_echoes", sort, swarm.names, size_bytes))
+
+        echoes.ask("add_echoes", "lean", swarm.names, reply_bytes)
+        call("lean")
+        ours, bare, stock = [], [], []
         for _ in range(rounds):
             time.sleep(_PAUSE_SECONDS)
             with bare_cpu.running():
-                bare.append(caller.ask("call_echoes", swarm.names, size_bytes))
+                bare.append(call("lean"))
             ours.append(change(ours_cpu))
+        # Only now, since more idle clients would slow the rounds above.
+        echoes.ask("add_echoes", "stock", swarm.names, reply_bytes)
+        call("stock")
+        for _ in range(rounds):
+            time.sleep(_PAUSE_SECONDS)
+            with stock_cpu.running():
+                stock.append(call("stock"))
     yield Figure(
         f"One change to {node_count:,} nodes, against as many bare messages and replies",
         statistics.median(ours) / statistics.median(bare),
@@ -56,4 +68,12 @@ def broadcast(plot: Plot, node_count: int = 1000, rounds: int = 5) -> Iterator[F
         TIMES,
         f"median of {rounds}: {spread(ours)}; bare, {size_bytes:,} B and {reply_bytes} B back: {spread(bare)}",
         {"a change": ours_cpu.seconds(per=rounds), "a bare round": bare_cpu.seconds(per=rounds)},
+    )
+    yield Figure(
+        "The same, against bare messages through aiomqtt's public API",
+        statistics.median(ours) / statistics.median(stock),
+        None,
+        TIMES,
+        f"bare: {spread(stock)}",
+        {"a bare round through aiomqtt's public API": stock_cpu.seconds(per=rounds)},
     )

@@ -14,9 +14,7 @@ from pathlib import Path
 import msgspec
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from bus.access import BrokerAccess
 from bus.address import parse_broker
-from bus.client import Client, Login, OnFrame, connect
 from bus.metrics import LINK_BYTES
 from bus.tls import Credentials
 from bus.topics import Topics
@@ -27,6 +25,7 @@ from cloudcore.nodes.marks import AUTHORITY_ANNOTATION, EDGE_LABEL, KEY_ANNOTATI
 from cloudcore.trust.authority import load_authority
 from cloudcore.trust.certificates import Authority, key_fingerprint, key_pem
 from kubetether.cli import serve
+from lab.bench.echoes import Lean, Stock
 from lab.bench.simulated import MemoryStore, make_agent
 from lab.ports import LOOPBACK
 from proto.dialer import Event, Opened
@@ -34,7 +33,6 @@ from proto.items import Item, Key
 
 _JOINS_AT_ONCE = 4
 _MAX_ORDER_BYTES = 2**24
-_SENDS_PER_TURN = 50  # as the hub
 _CONFIG_MAP = "v1/ConfigMap"
 
 
@@ -74,12 +72,12 @@ class Hive:
         self._folder = folder
         self._broker_url = broker_url
         self._tasks = tasks
-        self._stack = stack
         self._nodes: list[_Node] = []
         self._tally = Tally()
-        self._caller: Client | None = None
-        self._replies_due = 0
-        self._replied = asyncio.Event()
+        self._echoes: dict[str, Lean | Stock] = {
+            "lean": Lean(broker_url, stack),
+            "stock": Stock(broker_url, stack, tasks),
+        }
 
     async def obey(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         while line := await reader.readline():
@@ -149,42 +147,12 @@ class Hive:
 
         await asyncio.gather(*map(again, self._nodes))
 
-    async def add_echoes(self, names: Sequence[str], reply_bytes: int) -> None:
-        """Bare clients, each of which answers every message."""
-
-        async def add(name: str) -> None:
-            reply, topic = bytes(reply_bytes), f"bare/up/{name}"
-            client: Client = await self._connect(
-                name, f"bare/down/{name}", lambda *_: client.send(topic, reply)
-            )
-
+    async def add_echoes(self, sort: str, names: Sequence[str], reply_bytes: int) -> None:
         for name in names:
-            await add(name)
+            await self._echoes[sort].add(name, bytes(reply_bytes))
 
-    async def call_echoes(self, names: Sequence[str], size_bytes: int) -> float:
-        """The seconds that it takes to send each a message and to collect the replies."""
-        self._caller = self._caller or await self._connect("caller", "bare/up/+", self._note_reply)
-        self._replies_due, message = len(names), bytes(size_bytes)
-        self._replied.clear()
-        started = time.monotonic()
-        for number, name in enumerate(names, 1):
-            self._caller.send(f"bare/down/{name}", message)
-            if number % _SENDS_PER_TURN == 0:
-                await asyncio.sleep(0)
-                await self._caller.drain()
-        await self._replied.wait()
-        return time.monotonic() - started
-
-    def _note_reply(self, _topic: str, _reply: bytes) -> None:
-        self._replies_due -= 1
-        if not self._replies_due:
-            self._replied.set()
-
-    async def _connect(self, name: str, topic: str, on_frame: OnFrame) -> Client:
-        login = Login(f"bare-{name}", lambda: Credentials(b"", b"", b""), BrokerAccess())
-        return await self._stack.enter_async_context(
-            connect(parse_broker(self._broker_url), login, [topic], on_frame)
-        )
+    async def call_echoes(self, sort: str, names: Sequence[str], size_bytes: int) -> float:
+        return await self._echoes[sort].call(names, bytes(size_bytes))
 
     async def _each(self, holds: Callable[[_Node], bool], nodes: Sequence[_Node] | None = None) -> float:
         started = time.monotonic()
