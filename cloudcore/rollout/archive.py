@@ -12,6 +12,7 @@ import zstandard
 
 from cloudcore.kube.api import Api, ApiError
 from cloudcore.kube.events import Reference
+from cloudcore.kube.fence import Fence
 from cloudcore.kube.resources import SECRETS, Resource
 from cloudcore.rollout.state import P, Phase, Rollout, S
 from cloudcore.trust.records import make_record, read_record
@@ -38,6 +39,7 @@ def without_progress(rollout: Rollout[S, P]) -> Iterator[Rollout[S, P]]:
 class Archive(Generic[S, P]):
     def __init__(self, api: Api, namespace: str, resource: Resource, state_type: type[Rollout[S, P]]) -> None:
         self._api = api
+        self._fence = Fence(api)
         self._namespace = namespace
         self._secret_type = f"kubetether.io/rollout-{resource.kind.lower()}"
         self._state_type = state_type
@@ -62,9 +64,11 @@ class Archive(Generic[S, P]):
         secret = make_record(_PREFIX + owner.uid, self._secret_type, {"state": _pack(rollout, lighten)})
         reference = {"apiVersion": owner.resource.api_version, "kind": owner.resource.kind}
         secret["metadata"]["ownerReferences"] = [reference | {"name": owner.name, "uid": owner.uid}]
-        await self._api.patch(SECRETS.path(self._namespace, _PREFIX + owner.uid), secret, "apply")
+        if not await self._fence.patch(owner.uid, SECRETS.path(self._namespace, _PREFIX + owner.uid), secret):
+            await self._api.create(SECRETS.path(self._namespace), secret)
 
     async def discard(self, uid: str) -> None:
+        self._fence.forget(uid)
         try:
             await self._api.delete(SECRETS.path(self._namespace, _PREFIX + uid))
         except ApiError as error:

@@ -16,15 +16,15 @@ from cloudcore.kube.events import Events, Reference
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.nodes.fleet import Node
-from cloudcore.outcomes import JOBS
 from cloudcore.replicas.roster import Roster
 from cloudcore.rollout import schedule
 from cloudcore.rollout.archive import Archive
 from cloudcore.rollout.dispatch import Dispatch, read_item_name
 from cloudcore.rollout.errand import Errand, Job, Work
+from cloudcore.rollout.herald import Herald, Told
 from cloudcore.rollout.schedule import Presence
 from cloudcore.rollout.state import P, Phase, Rollout, S
-from cloudcore.rollout.terms import Invalid, check_annotations, is_paused, is_standing, read_window
+from cloudcore.rollout.terms import Invalid, check_annotations, is_paused, read_window
 from cloudcore.sync.wanted import Wanted
 from kubetether.backoff import Backoff
 from kubetether.logs import Fault, printable
@@ -35,11 +35,8 @@ log = logging.getLogger(__name__)
 
 _START_SECONDS = 0.2  # lets a label that was set just before the job reach our cache
 _GATHER_SECONDS = 0.05
-_STATUS_GAP_SECONDS = 0.5
-_STATUS_GAP_SECONDS_PER_NODE = 0.001
 _OUTBOX_SECONDS = 4.0
 _PUBLISH_SECONDS = 0.1
-_MAX_FAILURE_EVENTS = 10
 _STATE_LOST = (
     "its saved state is missing or damaged, so what has run is unknown, and nothing more was started"
 )
@@ -54,10 +51,7 @@ class _Live(Generic[S, P]):
     progressed: bool = False  # since the last save; that can wait for the next status
     compared: Json | None = None  # the spec that `edited` is about
     edited: bool = False
-    status: Json | None = None  # as last written
-    status_due_at: float = 0.0
-    told_failed: set[str] = field(default_factory=set)
-    told_end: bool = False
+    told: Told = field(default_factory=Told)
 
 
 class Engine(Generic[S, P]):
@@ -66,7 +60,7 @@ class Engine(Generic[S, P]):
     ) -> None:
         self.loaded = asyncio.Event()  # the work under way is wanted again, or frozen
         self._errand = errand
-        self._api = api
+        self._herald = Herald(errand, api, roster, events)
         self._roster = roster
         self._wanted = wanted
         self._events = events
@@ -115,9 +109,6 @@ class Engine(Generic[S, P]):
             deleting="deletionTimestamp" in metadata,
             generation=metadata["generation"],
         )
-
-    def _is_standing(self, job: Job) -> bool:
-        return not self._errand.once and is_standing(job.annotations)
 
     def _job_changed(self, old: Job | None, new: Job | None) -> None:
         if old and not (new and new.reference == old.reference):
@@ -171,10 +162,8 @@ class Engine(Generic[S, P]):
                     if rollout and (job := self._jobs.get(uid)):
                         live = await self._bring_to_life(job, rollout)
                         live.dispatch.place(self._errand.parcels(job, rollout, live.work))
-                        live.told_failed = {
-                            n for n, slot in rollout.slots.items() if slot.phase is Phase.FAILED
-                        }
-                        live.told_end = rollout.ended
+                        failed = {n for n, slot in rollout.slots.items() if slot.phase is Phase.FAILED}
+                        live.told = Told(failed=failed, end=rollout.ended)
                 return
             except ApiError as error:
                 fault.report(f"cannot read the state of {self._errand.resource}: {error.message}")
@@ -195,9 +184,9 @@ class Engine(Generic[S, P]):
         if job and job.deleting:
             job = None
         if job and live and self._is_edited(job, live):
-            if self._is_standing(job) and self._roster.pause.active:
+            if self._errand.is_standing(job) and self._roster.pause.active:
                 return
-            if self._is_standing(job):
+            if self._errand.is_standing(job):
                 live.dispatch.withdraw()
                 del self._live[uid]
                 live = None
@@ -213,6 +202,7 @@ class Engine(Generic[S, P]):
             self._errand.forget(uid)
         if job is None:
             self._closed.pop(uid, None)
+            self._herald.forget(uid)
         elif live:
             self._closed[uid] = job
         if uid in self._archived:
@@ -230,7 +220,7 @@ class Engine(Generic[S, P]):
 
     def _should_start(self, job: Job) -> bool:
         closed = self._closed.get(job.reference.uid)
-        if self._is_standing(job):  # which revives a job that has ended
+        if self._errand.is_standing(job):  # which revives a job that has ended
             return closed is None or closed._replace(over=job.over) != job
         return closed is None and not job.over
 
@@ -245,7 +235,7 @@ class Engine(Generic[S, P]):
             now = time.time()
             # Rounds name the work, and a node may still hold that of an earlier life of this job.
             rollout = self._errand.state_type(terms, spec, now, first_round=int(now * 1000))
-            if not schedule.enlist(rollout, self._targets(rollout)) and not self._is_standing(job):
+            if not schedule.enlist(rollout, self._targets(rollout)) and not self._errand.is_standing(job):
                 raise Invalid("labelSelector matches no edge node")
         except Invalid as error:
             await self._refuse(job, str(error))
@@ -257,15 +247,8 @@ class Engine(Generic[S, P]):
         return live
 
     async def _refuse(self, job: Job, cause: str) -> None:
-        remedy = (
-            "correct it"
-            if self._is_standing(job)
-            else f"delete the {job.reference.resource.kind} and apply it again"
-        )
-        await self._write_status(job, self._errand.refusal_status(f"{cause}; {remedy}") | self._observed(job))
+        await self._herald.refuse(job, cause)
         self._closed[job.reference.uid] = job
-        self._events.record(job.reference, "Invalid", cause)
-        JOBS.labels(job.reference.resource.kind, "invalid").inc()
 
     def _targets(self, rollout: Rollout[S, P]) -> list[str]:
         if rollout.terms.selector is None:
@@ -290,7 +273,7 @@ class Engine(Generic[S, P]):
 
     async def _advance(self, job: Job, live: _Live[S, P]) -> bool:
         """Returns whether the job is over, and its last status written."""
-        rollout, standing, now = live.rollout, self._is_standing(job), time.time()
+        rollout, standing, now = live.rollout, self._errand.is_standing(job), time.time()
         if standing:
             live.unsaved |= schedule.enlist(rollout, self._targets(rollout))
         elif not rollout.slots:
@@ -307,21 +290,21 @@ class Engine(Generic[S, P]):
             await self._dispatch(live, plan.dispatch)
             self._queue.add(job.reference.uid, _GATHER_SECONDS)
         parcels = self._errand.parcels(job, rollout, live.work)
-        if live.unsaved or (live.progressed and now >= live.status_due_at):
+        if live.unsaved or (live.progressed and now >= live.told.due_at):
             await self._save(job, live)
         live.dispatch.place(parcels)
 
         # A report that came during the save is not on record yet, and has asked for another round.
         over = rollout.ended and not standing and not live.unsaved
         wake_at = min(plan.wake_at, now - now % 60 + 60 if note else math.inf)
-        if over or now >= live.status_due_at:
+        if over or now >= live.told.due_at:
             published = await self._errand.publish(job, rollout)
             if once and rollout.ended and not (over and published):
                 over, wake_at = False, now + _PUBLISH_SECONDS  # its own last status comes after all else
             else:
-                await self._tell(job, live, note)
+                await self._herald.tell(job, rollout, live.told, note)
         else:
-            wake_at = min(wake_at, live.status_due_at)
+            wake_at = min(wake_at, live.told.due_at)
         if not over and wake_at < math.inf:
             self._queue.add(job.reference.uid, max(wake_at - time.time(), _GATHER_SECONDS))
         return over
@@ -349,49 +332,6 @@ class Engine(Generic[S, P]):
         except ApiError:
             live.unsaved = True
             raise
-
-    async def _tell(self, job: Job, live: _Live[S, P], note: str) -> None:
-        rollout = live.rollout
-        status, ended, held, counts = (
-            self._errand.status(rollout, note),
-            rollout.ended,
-            rollout.held,
-            rollout.counts,
-        )
-        status |= self._observed(job)
-        if status != live.status:
-            await self._write_status(job, status)
-        if status != live.status or self._errand.once:  # whose other objects may have changed
-            gap_seconds = _STATUS_GAP_SECONDS + _STATUS_GAP_SECONDS_PER_NODE * len(rollout.slots)
-            live.status, live.status_due_at = status, time.time() + gap_seconds
-        for node, slot in rollout.slots.items():
-            if slot.phase is Phase.FAILED and node not in live.told_failed:
-                live.told_failed.add(node)
-                work = f"{job.reference.resource.kind} {job.reference.name}"
-                self._roster.note_error(node, f"{work} failed: {slot.reason}")
-                if len(live.told_failed) <= _MAX_FAILURE_EVENTS:
-                    self._events.record(job.reference, "NodeFailed", f"{node}: {slot.reason}")
-        if ended and not live.told_end:
-            tally = f"{counts[Phase.SUCCEEDED]} nodes succeeded and {counts[Phase.FAILED]} failed"
-            self._events.record(job.reference, "Completed" if held else "Failed", tally, warning=not held)
-            JOBS.labels(job.reference.resource.kind, "succeeded" if held else "failed").inc()
-        live.told_end = ended
-
-    def _observed(self, job: Job) -> Json:
-        """Only a standing job follows an edit. Any other's status holds for every generation."""
-        if self._errand.once:
-            return {}
-        return {"observedGeneration": job.generation if self._is_standing(job) else None}
-
-    async def _write_status(self, job: Job, status: Json) -> None:
-        resource, _, name, uid = job.reference
-        try:
-            await self._api.patch(
-                resource.path("", name, "status"), {"metadata": {"uid": uid}, "status": status}
-            )
-        except ApiError as error:
-            if error.status != 404:
-                raise
 
 
 def _hold(job: Job, now: float) -> str:

@@ -59,6 +59,9 @@ class Errand(Protocol[S, P]):
     def refusal_status(self, cause: str) -> Json:
         """For a job that is invalid."""
 
+    def is_standing(self, job: Job) -> bool:
+        return not self.once and is_standing(job.annotations)
+
     def parcels(self, job: Job, rollout: Rollout[S, P], work: Work) -> list[Parcel]:
         """What the nodes should hold now. Here, those of one round share an item."""
         held = {Phase.RUNNING: work.running}

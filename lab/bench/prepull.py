@@ -13,7 +13,8 @@ from lab.waiting import LabError, until
 
 _IMAGE = "registry.invalid/kiosk:2"
 _STATUS_WRITES = re.compile(
-    r'^apiserver_request_total\{.*resource="imageprepulljobs".*subresource="status".*\} (\d+)$', re.MULTILINE
+    r'^apiserver_request_total\{.*resource="imageprepulljobs".*subresource="status".*verb="PATCH".*\} (\d+)$',
+    re.MULTILINE,
 )
 
 

@@ -36,7 +36,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [operations.kubeedge.io]
     resources: [imageprepulljobs/status]
-    verbs: [patch]
+    verbs: [get, patch]
   # An EdgeMachine's finalizer and record.
   - apiGroups: [kubetether.io]
     resources: [edgemachines]
@@ -51,7 +51,10 @@ rules:
     resources: [tasks]
     verbs: [list, watch, create, patch]
   - apiGroups: [kubetether.io]
-    resources: [pipelines/status, tasks/status]
+    resources: [pipelines/status]
+    verbs: [get, patch]
+  - apiGroups: [kubetether.io]
+    resources: [tasks/status]
     verbs: [patch]
   # An EdgeApp, its children, and the job that pulls its next image.
   - apiGroups: [kubetether.io]
