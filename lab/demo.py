@@ -14,9 +14,10 @@ from rich.console import Console
 from lab.client import Json
 from lab.cluster import Cluster
 from lab.dashboard import DashboardRelay
+from lab.process import Command
 from lab.programs import program
 from lab.registry import Registry
-from lab.site import Installation, Site
+from lab.site import CLOUDCORE, EDGECORE, Installation, Site
 from lab.tour import NAMESPACE, take_tour
 from lab.waiting import LabError
 
@@ -84,27 +85,34 @@ def _show(folder: Path, console: Console) -> None:
             console.print("\nThe tour held.", style="bold green")
             if sys.stdin.isatty() and sys.stdout.isatty():
                 with suppress(KeyboardInterrupt), DashboardRelay(site) as dashboard:
-                    console.print(_invitation(site))
+                    console.print(invitation(site))
                     console.print(f"\nThe dashboard: {dashboard.link}", style="bold")
                     while True:
                         signal.pause()
 
 
-def _invitation(site: Site) -> str:
+def invitation(site: Site) -> str:
+    """Writes `play.sh`, and says how to use it."""
+
     def shell_function(name: str, kubeconfig: Path) -> str:
         cache = site.folder / "kubectl-cache"
         command = [str(program("kubectl")), f"--kubeconfig={kubeconfig}", f"--cache-dir={cache}"]
         return f'{name}() {{ {shlex.join(command)} -n {NAMESPACE} "$@"; }}\n'
 
-    script = site.folder / "play.sh"
+    def own_function(name: str, command: Command, variable: str, path: Path) -> str:
+        return f'{name}() {{ {variable}={shlex.quote(str(path))} {shlex.join(map(str, command))} "$@"; }}\n'
+
+    edge, script = site.edges[NODES[0]], site.folder / "play.sh"
     script.write_text(
         shell_function("kubectl", site.cluster.kubeconfig)
-        + shell_function("edgectl", site.edges[NODES[0]].kubeconfig)
+        + shell_function("edgectl", edge.kubeconfig)
+        + own_function("cloudcore", CLOUDCORE, "CLOUDCORE_KUBECONFIG", site.cluster.kubeconfig)
+        + own_function("edgecore", EDGECORE, "EDGECORE_DATA_DIR", edge.data_dir)
     )
     return f"""
 Everything is still running. In another terminal:
 
-  . {shlex.quote(str(script))}    # kubectl is now the demo's cluster, and edgectl is kubectl on {NODES[0]}
+  . {shlex.quote(str(script))}    # points the commands below at the demo; edgectl is kubectl on {NODES[0]}
 
   kubectl get nodes
   kubectl get syncpolicies,objectsyncs,imageprepulljobs,pipelines,tasks
@@ -112,5 +120,8 @@ Everything is still running. In another terminal:
   kubectl label configmap hello app=till
   edgectl get configmaps
   edgectl get configmap hello -o yaml
+  cloudcore status
+  cloudcore why configmap/hello --node {NODES[0]} -n {NAMESPACE}
+  edgecore doctor
 
 The logs are in {site.folder}. Ctrl-C stops everything and removes that folder."""

@@ -1,5 +1,6 @@
 import sys
 
+from lab.demo import NODES, invitation
 from lab.process import run
 from lab.tour import STEPS
 
@@ -15,3 +16,11 @@ def test_with_no_terminal_the_demo_takes_the_tour_and_exits(tmp_path):
     assert demo.returncode == 0, demo.stdout + demo.stderr
     assert demo.stdout.count("   ok (") == len(STEPS)
     assert not list(tmp_path.glob("kubetether-demo-*"))
+
+
+def test_the_play_script_points_both_programs_at_the_demo(site):
+    site.add_edge(NODES[0])
+    assert "cloudcore status" in invitation(site)
+
+    for command in ("cloudcore status", "edgecore status"):
+        assert NODES[0] in run(["sh", "-c", f'. "$0"; {command}', site.folder / "play.sh"]).stdout
