@@ -19,6 +19,7 @@ from lab.bench import (
     crowd,
     fanout,
     growth,
+    handover,
     latency,
     memory,
     outage,
@@ -59,6 +60,7 @@ SCENARIOS = {
     "growth-nodes": Scenario("time and memory for ten times the nodes", growth.nodes),
     "growth-objects": Scenario("time and memory for ten times the objects on a node", growth.objects),
     "churn": Scenario("memory over 10,000 reconnects under edits", churn.churn),
+    "handover": Scenario("time for replicas to take over from one that stops or dies", handover.handover),
     "crowd": Scenario("5,000 nodes on one replica, and a broker restart under them", crowd.crowd),
 }
 

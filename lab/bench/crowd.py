@@ -54,6 +54,7 @@ def _measure(plot: Plot, node_count: int, objects: int, hold_seconds: float) -> 
             f"at the end: {resident_mebibytes(cloud):.1f} MiB; empty: {empty:.1f} MiB",
         )
         yield from _restart_broker(plot, swarm, names[0])
+    yield _caches_alone(plot, node_count, empty)
 
 
 def _hold(plot: Plot, swarm: Swarm, seconds: float) -> Iterator[Figure]:
@@ -116,6 +117,22 @@ def _restart_broker(plot: Plot, swarm: Swarm, object_name: str) -> Iterator[Figu
         COUNT,
         f"{after.sessions - before.sessions:,} nodes needed a new session; "
         f"cloudcore's peak is now {resident_mebibytes(plot.site.cloud, peak=True):.0f} MiB",
+    )
+
+
+def _caches_alone(plot: Plot, node_count: int, empty: float) -> Figure:
+    """What a replica holds for a node even when another has its session."""
+    cloud = plot.site.cloud
+    cloud.kill()
+    started = time.monotonic()
+    cloud.start()
+    seconds = time.monotonic() - started
+    return Figure(
+        f"cloudcore, resident, restarted with all {node_count:,} nodes offline",
+        resident_mebibytes(cloud),
+        None,
+        MEBIBYTES,
+        f"ready after {seconds:.1f} s; empty: {empty:.1f} MiB",
     )
 
 

@@ -5,6 +5,7 @@ which processes share.
 """
 
 import asyncio
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -28,7 +29,7 @@ from kubetether.cli import serve
 from lab.bench.echoes import Lean, Stock
 from lab.bench.simulated import MemoryStore, make_agent
 from lab.ports import LOOPBACK
-from proto.dialer import Event, Opened
+from proto.dialer import Ended, Event, Opened
 from proto.items import Item, Key
 
 _JOINS_AT_ONCE = 4
@@ -52,6 +53,8 @@ class _Node:
         self.store = MemoryStore(self._note_put)
         self.uplink = Uplink(name, credentials, [parse_broker(broker_url)], Topics())
         self.uplink.on_event.append(self._note_event)
+        self.longest_absence_seconds = 0.0
+        self._ended_at = math.inf
         self._tally = tally
 
     def heard_since(self, moment: float) -> bool:
@@ -62,7 +65,12 @@ class _Node:
         self._tally.bodies += 1
 
     def _note_event(self, event: Event) -> None:
-        self._tally.sessions += isinstance(event, Opened)
+        if isinstance(event, Ended):
+            self._ended_at = min(self._ended_at, time.monotonic())
+        elif isinstance(event, Opened):
+            self._tally.sessions += 1
+            absence_seconds, self._ended_at = time.monotonic() - self._ended_at, math.inf
+            self.longest_absence_seconds = max(self.longest_absence_seconds, absence_seconds)
 
 
 class Hive:
@@ -114,6 +122,14 @@ class Hive:
     async def tally(self) -> Tally:
         self._tally.received_bytes, self._tally.sent_bytes = LINK_BYTES.received, LINK_BYTES.sent
         return self._tally
+
+    async def take_longest_absence(self) -> float:
+        """The longest time from the end of a node's session to its next, since the last call."""
+        await self._each(lambda node: node.uplink.session is not None)
+        longest = max(node.longest_absence_seconds for node in self._nodes)
+        for node in self._nodes:
+            node.longest_absence_seconds = 0.0
+        return longest
 
     async def wait_held(self, config_maps: int) -> float:
         return await self._each(lambda node: node.store.count() == config_maps + 1)  # and its own Node

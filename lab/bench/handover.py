@@ -1,0 +1,96 @@
+"""Three replicas share a fleet, and each in turn is stopped or killed, and started again."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from lab.bench.figures import COUNT, SECONDS, Figure
+from lab.bench.meters import CpuMeter
+from lab.bench.plot import Plot, random_text
+from lab.bench.swarm import Swarm
+from lab.site import Cloud
+from lab.waiting import until, until_equal
+from proto.limits import KIB
+from proto.names import SHARDS
+
+_PATIENCE_SECONDS = 120
+_REST_SECONDS = 3.0  # lets the writes that one handover causes pass before the next
+
+
+def handover(plot: Plot, node_count: int = 300, objects: int = 20) -> Iterator[Figure]:
+    names = plot.create(range(objects), KIB)
+    plot.add_policy(receipts=False)
+    replicas = [plot.site.cloud, plot.site.add_replica(), plot.site.add_replica()]
+    with Swarm(plot) as swarm:
+        swarm.grow_to(node_count)
+        swarm.wait_held(objects)
+        _wait_shared(plot, replicas, node_count)
+        (nodes,) = swarm.hives
+        bodies = swarm.tally().bodies
+
+        def change() -> float:
+            return swarm.wait_for(plot.write(names[0], {"text": random_text(KIB)}))
+
+        def each_in_turn(end: Callable[[Cloud], object], cpu: Counter[str]) -> Iterator[tuple[float, float]]:
+            """The time until all nodes are in step without it, and the longest absence that its return causes."""
+            for replica in replicas:
+                others = [other for other in replicas if other is not replica]
+                time.sleep(_REST_SECONDS)
+                meter = CpuMeter({**swarm.processes, "cloudcore": others})
+                with meter.running():
+                    started = time.monotonic()
+                    end(replica)
+                    _wait_sessions(others, node_count)
+                    seconds = change() - started
+                cpu.update(meter.seconds(per=len(replicas)))
+                nodes.ask("take_longest_absence")
+                replica.start()
+                _wait_shared(plot, replicas, node_count)
+                yield seconds, nodes.ask("take_longest_absence")
+
+        started = time.monotonic()
+        alone = f"a change alone: {change() - started:.2f} s"
+        stop_cpu, kill_cpu = Counter[str](), Counter[str]()
+        stops, kills = list(each_in_turn(Cloud.stop, stop_cpu)), list(each_in_turn(Cloud.kill, kill_cpu))
+        bodies = swarm.tally().bodies - bodies - node_count * (1 + len(stops) + len(kills))
+    fleet = f"{node_count:,} nodes on three replicas"
+    for what, rounds, limit, cpu in (
+        ("a graceful stop", stops, 3, stop_cpu),
+        ("kill -9", kills, 20, kill_cpu),
+    ):
+        times = [seconds for seconds, _ in rounds]
+        beside = f"worst of {len(times)}, median {statistics.median(times):.2f} s; {alone}"
+        yield Figure(
+            f"{fleet}: in step after {what} of one", max(times), limit, SECONDS, beside, {what: dict(cpu)}
+        )
+    absences = [seconds for _, seconds in stops + kills]
+    yield Figure(
+        "The longest that a node has no session when a replica joins",
+        max(absences),
+        3,
+        SECONDS,
+        f"worst of {len(absences)} joins, median {statistics.median(absences):.2f} s",
+    )
+    yield Figure("Object bodies sent because of it all", bodies, 0, COUNT, "the nodes' own Nodes included")
+
+
+def _wait_sessions(replicas: Sequence[Cloud], node_count: int) -> None:
+    until_equal(
+        lambda: sum(replica.metric("kubetether_sessions") for replica in replicas),
+        node_count,
+        "every node to have a session",
+        _PATIENCE_SECONDS,
+    )
+
+
+def _wait_shared(plot: Plot, replicas: Sequence[Cloud], node_count: int) -> None:
+    def is_even() -> bool:
+        leases = plot.site.api.list("Lease", "kubetether")
+        held = Counter(
+            lease["spec"]["holderIdentity"] for lease in leases if "-shard-" in lease["metadata"]["name"]
+        )
+        return len(held) == len(replicas) and min(held.values()) == SHARDS // len(replicas) and all(held)
+
+    until(is_even, "the shards to be shared out", _PATIENCE_SECONDS)
+    _wait_sessions(replicas, node_count)
