@@ -66,6 +66,8 @@ def _row(node: Node, vitals: Vitals | None, now: float) -> Row:
 def _problem(row: Row) -> str:
     if row.state == "failing" and row.vitals:
         return printable(row.vitals.last_error, 300)
+    if row.state == "pending" and row.vitals and row.vitals.pause:
+        return "delivery is paused"
     return _NO_REPORT if row.state == "unknown" else ""
 
 
