@@ -12,6 +12,7 @@ DEFAULT_PREFIX = "kubetether"
 # No wildcard, and nothing that a broker's ACL file would read as a pattern or as another line.
 _PREFIX = re.compile(r"[A-Za-z0-9_.:@=-]+(?:/[A-Za-z0-9_.:@=-]+)*")
 _MAX_PREFIX_LENGTH = 128
+_MAX_TOPIC_LENGTH = _MAX_PREFIX_LENGTH + 64  # more than any of ours; a stranger's may have 64 KiB
 
 
 class Topics(NamedTuple):
@@ -27,11 +28,15 @@ class Topics(NamedTuple):
         """The filter for every node of a shard."""
         return f"{self.prefix}/up/{shard}/+"
 
-    @lru_cache(maxsize=1 << 14)  # noqa: B019 (asked for every frame, and a process has one prefix)
     def sender(self, topic: str) -> str | None:
         """The id whose up topic this is, if any."""
-        node_id = topic.rpartition("/")[2]
-        return node_id if is_node_id(node_id) and topic == self.up(node_id) else None
+        return _sender(self, topic) if len(topic) <= _MAX_TOPIC_LENGTH else None
+
+
+@lru_cache(maxsize=1 << 14)  # asked for every frame
+def _sender(topics: Topics, topic: str) -> str | None:
+    node_id = topic.rpartition("/")[2]
+    return node_id if is_node_id(node_id) and topic == topics.up(node_id) else None
 
 
 def parse_topics(prefix: str | None) -> Topics:

@@ -159,7 +159,7 @@ class Engine(Generic[S, P]):
                 for uid, rollout in (await self._archive.load()).items():
                     self._archived.add(uid)
                     self._queue.add(uid)
-                    if rollout and (job := self._jobs.get(uid)):
+                    if rollout and (job := self._jobs.get(uid)) and not self._is_outrun(job, rollout):
                         live = await self._bring_to_life(job, rollout)
                         live.dispatch.place(self._errand.parcels(job, rollout, live.work))
                         failed = {n for n, slot in rollout.slots.items() if slot.phase is Phase.FAILED}
@@ -170,6 +170,10 @@ class Engine(Generic[S, P]):
                 if error.status == 403:
                     self.loaded.set()
                 await asyncio.sleep(backoff.next())
+
+    def _is_outrun(self, job: Job, rollout: Rollout[S, P]) -> bool:
+        """Whether the job ended after this state was saved, as when a deposed leader's first save lands late."""
+        return job.over and not rollout.ended and not self._errand.is_standing(job)
 
     async def _bring_to_life(self, job: Job, rollout: Rollout[S, P]) -> _Live[S, P]:
         resource, _, name, uid = job.reference

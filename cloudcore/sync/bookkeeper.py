@@ -40,7 +40,7 @@ class Bookkeeper:
         self._ledger = ledger
         self._events = events
         self._writer = RecordWriter(api, fleet, wanted, ledger, events)
-        self._noted: dict[str, set[Key]] = {}  # by node
+        self._noted: dict[str, dict[Key, None]] = {}  # by node
         self._pairs = WorkQueue("record pairs", self._check_noted)
         self._records = WorkQueue("record checks", self._check_record)
         self._nodes = WorkQueue("record waits", self._check_node)
@@ -100,9 +100,9 @@ class Bookkeeper:
 
     def _check_later(self, node: str, key: Key) -> None:
         if node not in self._noted:
-            self._noted[node] = set()
+            self._noted[node] = {}
             self._pairs.add(node, BEHIND_SECONDS)
-        self._noted[node].add(key)
+        self._noted[node][key] = None
 
     def _held_changed(self, node: str, keys: Iterable[Key]) -> None:
         for key in keys:
@@ -143,7 +143,8 @@ class Bookkeeper:
     async def _check_noted(self, node: str) -> None:
         keys = self._noted[node]
         for _ in range(min(len(keys), _CHECKS_PER_TURN)):
-            self._check_pair((node, keys.pop()))
+            self._check_pair((node, next(reversed(keys))))
+            keys.popitem()
         if keys:
             self._pairs.add(node)
         else:

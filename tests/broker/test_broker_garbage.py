@@ -1,7 +1,8 @@
-"""Cycles are collected rarely, so whatever comes and goes with a connection must be freed without that."""
+"""What comes and goes with a connection is freed at once, and not by the rare collection of cycles."""
 
 import asyncio
 import gc
+import tracemalloc
 import weakref
 
 import pytest
@@ -11,6 +12,7 @@ from bus.address import parse_broker
 from bus.alarm import Alarm
 from bus.client import Login, connect
 from bus.tls import Credentials
+from bus.topics import parse_topics
 from lab.broker import Broker, open_config
 
 
@@ -68,3 +70,14 @@ def test_a_closed_alarm_lets_go_of_its_owner_and_cannot_be_set(no_collector):
     rung = []
     asyncio.run(main())
     assert not rung
+
+
+def test_a_strangers_long_topics_are_not_kept():
+    longest = parse_topics("p" * 128)
+    assert longest.sender(longest.up("n" * 32)) == "n" * 32
+    tracemalloc.start()
+    try:
+        assert not any(longest.sender(f"{number:060000}") for number in range(100))
+        assert tracemalloc.get_traced_memory()[0] < 1_000_000  # of the 6 MB that went by
+    finally:
+        tracemalloc.stop()

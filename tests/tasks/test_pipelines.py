@@ -224,9 +224,20 @@ def test_a_run_is_held_killed_or_failed_and_never_repeated(site, tmp_path):
     assert (status_of(site, "held")["phase"], lines(tmp_path / "held")) == ("Running", ["early", "gate"])
     assert {n: task["metadata"]["resourceVersion"] for n, task in tasks_of(site, "held").items()} == versions
     assert (status_of(site, "unstarted")["phase"], lines(tmp_path / "unstarted")) == ("Pending", [])
+    stale_name = f"rollout-{site.api.get('Pipeline', 'held')['metadata']['uid']}"
+    stale = system.get("Secret", stale_name) | {"metadata": {"name": stale_name}}
     annotate("held", None)
     annotate("unstarted", "false")
     status, tasks = ended(site, "held")
     assert (status["phase"], lines(tmp_path / "held")) == ("Succeed", ["early", "gate", "late"])
     assert results_of(tasks["early"])["a"]["stdout"].strip() == "early"
     assert ended(site, "unstarted")[0]["phase"] == "Succeed"
+
+    # A deposed leader's save that lands after the end revives nothing.
+    until_equal(lambda: system.find("Secret", stale_name), None, "the saved state to go")
+    finished = site.api.get("Pipeline", "held")
+    site.cloud.kill()
+    system.create(stale)
+    site.cloud.start()
+    until_equal(lambda: system.find("Secret", stale_name), None, "the stale state to go")
+    assert site.api.get("Pipeline", "held") == finished
