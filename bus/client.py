@@ -27,6 +27,7 @@ from proto.limits import MIB
 
 _CONNECT_SECONDS = 15.0
 _KEEPALIVE_SECONDS = 30  # longer than a heartbeat, so that a healthy link never pays for MQTT's own pings
+_KEEPALIVE_CHECK_SECONDS = 5  # a broker waits half as long again as the keepalive
 _MAX_UNSENT_BYTES = MIB
 # paho reads one, but a busy turn sends dozens, so answers would pile up at the broker until sessions time out.
 _PACKETS_PER_TURN = 200
@@ -173,13 +174,17 @@ class Client(aiomqtt.Client):
         self._up = True
         if sock := self._client.socket():
             self._loop.add_reader(sock.fileno(), self._read)
-            self._misc_task = self._loop.create_task(self._misc_loop(), name="mqtt-keepalive")
+            self._misc_task = self._loop.create_task(self._keep_alive(), name="mqtt-keepalive")
             self._write()
         try:
             await asyncio.shield(self._connected)
         except aiomqtt.MqttError as error:
             raise login_failure(str(getattr(error, "rc", error)), self._access) from None
         await self.listen(filters)
+
+    async def _keep_alive(self) -> None:
+        while not self._client.loop_misc():
+            await asyncio.sleep(_KEEPALIVE_CHECK_SECONDS)
 
     async def listen(self, filters: Sequence[str]) -> None:
         """Subscribe to these alone. Without an answer it waits for ever, even if the connection ends."""

@@ -25,6 +25,7 @@ from proto.session import SILENCE_SECONDS
 _MAX_SKEW_SECONDS = 300
 _UNITS = (("years", 365.25 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
 _RENEW_SECONDS = 20  # the node controller waits at least 40
+_RENEWERS = 16  # enough for 5,000 nodes while a write takes up to 60 ms
 
 
 class _Condition(NamedTuple):
@@ -85,7 +86,7 @@ class NodeStatus:
         self._fleet = fleet
         self._refusing: set[str] = set()
         self._statuses = WorkQueue("node status", self._write_status, workers=4, per_second=200)
-        self._leases = WorkQueue("node leases", self._renew_lease, workers=4, per_second=400)
+        self._leases = WorkQueue("node leases", self._renew_lease, workers=_RENEWERS, per_second=400)
         fleet.on_node.append(self._on_node)
         fleet.on_device.append(self._on_device)
         fleet.on_held.append(self._on_held)

@@ -48,20 +48,16 @@ def _gist(vitals: Vitals) -> Vitals:
     )
 
 
-def _metadata(node: Node, vitals: Vitals) -> Json:
-    return {
-        "name": node.name,
-        "namespace": LEASE_NAMESPACE,
-        "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}],
-        "annotations": {VITALS_ANNOTATION: msgspec.json.encode(vitals).decode()},
-    }
-
-
 def _lease(node: Node, vitals: Vitals, renew_time: str) -> Json:
     return {
         "apiVersion": LEASES.api_version,
         "kind": LEASES.kind,
-        "metadata": _metadata(node, vitals),
+        "metadata": {
+            "name": node.name,
+            "namespace": LEASE_NAMESPACE,
+            "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}],
+            "annotations": {VITALS_ANNOTATION: msgspec.json.encode(vitals).decode()},
+        },
         "spec": {
             "holderIdentity": node.name,
             "leaseDurationSeconds": _LEASE_SECONDS,
@@ -160,20 +156,21 @@ class Publisher:
             if not always and stored and _gist(stored) == _gist(vitals):
                 return False
             self._stored.pop(name, None)  # a write that fails may have landed
-            path = LEASES.path(LEASE_NAMESPACE, name)
-            if renew and vitals.connected:
-                await self._api.patch(path, _lease(node, vitals, micro_timestamp()), "apply")
-            else:
-                await self._annotate(path, node, vitals)
+            await self._store(node, vitals, micro_timestamp() if renew and vitals.connected else None)
             if self._may_write(name) and self._fleet.edges[name].uid == node.uid:
                 self._stored[name] = vitals
                 self._tracker.written(name, vitals)
             return True
 
-    async def _annotate(self, path: str, node: Node, vitals: Vitals) -> None:
+    async def _store(self, node: Node, vitals: Vitals, renew_time: str | None) -> None:
+        lease = _lease(node, vitals, renew_time or _NEVER_RENEWED)
+        # This is most of what a quiet fleet costs the API server, and a third less if it tracks no field's owner.
+        changes = {"metadata": lease["metadata"] | {"managedFields": [{}]}}
+        if renew_time:
+            changes["spec"] = lease["spec"]
         try:
-            await self._api.patch(path, {"metadata": _metadata(node, vitals)})
+            await self._api.patch(LEASES.path(LEASE_NAMESPACE, node.name), changes)
         except ApiError as error:
             if error.status != 404:
                 raise
-            await self._api.create(LEASES.path(LEASE_NAMESPACE), _lease(node, vitals, _NEVER_RENEWED))
+            await self._api.create(LEASES.path(LEASE_NAMESPACE), lease)
