@@ -9,10 +9,11 @@ from typing import Self
 
 from lab.ports import LOOPBACK, reserved_port
 from lab.process import Process
-from lab.waiting import LabError
+from lab.waiting import LabError, until
 
 _NODES = 3
 _ACCEPTED = b"\x20\x02\x00\x00"  # a CONNACK
+_ELECTED = "Self is new JetStream cluster metadata leader"
 
 
 def nats_server() -> str | None:
@@ -72,8 +73,8 @@ class NatsCluster(NatsNode):
                 stack.callback(node.kill)
                 node.start(wait=False)
             self.urls = [node.url for node in self.nodes]
-            for node in self.nodes:
-                node.wait_for_log(r"JetStream cluster new metadata leader|Self is new JetStream cluster")
+            # Only the winner is sure to log it: a node that joins just after the election never does.
+            until(lambda: any(_ELECTED in node.log() for node in self.nodes), "JetStream to elect a leader")
             for node in self.nodes:
                 node.wait_ready()
             self._stack = stack.pop_all()
