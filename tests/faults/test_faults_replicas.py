@@ -239,9 +239,7 @@ def test_replicas_hand_over_when_they_lag_stop_freeze_die_or_are_cut_off(brokere
         api.create(config_map("rerouted", {}))
         wait_delivered(edges, "rerouted")
 
-    # Running out takes 15 s, and has little to do with the broker.
-    if not isinstance(site.broker, NatsCluster) or os.environ.get("LONG_TESTS"):
-        outlast_leases(site, edges, way)
+    outlast_leases(site, edges, way)
     api.create(config_map("afterwards", {}))
     for edge in edges:
         wait_in_step(site, edge)
