@@ -42,3 +42,7 @@ def node_id(name: str) -> str:
 @lru_cache(maxsize=1 << 14)  # asked for every frame
 def shard_of(node_id: str) -> int:
     return hashlib.sha256(node_id.encode()).digest()[0] % SHARDS
+
+
+def shard_of_name(name: str) -> int:
+    return shard_of(node_id(name))

@@ -15,7 +15,7 @@ from cloudcore.sync.wanted import Claim, Wanted
 from proto.cloud_sync import CloudSync
 from proto.items import Item, Key, KindInfo, make_item
 from proto.messages import Health, Kubelet, Message, Report
-from proto.names import SHARDS, node_id, shard_of
+from proto.names import SHARDS, node_id, shard_of, shard_of_name
 
 NODE_KIND = KindInfo("v1/Node", "nodes", namespaced=False, short_names=("no",))
 
@@ -94,7 +94,7 @@ class Fleet:
 
     def serves(self, name: str) -> bool:
         """Whether this replica holds the node's shard. No other may talk to the node, or write of it."""
-        return shard_of(node_id(name)) in self.shards
+        return shard_of_name(name) in self.shards
 
     def serve(self, shards: frozenset[int]) -> None:
         self.served_since = {shard: self.served_since.get(shard, time.monotonic()) for shard in shards}
@@ -104,7 +104,7 @@ class Fleet:
 
     def served_seconds(self, name: str) -> float:
         """For how long this replica has served the node, which it must."""
-        return time.monotonic() - self.served_since[shard_of(node_id(name))]
+        return time.monotonic() - self.served_since[shard_of_name(name)]
 
     def edges_in(self, shards: Set[int]) -> list[str]:
         return [name for known_id, name in self.names_by_id.items() if shard_of(known_id) in shards]

@@ -18,6 +18,7 @@ from aiohttp import web
 from bus.tls import client_context
 from cloudcore.kube.api import Api
 from cloudcore.kube.election import Election
+from cloudcore.kube.leases import wait_at_most
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.replicas.head import Head
 from cloudcore.replicas.messages import PATH, Down, Up
@@ -204,9 +205,7 @@ class Bridge:
 
         async def speak(socket: Socket) -> None:
             while True:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                        await outpost.due.wait()
+                await wait_at_most(outpost.due, _HEARTBEAT_SECONDS)
                 await socket.send_bytes(msgspec.msgpack.encode(outpost.take()))
 
         async with aiohttp.ClientSession() as session:

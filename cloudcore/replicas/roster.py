@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.replicas.messages import Down, Sighting, Up
 from proto.messages import Report
-from proto.names import SHARDS, node_id, shard_of
+from proto.names import SHARDS, shard_of_name
 
 _RETURN_SECONDS = 10.0  # for the nodes to find a replica that has just taken their shard
 _TAKEOVER_SECONDS = 30.0  # for the Leases of a dead replica to run out, and another to take them
@@ -51,11 +51,11 @@ class Roster:
         return (device := self.devices.get(name)) is not None and device.connected
 
     def is_unseen(self, name: str) -> bool:
-        return name not in self.devices and _shard(name) in self._unseen_until
+        return name not in self.devices and shard_of_name(name) in self._unseen_until
 
     def note_error(self, name: str, error: str) -> None:
         """Make this the node's last error."""
-        for member in self._holders[_shard(name)][-1:]:
+        for member in self._holders[shard_of_name(name)][-1:]:
             member.send(Down(errors=[(name, error)]))
 
     def open(self) -> None:
@@ -67,7 +67,9 @@ class Roster:
         if over := {shard for shard, until in self._unseen_until.items() if until <= now}:
             for shard in over:
                 del self._unseen_until[shard]
-            for name in [name for name in self.edges if name not in self.devices and _shard(name) in over]:
+            for name in [
+                name for name in self.edges if name not in self.devices and shard_of_name(name) in over
+            ]:
                 self._tell(name)
 
     def hear(self, member: Member, up: Up) -> None:
@@ -101,10 +103,10 @@ class Roster:
             (holders.append if shard in shards else holders.remove)(member)
             patience_seconds = _RETURN_SECONDS if holders else _TAKEOVER_SECONDS
             self._unseen_until[shard] = time.monotonic() + patience_seconds
-        return [name for name in {*self.devices, *member.nodes} if _shard(name) in moved]
+        return [name for name in {*self.devices, *member.nodes} if shard_of_name(name) in moved]
 
     def _review(self, name: str) -> None:
-        views = [member.nodes.get(name) for member in reversed(self._holders[_shard(name)])]
+        views = [member.nodes.get(name) for member in reversed(self._holders[shard_of_name(name)])]
         seen = next((view for view in views if view and view.connected), views[0] if views else None)
         if seen != self.devices.get(name):
             if seen:
@@ -116,7 +118,3 @@ class Roster:
     def _tell(self, name: str) -> None:
         for listener in self.on_device:
             listener(name)
-
-
-def _shard(name: str) -> int:
-    return shard_of(node_id(name))

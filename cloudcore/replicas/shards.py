@@ -20,7 +20,7 @@ from cloudcore.kube.leases import RETRY_SECONDS, URL_ANNOTATION, Lease, Leases, 
 from cloudcore.nodes.fleet import Fleet
 from cloudcore.replicas.seats import CUT_OFF, READY, Seat, readiness_of, taken_seats
 from kubetether.logs import Fault
-from proto.names import SHARDS, node_id, shard_of
+from proto.names import SHARDS, shard_of_name
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Shards:
 
     def holder_url(self, node: str) -> str | None:
         """Where the node's holder serves HTTPS, if that is another replica."""
-        term = self._leases.get(_NAMES[shard_of(node_id(node))]).holder
+        term = self._leases.get(_NAMES[shard_of_name(node)]).holder
         seats = (seat for seat in taken_seats(self._leases) if seat.term == term != self._seat.lease.term)
         return next((seat.annotations.get(URL_ANNOTATION) for seat in seats), None)
 

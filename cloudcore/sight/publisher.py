@@ -21,7 +21,7 @@ from cloudcore.sight.vitals import LEASE_NAMESPACE, VITALS_ANNOTATION, Vitals
 from cloudcore.sync.wanted import Wanted
 from kubetether.backoff import Backoff
 from kubetether.logs import printable
-from proto.names import node_id, shard_of
+from proto.names import shard_of_name
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ class Publisher:
             self._restored.set()
 
     def _may_write(self, name: str) -> bool:
-        return name in self._fleet.edges and shard_of(node_id(name)) in self._shards
+        return name in self._fleet.edges and shard_of_name(name) in self._shards
 
     async def _read_stored(self) -> dict[str, Vitals]:
         backoff = Backoff(0.2, 2.0)

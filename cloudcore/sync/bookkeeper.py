@@ -22,7 +22,7 @@ from cloudcore.sync.verdicts import Verdict, judge, version_to_write, wants_rece
 from cloudcore.sync.wanted import Wanted
 from cloudcore.sync.writer import RecordWriter
 from proto.items import Key
-from proto.names import node_id, shard_of
+from proto.names import shard_of_name
 
 BEHIND_SECONDS = 1
 _WRITES_PER_SECOND = 200
@@ -83,7 +83,7 @@ class Bookkeeper:
 
     async def _check_all(self, shards: Set[int]) -> None:
         for address, entry in list(self._ledger.entries.items()):
-            if shard_of(node_id(entry.record.node)) in shards:
+            if shard_of_name(entry.record.node) in shards:
                 self._records.add(address)
                 await asyncio.sleep(0)
         for node in self._fleet.edges_in(shards):

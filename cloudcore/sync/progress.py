@@ -26,7 +26,7 @@ from cloudcore.sync.wanted import Wanted
 from cloudcore.sync.writer import object_missing
 from proto.cloud_sync import CloudSync
 from proto.items import Key
-from proto.names import node_id, shard_of
+from proto.names import shard_of_name
 
 NODES_LAGGING = "NodesLagging"
 OBJECT_REFUSED = "ObjectRefused"
@@ -114,14 +114,14 @@ class Progress:
         self.policy_changed(policy)
         by_shard = self._tallies[policy].nodes
         for node in nodes:
-            by_shard.setdefault(shard_of(node_id(node)), set()).add(node)
+            by_shard.setdefault(shard_of_name(node), set()).add(node)
             self._by_node.setdefault(node, set()).add(policy)
             self._noted_nodes.add(node)
 
     def node_left(self, policy: Policy, node: str) -> None:
         self.policy_changed(policy)
         self._forget(self._tallies[policy], node)
-        self._tallies[policy].nodes[shard_of(node_id(node))].remove(node)
+        self._tallies[policy].nodes[shard_of_name(node)].remove(node)
         self._by_node[node].remove(policy)
         if not self._by_node[node]:
             del self._by_node[node]
