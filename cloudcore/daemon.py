@@ -22,7 +22,7 @@ _RBAC_SECONDS = 10  # a starting API server forbids everything until it has load
 
 
 async def run_cloud(settings: Settings) -> None:
-    async with connect(settings.kubeconfig) as api:
+    async with connect(settings.kubeconfig, settings.watch_namespaces) as api:
         while True:
             replica = Replica(api, settings, await _await_authority(api, settings.namespace))
             try:

@@ -20,3 +20,4 @@ class Settings(NamedTuple):
     topics: Topics
     broker_access: BrokerAccess
     certificate_lifetime: timedelta
+    watch_namespaces: frozenset[str] = frozenset()  # empty for all

@@ -35,6 +35,7 @@ class Item(NamedTuple):
     key: Key
     object_version: ObjectVersion
     body: bytes
+    loaded: bool = True  # False while cloudcore has only the version, and not the body
 
 
 class Column(msgspec.Struct, frozen=True, array_like=True):

@@ -15,6 +15,10 @@ def _check_namespace(name: str) -> str:
     return name
 
 
+def _check_namespaces(names: list[str] | None) -> list[str]:
+    return [_check_namespace(name) for name in names or ()]
+
+
 Kubeconfig = Annotated[
     Path | None,
     typer.Option(
@@ -31,6 +35,16 @@ SystemNamespace = Annotated[
         metavar="NAME",
         help="The namespace that holds cloudcore's CA and join tokens.",
         callback=_check_namespace,
+    ),
+]
+
+WatchNamespaces = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--watch-namespace",
+        metavar="NAME",
+        help="A namespace whose objects cloudcore serves. Repeat for several. Default: all.",
+        callback=_check_namespaces,
     ),
 ]
 

@@ -13,7 +13,7 @@ from bus.flags import (
     ProxyUrl,
     TopicPrefix,
 )
-from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
+from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace, WatchNamespaces
 from kubetether.addresses import parse_host, parse_https_url, parse_listen
 from kubetether.cli import serve
 from kubetether.durations import parse_duration
@@ -59,6 +59,7 @@ def run(
             help="How long a node's certificate is valid. It is renewed after two thirds of that.",
         ),
     ] = "365d",
+    watch_namespace: WatchNamespaces = None,
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:
@@ -85,6 +86,7 @@ def run(
             "cloudcore", broker_ca, broker_username, broker_password_file, broker_cert, broker_key, proxy
         ),
         certificate_lifetime=parse_duration(certificate_lifetime, "--certificate-lifetime"),
+        watch_namespaces=frozenset(watch_namespace or ()),
     )
 
     from cloudcore.daemon import run_cloud

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cloudcore.desired.state import Assignment, DesiredState
 from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
-from cloudcore.kube.node_metadata import KEY_ANNOTATION, KUBELET_ANNOTATION
+from cloudcore.kube.node_metadata import DEDICATED_ANNOTATION, KEY_ANNOTATION, KUBELET_ANNOTATION
 from cloudcore.kube.resources import NODES
 from kubetether.handlers import Handlers
 from proto.items import Item, KindInfo, make_item
@@ -24,6 +24,7 @@ class Node(NamedTuple):
     item: Item
     has_kubelet: bool = False
     ready: bool = False
+    dedicated: bool = False
 
 
 def parse_node(obj: Json) -> Node:
@@ -35,7 +36,8 @@ def parse_node(obj: Json) -> Node:
     conditions = (obj.get("status") or {}).get("conditions") or ()
     ready = any(one.get("type") == "Ready" and one.get("status") == "True" for one in conditions)
     labels = metadata.get("labels") or {}
-    return Node(metadata["name"], metadata["uid"], labels, fingerprint, item, has_kubelet, ready)
+    dedicated = DEDICATED_ANNOTATION in annotations
+    return Node(metadata["name"], metadata["uid"], labels, fingerprint, item, has_kubelet, ready, dedicated)
 
 
 class NodeCache:

@@ -45,6 +45,7 @@ class DesiredState:
         # By node and kind: the kinds whose objects can refer to that kind, as pods do to Secrets.
         self.referrers: dict[str, Mapping[str, tuple[str, ...]]] = {}
         self.key_changed = Handlers[str, Key]()  # the desired state of this node and key may differ
+        self.assignment_changed = Handlers[Key]()  # the key got its first assignment, or lost its last
         self.kinds_changed = Handlers[Iterable[str]]()  # these nodes' kinds, or `frozen`, differ
         self.retention_changed = Handlers[str | None, Key | None]()  # see `recheck_retained`
         # Each is called with a node, a key and a UID. If one returns True, the node keeps that unassigned
@@ -72,6 +73,9 @@ class DesiredState:
             if item
             else []
         )
+
+    def is_assigned(self, key: Key) -> bool:
+        return key in self._by_key
 
     def prerequisites(self, node: str, key: Key) -> Iterable[Key]:
         """The keys that the node must store no later than this one."""
@@ -103,8 +107,11 @@ class DesiredState:
         if old is None or old.object_version != item.object_version:
             self.items[item.key] = item
             self.unconfirmed.discard(item.key)
-            if old is not None and item.key in self._by_key:
+            if old is not None and old.loaded and item.key in self._by_key:
                 self.packer.remember_base(old)
+            self._notify_assigned_nodes(item.key)
+        elif item.loaded and not old.loaded:
+            self.items[item.key] = item
             self._notify_assigned_nodes(item.key)
 
     def drop(self, key: Key) -> None:
@@ -136,6 +143,8 @@ class DesiredState:
             self._by_key.setdefault(key, set()).add(assignment)
             for node in assignment.nodes:
                 self._add_pair(assignment, node, key)
+            if len(self._by_key[key]) == 1:
+                self.assignment_changed.notify(key)
 
     def remove_key(self, assignment: Assignment, key: Key) -> None:
         if key in assignment.keys:
@@ -143,6 +152,7 @@ class DesiredState:
             self._by_key[key].remove(assignment)
             if not self._by_key[key]:
                 del self._by_key[key]
+                self.assignment_changed.notify(key)
             for node in assignment.nodes:
                 self._remove_pair(assignment, node, key)
 

@@ -62,9 +62,12 @@ class Api:
     `writing_while` and `as_node` return views: shallow copies that share the connections and the credential.
     """
 
-    def __init__(self, cluster: ClusterConfig, transport: Transport) -> None:
+    def __init__(
+        self, cluster: ClusterConfig, transport: Transport, watch_namespaces: frozenset[str] = frozenset()
+    ) -> None:
         self.server = cluster.server
         self.namespace = cluster.namespace
+        self.watch_namespaces = watch_namespaces  # empty for all
         self.clock = ServerClock()
         # The running list-and-watch loops, managed by `cloudcore.kube.reflector`. Views of one identity share them.
         self.reflectors: dict[Hashable, Any] = {}
@@ -82,6 +85,10 @@ class Api:
     def impersonating(self) -> bool:
         """Whether the kubeconfig has `as`, so that `credential` belongs to another user than the one who acts."""
         return bool(self._cluster.impersonation)
+
+    def watches(self, namespace: str) -> bool:
+        """Whether `--watch-namespace` covers the namespace. An empty one stands for a cluster-scoped object."""
+        return not (self.watch_namespaces and namespace) or namespace in self.watch_namespaces
 
     def writing_while(self, may_write: Callable[[], bool]) -> "Api":
         """A view on which a write fails with a transient error unless `may_write` returns True."""
@@ -322,11 +329,13 @@ class Api:
 
 
 @asynccontextmanager
-async def connect(kubeconfig: Path | None) -> AsyncIterator[Api]:
+async def connect(
+    kubeconfig: Path | None, watch_namespaces: frozenset[str] = frozenset()
+) -> AsyncIterator[Api]:
     """Loads the kubeconfig. No call is made, so the server need not be up yet."""
     cluster = find_cluster(kubeconfig)
     async with open_transport(cluster) as transport:
-        yield Api(cluster, transport)
+        yield Api(cluster, transport, watch_namespaces)
 
 
 def _retry_delay_seconds(response: aiohttp.ClientResponse, failures: int) -> float:

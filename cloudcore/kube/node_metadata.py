@@ -9,6 +9,14 @@ AUTHORITY_ANNOTATION = "kubetether.io/authority"
 # Set once the device has reported a kubelet. From then on the node is sent its pods.
 KUBELET_ANNOTATION = "kubetether.io/kubelet"
 
+# Set by a token made with --dedicated. The Node keeps `EDGE_TAINT`, and is sent only pods that tolerate it by key.
+DEDICATED_ANNOTATION = "kubetether.io/dedicated"
+
+# Set by a token made with --no-kubelet. The Node takes no pods, whatever its device reports.
+NO_KUBELET_ANNOTATION = "kubetether.io/no-kubelet"
+
 EDGE_LABEL = "node-role.kubernetes.io/edge"
 
 NO_KUBELET_TAINT = {"key": "kubetether.io/no-kubelet", "effect": "NoSchedule"}
+
+EDGE_TAINT = {"key": "kubetether.io/edge", "effect": "NoSchedule"}
