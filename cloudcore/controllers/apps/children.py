@@ -5,6 +5,8 @@ import hashlib
 import msgspec
 
 from cloudcore.controllers.apps.spec import APP_LABEL, App
+from cloudcore.controllers.pods.references import NO_PULL_SECRETS_ANNOTATION
+from cloudcore.kube.node_metadata import EDGE_TAINT
 from cloudcore.kube.resources import EDGE_APPS, Resource
 from proto.json_struct import Json
 
@@ -16,6 +18,8 @@ INGRESSES = Resource("networking.k8s.io/v1", "Ingress", "ingresses", True)
 _DIGEST_ANNOTATION = "kubetether.io/spec-digest"
 _RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
 _PORT_NAME = "app"
+
+TOLERATION = EDGE_TAINT | {"operator": "Exists"}
 
 
 def digest(value: object) -> str:
@@ -43,9 +47,24 @@ def deployment(app: App, image: str, live: Json | None) -> Json:
     # Undoing `kubectl rollout restart` would bring the old pods back.
     annotations = live["spec"]["template"]["metadata"].get("annotations", {}) if live else {}
     restart = {key: value for key, value in annotations.items() if key == _RESTART_ANNOTATION}
-    template = {"metadata": _omit_empty(labels=labels, annotations=restart), "spec": pod}
-    body = {"replicas": spec.replicas, "selector": {"matchLabels": labels}, "template": template}
+    body = _deployment_spec(spec.replicas, labels, restart, pod)
+    # Release 0.1.0 wrote this template. Adding to it would restart the pods, so that waits for another change.
+    if not (live and _was_applied(body, live)):
+        # Kubernetes gives the default ServiceAccount's pull Secrets to a pod that names none.
+        marks = {} if spec.image_pull_secrets else {NO_PULL_SECRETS_ANNOTATION: "true"}
+        body = _deployment_spec(spec.replicas, labels, restart | marks, pod | {"tolerations": [TOLERATION]})
     return _child(app, DEPLOYMENTS, body)
+
+
+def _deployment_spec(replicas: int, labels: Json, annotations: Json, pod: Json) -> Json:
+    template = {"metadata": _omit_empty(labels=labels, annotations=annotations), "spec": pod}
+    return {"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}
+
+
+def _was_applied(body: Json, live: Json) -> bool:
+    """Whether the live Deployment was last written from this spec, at whatever scale."""
+    written = live["metadata"].get("annotations", {}).get(_DIGEST_ANNOTATION)
+    return bool(written == digest(body | {"replicas": live["spec"]["replicas"]}))
 
 
 def service(app: App) -> Json:

@@ -12,6 +12,9 @@ SECRET = SECRETS.item_kind
 VOLUME_CLAIM = "v1/PersistentVolumeClaim"
 VOLUME = "v1/PersistentVolume"
 
+# On the pods of an EdgeApp that names no pull Secret. Any that such a pod has are not its author's to send.
+NO_PULL_SECRETS_ANNOTATION = "kubetether.io/no-pull-secrets"
+
 # A CSI volume's other Secrets are for its controller plugin, which does not run on the node.
 _NODE_SECRET_FIELDS = ("secretRef", "nodePublishSecretRef", "nodeStageSecretRef", "nodeExpandSecretRef")
 
@@ -49,8 +52,9 @@ def _is_bound(volume: Json, claim: Json) -> bool:
 
 def _named_by(pod: Json) -> Iterator[tuple[str, str | None]]:
     spec = pod["spec"]
-    for pull_secret in spec.get("imagePullSecrets") or ():
-        yield SECRET, pull_secret.get("name")
+    if NO_PULL_SECRETS_ANNOTATION not in (pod["metadata"].get("annotations") or ()):
+        for pull_secret in spec.get("imagePullSecrets") or ():
+            yield SECRET, pull_secret.get("name")
     for group in ("initContainers", "containers", "ephemeralContainers"):
         for container in spec.get(group) or ():
             for source in container.get("envFrom") or ():
