@@ -2,7 +2,7 @@
 
 import zstandard
 
-from proto.limits import MAX_OBJECT_BYTES, MIB
+from proto.limits import KIB, MAX_OBJECT_BYTES, MIB
 
 _MAX_WINDOW_BYTES = 4 * MAX_OBJECT_BYTES
 _decompressor = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW_BYTES)
@@ -24,15 +24,24 @@ def compress(body: bytes, base: bytes | None = None) -> bytes:
     return zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=parameters).compress(body)
 
 
-def decompress(data: bytes, base: bytes | None = None) -> bytes:
+def unpacked_bytes(data: bytes) -> int:
+    """The size that compressed data declares, which costs nothing to read. Negative if it declares none."""
+    try:
+        return zstandard.frame_content_size(data)
+    except zstandard.ZstdError:
+        return -1
+
+
+def decompress(data: bytes, base: bytes | None = None, *, max_bytes: int = MAX_OBJECT_BYTES) -> bytes:
     """Raises ValueError."""
+    # The decompressor allocates the declared size, and refuses a frame that exceeds it.
+    if not 0 <= unpacked_bytes(data) <= max_bytes:
+        limit = f"{max_bytes // KIB} KiB" if max_bytes % MIB else f"{max_bytes // MIB} MiB"
+        raise ValueError(f"the body declares no size, or more than {limit}")
     decompressor = (
         _decompressor if base is None else zstandard.ZstdDecompressor(_dictionary(base), _MAX_WINDOW_BYTES)
     )
     try:
-        # The decompressor allocates the declared size, and refuses a frame that exceeds it.
-        if not 0 <= zstandard.frame_content_size(data) <= MAX_OBJECT_BYTES:
-            raise ValueError(f"the body declares no size, or more than {MAX_OBJECT_BYTES // MIB} MiB")
         return decompressor.decompress(data)
     except zstandard.ZstdError as error:
         raise ValueError(str(error)) from error

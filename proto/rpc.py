@@ -1,17 +1,21 @@
 """The bodies of the calls that need the cloud's answer. Each travels in a `Request` or a `Reply`."""
 
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from proto.compression import compress, decompress
 from proto.json_struct import Json
 
+T = TypeVar("T")
+
 TOKEN_CALL = "token"
 EVENTS_CALL = "events"
 CLOCK_CALL = "clock"
 
 MAX_BODY_BYTES = 96 * 1024
+MAX_TOKEN_REQUEST_BYTES = 8 * 1024
+MAX_BATCH_BYTES = 256 * 1024  # unpacked
 MAX_BATCH_EVENTS = 32
 MAX_EVENT_MESSAGE_CHARS = 1024
 MAX_EVENT_FIELD_CHARS = 253
@@ -19,18 +23,26 @@ MAX_EVENT_FIELD_CHARS = 253
 DEFAULT_TOKEN_SECONDS = 3600
 
 _Field = Annotated[str, msgspec.Meta(max_length=MAX_EVENT_FIELD_CHARS)]
+_Audiences = Annotated[tuple[str, ...], msgspec.Meta(max_length=16)]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class TokenRequest(msgspec.Struct, frozen=True, array_like=True):
     """No `audiences` means the API server's own."""
 
-    namespace: str
-    pod: str
-    uid: str
-    account: str
-    audiences: tuple[str, ...]
-    seconds: int
+    namespace: _Field
+    pod: _Field
+    uid: _Field
+    account: _Field
+    audiences: _Audiences
+    seconds: Annotated[int, msgspec.Meta(ge=0, le=2**32)]  # the API server's own limit
+
+
+def read_token_request(body: bytes) -> TokenRequest:
+    """Raises ValueError."""
+    if len(body) > MAX_TOKEN_REQUEST_BYTES:
+        raise ValueError(f"a token request takes at most {MAX_TOKEN_REQUEST_BYTES} bytes")
+    return _decode(_token_decoder, body)
 
 
 class ServiceAccountToken(msgspec.Struct, frozen=True, array_like=True):
@@ -80,6 +92,7 @@ class EventSeries(msgspec.Struct, frozen=True, array_like=True):
     last_age_seconds: _Count
 
 
+_token_decoder = msgspec.json.Decoder(TokenRequest)
 _batch_decoder = msgspec.json.Decoder(Annotated[list[EventSeries], msgspec.Meta(max_length=MAX_BATCH_EVENTS)])
 
 
@@ -89,5 +102,12 @@ def pack_events(batch: list[EventSeries]) -> bytes:
 
 def unpack_events(data: bytes) -> list[EventSeries]:
     """Raises ValueError."""
-    batch: list[EventSeries] = _batch_decoder.decode(decompress(data))
+    batch: list[EventSeries] = _decode(_batch_decoder, decompress(data, max_bytes=MAX_BATCH_BYTES))
     return batch
+
+
+def _decode(decoder: msgspec.json.Decoder[T], text: bytes) -> T:
+    try:
+        return decoder.decode(text)
+    except RecursionError:  # in a field that it skips
+        raise ValueError("the body is nested too deeply") from None

@@ -19,7 +19,7 @@ from edgecore.store.history import Change
 from kubetether.waiting import wait_at_most
 from proto.items import Key
 from proto.messages import KubeletHealth, Status
-from proto.sync.status_overlay import NODE, POD, comparable, has_ended, merge_status, pack_status
+from proto.sync.status_overlay import NODE, POD, has_ended, merge_status, pack_status, same_status
 from proto.transport.dialer import SessionOpened
 from proto.transport.session import Session
 
@@ -106,9 +106,7 @@ class StatusSender:
             return False
         # After an outage the cloud's Node probably says NotReady, and our copy does not show that yet.
         needs_sending = (
-            kubelet_status.finished
-            or comparable(merged) != comparable(obj)
-            or (self._resend_all and key.kind == NODE)
+            kubelet_status.finished or not same_status(merged, obj) or (self._resend_all and key.kind == NODE)
         )
         fingerprint = stored.hash, hash(stored.overlay)
         if not needs_sending or self._sent.get(key) == fingerprint:

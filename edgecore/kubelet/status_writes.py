@@ -24,18 +24,25 @@ from proto.sync.status_overlay import (
     MAX_STATUS_BYTES,
     NODE,
     NODE_ANNOTATIONS,
-    NODE_LABELS,
     POD,
     PODS_COMPLETE,
     KubeletStatus,
-    check_status,
-    comparable,
     has_ended,
-    kubelet_part,
-    pack_status,
+    read_status,
+    same_status,
 )
 
 log = logging.getLogger(__name__)
+
+# Every kubelet writes these, so they get no warning or error. But the cloud's values stand: selectors use the
+# labels, and an attacher would take the annotation for the machine to attach a volume to.
+_IGNORED = {
+    "labels": (
+        *("kubernetes.io/hostname", "kubernetes.io/os", "kubernetes.io/arch"),
+        *("beta.kubernetes.io/os", "beta.kubernetes.io/arch"),
+    ),
+    "annotations": ("csi.volume.kubernetes.io/nodeid",),
+}
 
 
 class _Object(JsonStruct, frozen=True):
@@ -82,7 +89,7 @@ class StatusWriteHandler:
             kubelet_status = stored.kubelet_status or KubeletStatus({})
             if kind == NODE:
                 # A refusal would keep the kubelet from ever starting, so the rest of the write is accepted.
-                kubelet_status, forbidden = _with_labels_and_annotations(kubelet_status, served, new.metadata)
+                kubelet_status, forbidden = _with_annotations(kubelet_status, served, new.metadata)
                 if forbidden:
                     self._label_warning.report(
                         printable(f"ignored from the kubelet: {_forbidden_message(forbidden)}", 600)
@@ -95,14 +102,14 @@ class StatusWriteHandler:
             stored, served = self._read_own_object(key)
             new = parse_body(apply_patch(served, parse_body(write.body, Json), write.content_type), _Object)
             _check_preconditions(stored, new.metadata)
-            kubelet_status, forbidden = _with_labels_and_annotations(
+            kubelet_status, forbidden = _with_annotations(
                 stored.kubelet_status or KubeletStatus({}), served, new.metadata
             )
             if (new.spec or {}) != (served.get("spec") or {}):
                 forbidden.append("spec")
             if forbidden:
                 raise StatusError(403, _forbidden_message(forbidden))
-            if not kubelet_status.labels and not kubelet_status.annotations:
+            if not kubelet_status.annotations:
                 return 200, served
             return await self._store_status(key, stored, kubelet_status, served.get("status") or {})
 
@@ -149,16 +156,14 @@ class StatusWriteHandler:
     async def _store_status(
         self, key: Key, stored: StoredObject, kubelet_status: KubeletStatus, status: Json
     ) -> tuple[int, Any]:
+        text = msgspec.json.encode(msgspec.structs.replace(kubelet_status, status=status))
+        if len(text) > MAX_STATUS_BYTES:
+            raise StatusError(413, f"a status takes at most {MAX_STATUS_BYTES} bytes")
         try:
-            check_status(status)
+            kubelet_status = read_status(key.kind, text)
         except ValueError as error:
             raise StatusError(422, str(error)) from error
-        kubelet_status = msgspec.structs.replace(kubelet_status, status=kubelet_part(key.kind, status))
-        if len(pack_status(kubelet_status)) > MAX_STATUS_BYTES:
-            raise StatusError(413, f"a status takes at most {MAX_STATUS_BYTES} bytes once compressed")
-        if (old := stored.kubelet_status) is None or _comparable_status(old) != _comparable_status(
-            kubelet_status
-        ):
+        if (old := stored.kubelet_status) is None or not _is_same(old, kubelet_status):
             await self._store.commit(
                 Changes(overlays=(StatusOverlay(key, stored.uid, msgspec.json.encode(kubelet_status)),))
             )
@@ -168,9 +173,9 @@ class StatusWriteHandler:
         return 200, with_local_version(now.row)
 
 
-def _comparable_status(kubelet_status: KubeletStatus) -> object:
-    metadata = {"labels": kubelet_status.labels, "annotations": kubelet_status.annotations}
-    return kubelet_status.finished, comparable({"metadata": metadata, "status": kubelet_status.status})
+def _is_same(old: KubeletStatus, new: KubeletStatus) -> bool:
+    copies = ({"metadata": {"annotations": one.annotations}, "status": one.status} for one in (old, new))
+    return old.finished == new.finished and same_status(*copies)
 
 
 def _check_preconditions(stored: StoredObject, expected: ObjectMeta) -> None:
@@ -180,20 +185,21 @@ def _check_preconditions(stored: StoredObject, expected: ObjectMeta) -> None:
         raise StatusError(409, "the object has been modified; apply the change to its latest version")
 
 
-def _with_labels_and_annotations(
+def _with_annotations(
     kubelet_status: KubeletStatus, served: Json, new: ObjectMeta
 ) -> tuple[KubeletStatus, list[str]]:
-    """Adds the labels and annotations that a write sets. Also returns the changes that it may not make."""
-    forbidden = []
-    for field, allowed in (("labels", NODE_LABELS), ("annotations", NODE_ANNOTATIONS)):
+    """Adds the annotations that a write sets. Also returns the changes that it may not make."""
+    taken, forbidden = {}, []
+    for field, ignored in _IGNORED.items():
         before, after = served["metadata"].get(field) or {}, getattr(new, field) or {}
-        changed = [name for name in before | after if before.get(name) != after.get(name)]
-        taken = {name: after[name] for name in changed if name in allowed and name in after}
-        forbidden += [f"{field[:-1]} {name}" for name in changed if name not in taken]
-        kubelet_status = msgspec.structs.replace(
-            kubelet_status, **{field: getattr(kubelet_status, field) | taken}
-        )
-    return kubelet_status, forbidden
+        for name in before | after:
+            if before.get(name) == after.get(name) or name in ignored:
+                continue
+            if field == "annotations" and name in NODE_ANNOTATIONS and name in after:
+                taken[name] = after[name]
+            else:
+                forbidden.append(f"{field[:-1]} {name}")
+    return msgspec.structs.replace(kubelet_status, annotations=kubelet_status.annotations | taken), forbidden
 
 
 def _forbidden_message(forbidden: list[str]) -> str:

@@ -1,37 +1,54 @@
-"""Writes a kubelet's events, impersonating its node. cloudcore sets their names, times and source host."""
+"""Writes a kubelet's events about its Node and its pods. cloudcore sets their names, times and source host."""
 
 import hashlib
 import time
 from datetime import UTC, datetime, timedelta
 
-from cloudcore.controllers.pods.tokens import own_pod
-from cloudcore.desired.nodes import Node
-from cloudcore.desired.state import DesiredState
+from cloudcore.controllers.pods.ownership import Ownership
 from cloudcore.kube.api import Api
 from cloudcore.kube.conditions import timestamp
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.resources import EVENTS
 from kubetether.rates import TokenBucket
+from proto.items import Key
 from proto.json_struct import Json
 from proto.rpc import EventData, EventSeries, unpack_events
+from proto.sync.status_overlay import POD
 
 _PER_SECOND = 1
 _BURST = 600
 
 
 class KubeletEventWriter:
-    def __init__(self, api: Api, desired: DesiredState) -> None:
+    def __init__(self, api: Api, ownership: Ownership) -> None:
         self._api = api
-        self._desired = desired
+        self._ownership = ownership
         self._rate_limits: dict[str, TokenBucket] = {}
+        self._writing: set[str] = set()
+
+    def forget(self, node: str) -> None:
+        self._rate_limits.pop(node, None)
 
     async def answer(self, node: str, body: bytes) -> bytes:
+        if not self._ownership.has_kubelet(node):
+            # A kubelet's first events can come before its Node shows it, and the edge retries after a 503.
+            raise ApiError(503, "ServiceUnavailable", f"the Node {node} has no kubelet")
+        if node in self._writing:
+            raise ApiError(429, "TooManyRequests", "the node's previous events are still being written")
+        self._writing.add(node)
+        try:
+            await self._write_batch(node, body)
+        finally:
+            self._writing.discard(node)
+        return b""
+
+    async def _write_batch(self, node: str, body: bytes) -> None:
         """If the API server refuses one event, the others are still written."""
-        rate_limit = self._rate_limits.setdefault(node, TokenBucket(_PER_SECOND, _BURST))
+        self._take_ration(node)  # for the first event, before any work is done
         refusal = None
-        for series in unpack_events(body):
-            if not rate_limit.take(time.monotonic()):
-                raise ApiError(429, "TooManyRequests", f"more than {_PER_SECOND} event a second")
+        for number, series in enumerate(unpack_events(body)):
+            if number:
+                self._take_ration(node)
             if involved := self._involved_object(node, series.event_data):
                 try:
                     await self._write(node, _event(node, involved, series))
@@ -41,17 +58,16 @@ class KubeletEventWriter:
                     refusal = error
         if refusal:
             raise refusal
-        return b""
 
-    def on_node(self, old: Node | None, new: Node | None) -> None:
-        if old and not new:
-            self._rate_limits.pop(old.name, None)
+    def _take_ration(self, node: str) -> None:
+        if not self._rate_limits.setdefault(node, TokenBucket(_PER_SECOND, _BURST)).take(time.monotonic()):
+            raise ApiError(429, "TooManyRequests", f"more than {_PER_SECOND} event a second")
 
     def _involved_object(self, node: str, data: EventData) -> Json | None:
         involved = {"apiVersion": "v1", "kind": data.kind, "name": data.name}
         if data.kind == "Node" and data.name == node:
             return involved | {"uid": node}  # as a kubelet sets it, and `kubectl describe` expects it
-        if data.kind == "Pod" and own_pod(self._desired, node, data.namespace, data.name, data.uid):
+        if data.kind == "Pod" and self._ownership.find(node, Key(POD, data.namespace, data.name), data.uid):
             return involved | {"namespace": data.namespace, "uid": data.uid, "fieldPath": data.field_path}
         return None
 

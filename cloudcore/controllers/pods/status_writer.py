@@ -1,25 +1,32 @@
-"""Writes the status that kubelets report for their Nodes and pods, impersonating those nodes.
+"""Writes the status that kubelets report for their Nodes and pods.
+
+The queue's keys are nodes, and a run writes one status. So a node has one place in the queue however much it
+sends, and a node that has used its ration delays only itself.
 
 A kubelet status is kept in memory only until it is written. If this process dies first, the edge sees that
 the cloud's copy still differs, and sends the status again in its next session.
 """
 
 import logging
+import time
 from collections.abc import Iterable
 
 import msgspec
 
-from cloudcore.desired.state import DesiredState
+from cloudcore.controllers.pods.ownership import Ownership
+from cloudcore.controllers.pods.status_backlog import StatusBacklog
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.served_shards import ServedShards
 from cloudcore.kube.api import Api
 from cloudcore.kube.conditions import timestamp
 from cloudcore.kube.errors import ApiError
+from cloudcore.kube.events import EventRecorder, ObjectReference
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import NODES, PODS
 from cloudcore.kube.status import write_status
 from kubetether.logs import WarnOnce, printable
-from proto.items import Key, is_frozen
+from proto.compression import unpacked_bytes
+from proto.items import Item, Key
 from proto.json_struct import Json
 from proto.messages import Status
 from proto.sync.status_overlay import (
@@ -27,30 +34,32 @@ from proto.sync.status_overlay import (
     NODE,
     POD,
     KubeletStatus,
-    comparable,
-    kubelet_part,
     merge_status,
+    same_status,
     unpack_status,
 )
 
 log = logging.getLogger(__name__)
 
-_MAX_EARLY = 256
-_MAX_EARLY_BYTES = 2**20
-
-_QueueKey = tuple[str, Key]  # the reporting node, and the object
+_RESOURCES = {NODE: NODES, POD: PODS}
 
 
 class KubeletStatusWriter:
     def __init__(
-        self, api: Api, devices: DeviceRegistry, served: ServedShards, desired: DesiredState
+        self,
+        api: Api,
+        devices: DeviceRegistry,
+        served: ServedShards,
+        ownership: Ownership,
+        events: EventRecorder,
     ) -> None:
         self._api = api
         self._devices = devices
         self._served = served
-        self._desired = desired
-        self._unwritten: dict[_QueueKey, Status] = {}
-        self._early: dict[str, dict[Key, Status]] = {}  # by node, until the pods are loaded
+        self._ownership = ownership
+        self._events = events
+        self._backlogs: dict[str, StatusBacklog] = {}
+        self._awaiting_pods: set[str] = set()
         self._queue = WorkQueue("kubelet status", self._reconcile, workers=8, per_second=400)
         self._refusals = WarnOnce(log)
 
@@ -58,101 +67,127 @@ class KubeletStatusWriter:
         await self._queue.run()
 
     def on_status(self, node: str, message: Status) -> None:
-        if len(message.data) <= MAX_STATUS_BYTES:
-            key = Key(message.kind, message.namespace, message.name)
-            if key.kind == POD and is_frozen(POD, self._desired.frozen):
-                self._keep_early(node, key, message)
-            # Only objects that are assigned to the node are queued, which bounds the queue.
-            elif key.kind in (NODE, POD) and self._desired.get(node, key):
-                self._enqueue(node, key, message)
+        if message.kind not in _RESOURCES or not self._ownership.has_kubelet(node):
+            return  # the edge sends it again when its Node shows the kubelet
+        key = Key(message.kind, message.namespace, message.name)
+        if (backlog := self._backlogs.get(node)) is None:
+            backlog = self._backlogs[node] = StatusBacklog()
+        if len(message.data) > MAX_STATUS_BYTES:
+            self._refuse(node, key, message.uid, f"it takes more than {MAX_STATUS_BYTES} bytes")
+        elif backlog.add(key, message):
+            self._schedule(node, backlog)
+        else:
+            self._refuse(node, key, message.uid, "too many of the node's statuses are waiting to be written")
 
     def on_kinds(self, _: Iterable[str]) -> None:
-        if not is_frozen(POD, self._desired.frozen):
-            for node, early in self._early.items():
-                for key, message in early.items():
-                    self._enqueue(node, key, message)
-            self._early.clear()
+        if self._ownership.pods_loaded:
+            while self._awaiting_pods:
+                self._queue.add(self._awaiting_pods.pop())
 
-    def _keep_early(self, node: str, key: Key, message: Status) -> None:
-        """A session can open before the pods are loaded, and the edge sends a status only once in it."""
-        early = self._early.setdefault(node, {})
-        early[key] = message
-        size_bytes = sum(len(m.data) + len(m.namespace) + len(m.name) + len(m.uid) for m in early.values())
-        if len(early) > _MAX_EARLY or size_bytes > _MAX_EARLY_BYTES:
-            del early[key]
-            self._refuse(node, key, "too many statuses are waiting for cloudcore to load the pods")
+    def forget(self, node: str) -> None:
+        self._backlogs.pop(node, None)
+        self._awaiting_pods.discard(node)
 
-    def _enqueue(self, node: str, key: Key, message: Status) -> None:
-        self._unwritten[node, key] = message
-        self._queue.add((node, key))
+    def _schedule(self, node: str, backlog: StatusBacklog) -> None:
+        if len(backlog):
+            self._queue.add(node, backlog.wait_seconds(time.monotonic()))
 
-    async def _reconcile(self, queue_key: _QueueKey) -> None:
-        if (message := self._unwritten.get(queue_key)) is None:
+    async def _reconcile(self, node: str) -> None:
+        if (backlog := self._backlogs.get(node)) is None:
             return
-        node, key = queue_key
+        if backlog.wait_seconds(time.monotonic()):
+            self._schedule(node, backlog)
+            return
+        # A session can open before the pods are loaded, and the edge sends a status only once in it.
+        only = None if self._ownership.pods_loaded else Key(NODE, "", node)
+        if (due := backlog.next(only)) is None:
+            if only:
+                self._awaiting_pods.add(node)
+            return
         try:
-            await self._write(node, key, message.uid, unpack_status(message.data))
-        except ValueError as error:
-            self._refuse(node, key, str(error))
+            await self._apply(node, backlog, *due)
         except ApiError as error:
             if not error.gone:
+                backlog.failures += 1
+                if backlog.failures < len(backlog):  # the other objects do not wait for the queue's back-off
+                    self._schedule(node, backlog)
                 raise
-        if self._unwritten[queue_key] is message:
-            del self._unwritten[queue_key]
+        backlog.done(*due)
+        self._schedule(node, backlog)
 
-    def _refuse(self, node: str, key: Key, cause: str) -> None:
-        self._refusals.report(printable(f"the status that {node} gave for {key} is refused: {cause}", 600))
-
-    async def _write(self, node: str, key: Key, uid: str, reported: KubeletStatus) -> None:
-        item = self._desired.get(node, key)
-        if item is None or item.object_version.uid != uid or not self._served.serves(node):
+    async def _apply(self, node: str, backlog: StatusBacklog, key: Key, message: Status) -> None:
+        item = self._ownership.find(node, key, message.uid)
+        size_bytes = (
+            len(item.body) + min(max(unpacked_bytes(message.data), 0), MAX_STATUS_BYTES) if item else 0
+        )
+        backlog.charge(size_bytes, time.monotonic())
+        if item is None or not self._served.serves(node):
             return
-        obj: Json = msgspec.json.decode(item.body)
+        # The last status of a dead kubelet must not make its Node Ready again.
+        if key.kind == NODE and not self._devices.has_live_kubelet(node):
+            return
+        # The edge repeats a status of which the API server dropped a part. With its fresh heartbeats, writing
+        # that again would change the Node, and the edge would answer the change with the same status.
+        if key.kind == NODE and backlog.node_written == (hash(message.data), item.object_version.version):
+            return
+        try:
+            reported = unpack_status(key.kind, message.data)
+        except ValueError as error:
+            self._refuse(node, key, message.uid, str(error))
+            return
+        written = await self._write(node, item, reported)
+        if written and key.kind == NODE:
+            backlog.node_written = hash(message.data), written["metadata"]["resourceVersion"]
+        if reported.finished:
+            await self._api.as_node(node).delete(
+                PODS.path(key.namespace, key.name), uid=message.uid, at_once=True
+            )
+
+    async def _write(self, node: str, item: Item, reported: KubeletStatus) -> Json | None:
+        """Returns the object, if it was written."""
+        key, obj = item.key, msgspec.json.decode(item.body)
+        merged = merge_status(key.kind, obj, reported)
+        if same_status(merged, obj):
+            return None
         if key.kind == NODE:
-            # The last status of a dead kubelet must not make its Node Ready again.
-            resource, is_own = NODES, key.name == node and self._devices.has_live_kubelet(node)
-        else:
-            resource, is_own = PODS, obj["spec"].get("nodeName") == node
-        if not is_own:
-            return
-        api, merged = self._api.as_node(node), merge_status(key.kind, obj, reported)
-        if comparable(merged) != comparable(obj):
-            if key.kind == NODE:
-                merged = _with_fresh_heartbeats(merged, reported)
-            try:
-                await write_status(
-                    api,
-                    resource,
-                    key.namespace,
-                    key.name,
-                    merged["status"],
-                    resource_version=obj["metadata"]["resourceVersion"],
-                    other_fields=_metadata_changes(obj, merged),
-                )
-            except ApiError as error:
-                if error.status not in (400, 413, 422):
-                    raise
-                self._refuse(node, key, error.message)  # a finished pod is still deleted below
-        if key.kind == POD and reported.finished:
-            await api.delete(PODS.path(key.namespace, key.name), uid=uid, at_once=True)
+            merged = _with_fresh_heartbeats(merged, reported)
+        try:
+            return await write_status(
+                self._api.as_node(node),
+                _RESOURCES[key.kind],
+                key.namespace,
+                key.name,
+                merged["status"],
+                resource_version=item.object_version.version,
+                other_fields=_annotation_changes(obj, reported),
+            )
+        except ApiError as error:
+            if error.status not in (400, 413, 422):
+                raise
+            self._refuse(node, key, item.object_version.uid, error.message)
+            return None  # a finished pod is still deleted
+
+    def _refuse(self, node: str, key: Key, uid: str, cause: str) -> None:
+        if (backlog := self._backlogs.get(node)) and backlog.refusal_reports.take(time.monotonic()):
+            message = printable(f"the status that {node} gave for {key} is refused: {cause}", 600)
+            self._refusals.report(message)
+            if self._ownership.find(node, key, uid):
+                involved = ObjectReference(_RESOURCES[key.kind], key.namespace, key.name, uid)
+                self._events.record(involved, "StatusRefused", message)
 
 
 def _with_fresh_heartbeats(node: Json, reported: KubeletStatus) -> Json:
     """The edge keeps a status's first heartbeat time, which the node controller would take for silence."""
-    own = {condition["type"] for condition in kubelet_part(NODE, reported.status)["conditions"]}
+    own = {condition["type"] for condition in reported.status["conditions"]}
     heartbeat = {"lastHeartbeatTime": timestamp()}
     conditions = [c | heartbeat if c["type"] in own else c for c in node["status"]["conditions"]]
     return node | {"status": node["status"] | {"conditions": conditions}}
 
 
-def _metadata_changes(obj: Json, merged: Json) -> dict[str, object]:
-    """By JSON pointer. Our copy lacks some metadata, so labels and annotations are set one at a time."""
-    values: dict[str, object] = {}
-    for field in ("labels", "annotations"):
-        old, new = obj["metadata"].get(field), merged["metadata"].get(field) or {}
-        if old:
-            for name in (name for name in new if new[name] != old.get(name)):
-                values[f"/metadata/{field}/{name.replace('/', '~1')}"] = new[name]
-        elif new:
-            values[f"/metadata/{field}"] = new
-    return values
+def _annotation_changes(node: Json, reported: KubeletStatus) -> dict[str, object]:
+    """By JSON pointer. Our copy lacks some annotations, so they are set one at a time."""
+    return {
+        f"/metadata/annotations/{name.replace('/', '~1')}": value
+        for name, value in reported.annotations.items()
+        if value != node["metadata"]["annotations"].get(name)
+    }

@@ -1,46 +1,48 @@
-"""Requests service-account tokens as a node, and only those that the spec of one of its pods names."""
+"""Requests service-account tokens for a node, and only those that the spec of one of its pods names."""
 
 import asyncio
+import time
 
 import msgspec
 
-from cloudcore.desired.state import DesiredState
+from cloudcore.controllers.pods.ownership import Ownership
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.resources import Resource
 from kubetether.backoff import Backoff
+from kubetether.rates import TokenBucket
 from proto.items import Key
-from proto.json_struct import Json
-from proto.rpc import ServiceAccountToken, TokenRequest, pod_token_requests
+from proto.rpc import ServiceAccountToken, TokenRequest, pod_token_requests, read_token_request
 from proto.sync.status_overlay import POD
 
 _ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts", True)
 # The API server's node authorizer may learn of a pod a moment after we do, so a 403 is retried for this long.
 _AUTHORIZER_LAG_SECONDS = 0.62
-
-
-def own_pod(desired: DesiredState, node: str, namespace: str, name: str, uid: str) -> Json | None:
-    """The pod, if it is bound to the node. A copy that came through a policy or a pin does not count."""
-    item = desired.get(node, Key(POD, namespace, name))
-    if item is None or item.object_version.uid != uid:
-        return None
-    pod: Json = msgspec.json.decode(item.body)
-    return pod if pod["spec"].get("nodeName") == node else None
+_PER_SECOND = 1
+_BURST = 500  # enough for every pod of a node at once
 
 
 class PodTokens:
-    def __init__(self, api: Api, desired: DesiredState) -> None:
+    def __init__(self, api: Api, ownership: Ownership) -> None:
         self._api = api
-        self._desired = desired
+        self._ownership = ownership
+        self._rate_limits: dict[str, TokenBucket] = {}
+
+    def forget(self, node: str) -> None:
+        self._rate_limits.pop(node, None)
 
     async def answer(self, node: str, body: bytes) -> bytes:
-        request = msgspec.json.decode(body, type=TokenRequest)
-        pod = own_pod(self._desired, node, request.namespace, request.pod, request.uid)
+        if not self._rate_limits.setdefault(node, TokenBucket(_PER_SECOND, _BURST)).take(time.monotonic()):
+            raise ApiError(429, "TooManyRequests", f"more than {_PER_SECOND} token a second")
+        request = read_token_request(body)
+        pod = self._ownership.find(node, Key(POD, request.namespace, request.pod), request.uid)
         if pod is None:
+            if not self._ownership.pods_loaded:
+                raise ApiError(503, "ServiceUnavailable", "cloudcore has not loaded the pods yet")
             raise ApiError(
                 403, "Forbidden", f"no pod {request.namespace}/{request.pod} of that UID is on {node}"
             )
-        if request not in pod_token_requests(pod):
+        if request not in pod_token_requests(msgspec.json.decode(pod.body)):
             cause = (
                 f"pod {request.namespace}/{request.pod} names no token of that account, audience and lifetime"
             )

@@ -10,6 +10,7 @@ from lab import manifests
 from lab.chaos.damage import damage_byte
 from lab.client import ApiError
 from lab.waiting import until, until_equal
+from support.kubelet_checks import announce_kubelet
 
 NODE = "till-1"
 
@@ -61,7 +62,7 @@ def site(module_site):
 
 @pytest.fixture(scope="module")
 def edge(site):
-    return site.add_edge(NODE, relay=True)
+    return announce_kubelet(site, site.add_edge(NODE, relay=True))
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +188,7 @@ def test_kubelet_config_prints_the_settings_of_the_kubelet_and_kube_proxy(edge):
 
 
 def test_tokens_are_removed_by_a_purge_and_by_a_reset(site):
-    edge = site.add_edge("doomed")
+    edge = announce_kubelet(site, site.add_edge("doomed"))
     add_pod(site, edge, "doomed", edge.name)
     (path,) = until(lambda: token_files(edge), "the token to be fetched")
     saved = path.read_bytes()

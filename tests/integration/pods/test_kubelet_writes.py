@@ -10,16 +10,18 @@ from contextlib import closing, contextmanager, suppress
 
 import pytest
 import yaml
+from msgspec import inspect
 
 from lab import manifests
 from lab.client import ApiError
 from lab.manifests import condition, is_ready
 from lab.waiting import until, until_equal
+from proto.sync.status_fields import NodeStatus, PodStatus
 from support.deletion_checks import flush
+from support.kubelet_checks import LEASES
 
 NODE = "till-1"
 NODE_PATH = f"/api/v1/nodes/{NODE}"
-LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 PODS = "/api/v1/namespaces/{namespace}/pods"
 STRATEGIC = "application/strategic-merge-patch+json"
 PROTOBUF = "application/vnd.kubernetes.protobuf"
@@ -176,7 +178,7 @@ def test_the_other_kinds_that_a_kubelet_and_kube_proxy_watch_are_served(edge):
     wait_served(edge, "/apis/storage.k8s.io/v1/csidrivers")
 
 
-def test_a_kubelet_registers_and_may_set_only_its_own_labels(module_site, cloud):
+def test_a_kubelet_registers_and_sets_no_label(module_site, cloud):
     node = "registering"
     edge, named = module_site.add_edge(node), {"metadata": {"name": node}}
     request = edge.api.request
@@ -191,12 +193,13 @@ def test_a_kubelet_registers_and_may_set_only_its_own_labels(module_site, cloud)
     assert request("POST", csi_nodes, named) == request("GET", f"{csi_nodes}/{node}")
     request("DELETE", f"/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.nodeName%3D{node}")
 
-    labels = {"beta.kubernetes.io/os": "linux", "region": "north"}
+    before = cloud.get("Node", node)["metadata"]["labels"]
+    labels = {"beta.kubernetes.io/os": "linux", "kubernetes.io/hostname": "other", "region": "north"}
     status = ready(reason="KubeletReady") | {"capacity": {"pods": "110"}}
     patch_status(edge, "Node", node, status, labels=labels)
     until_equal(lambda: ready_reason(cloud, node), "KubeletReady", "the Node's status")
-    assert labels.keys() & cloud.get("Node", node)["metadata"]["labels"].keys() == {"beta.kubernetes.io/os"}
-    assert "region" not in edge.api.get("Node", node)["metadata"]["labels"]
+    assert [api.get("Node", node)["metadata"]["labels"] for api in (cloud, edge.api)] == [before] * 2
+    assert "may not change its label region;" in edge.log()
 
 
 REFUSED = {
@@ -241,6 +244,34 @@ def test_a_status_reaches_a_local_watcher_and_the_cloud(cloud, edge):
         written = patch_status(edge, "Pod", "web", RUNNING, uid=cloud.get("Pod", "web")["metadata"]["uid"])
         assert json.loads(watch.readline()) == {"type": "MODIFIED", "object": written}
     until(lambda: is_ready(cloud.get("Pod", "web")), "the pod's status in the cloud")
+
+
+def test_every_status_field_of_the_api_server_is_allowed_or_another_components(cloud):
+    schemas = cloud.request("GET", "/openapi/v3/api/v1")["components"]["schemas"]
+
+    def missing(schema, allowed, path):
+        reference = schema.get("allOf", [schema])[0].get("$ref")
+        schema = schemas[reference.rpartition("/")[2]] if reference else schema
+        if isinstance(allowed, inspect.UnionType):
+            allowed = allowed.types[0]
+        if "items" in schema:
+            yield from missing(schema["items"], allowed.item_type, path)
+        for name, field in schema.get("properties", {}).items():
+            known = next((one.type for one in allowed.fields if one.name == name), None)
+            yield from missing(field, known, f"{path}.{name}") if known else [f"{path}.{name}"]
+
+    found = {
+        path
+        for allowed in (NodeStatus, PodStatus)
+        for path in missing(
+            schemas[f"io.k8s.api.core.v1.{allowed.__name__}"], inspect.type_info(allowed), allowed.__name__
+        )
+    }
+    assert found == {
+        *(f"NodeStatus.{name}" for name in ("config", "phase", "volumesAttached")),
+        *(f"PodStatus.{name}" for name in ("nominatedNodeName", "resourceClaimStatuses")),
+        "PodStatus.extendedResourceClaimStatus",
+    }
 
 
 def test_a_heartbeat_writes_nothing_to_the_store(module_site, edge):

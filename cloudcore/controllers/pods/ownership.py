@@ -1,0 +1,36 @@
+"""Which Node and pods a device may act for.
+
+Every write and token for a kubelet is checked here. That must be enough by itself: where cloudcore does not
+impersonate the node, the API server applies neither the node authorizer nor NodeRestriction.
+"""
+
+from cloudcore.controllers.pods.dependencies import PodDependencies, node_names_of
+from cloudcore.desired.nodes import NodeCache
+from cloudcore.desired.state import DesiredState
+from proto.items import Item, Key, is_frozen
+from proto.sync.status_overlay import NODE, POD
+
+
+class Ownership:
+    def __init__(self, nodes: NodeCache, desired: DesiredState, pods: PodDependencies) -> None:
+        self._nodes = nodes
+        self._desired = desired
+        self._pods = pods
+
+    @property
+    def pods_loaded(self) -> bool:
+        """Until they are, a node's own pod cannot be told from any other."""
+        return not is_frozen(POD, self._desired.frozen)
+
+    def has_kubelet(self, node: str) -> bool:
+        return (found := self._nodes.edges.get(node)) is not None and found.has_kubelet
+
+    def find(self, node: str, key: Key, uid: str) -> Item | None:
+        """The node's own Node, or a pod that it was sent to run. A copy from a policy or a pin does not count."""
+        item = self._desired.get(node, key)
+        if item is None or item.object_version.uid != uid or not self.has_kubelet(node):
+            return None
+        if key.kind == NODE:
+            return item if key.name == node else None
+        is_own = key.kind == POD and self._pods.is_assigned(key) and node_names_of(item.body) == {node}
+        return item if is_own else None

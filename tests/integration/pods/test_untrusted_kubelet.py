@@ -1,0 +1,222 @@
+"""A device with its own client, which sends statuses and calls that edgecore never would."""
+
+import itertools
+import json
+from contextlib import contextmanager
+
+import pytest
+
+from bus.tls import client_context
+from cloudcore.kube.conditions import timestamp
+from edgecore.identity.files import load_identity
+from lab import manifests
+from lab.manifests import condition
+from lab.waiting import until
+from proto.compression import compress
+from proto.messages import Ack, Batch, Health, KubeletHealth, Reply, Request, Status, Summary
+from proto.transport.dialer import SessionOpened
+from support.wire_tap import TOPICS, EdgeDialer, tapped
+
+HOSTNAME = "kubernetes.io/hostname"
+numbers = itertools.count(1)
+
+
+class Device:
+    def __init__(self, site, name, dialer):
+        self.name, self.until = name, dialer.until
+        self._api, self._dialer = site.api, dialer
+        self.session = dialer.next(SessionOpened).session
+
+    def node(self):
+        return self._api.get("Node", self.name)
+
+    def send_status(self, obj, status, **more):
+        metadata, data = obj["metadata"], compress(json.dumps({"status": status, **more}).encode())
+        key = f"v1/{obj['kind']}", metadata.get("namespace", ""), metadata["name"]
+        self.session.send(Status(*key, metadata["uid"], data))
+
+    def report_ready(self, status=None, **more):
+        """Returns the Node once this is written. A node's statuses are handled in the order of arrival."""
+        reason = f"Report{next(numbers)}"
+        ready = {"conditions": [{"type": "Ready", "status": "True", "reason": reason}]}
+        self.send_status(self.node(), ready | (status or {}), **more)
+        self.until(lambda: condition(self.node(), "Ready").get("reason") == reason, "the Node's status")
+        return self.node()
+
+    def names_sent_until(self, last):
+        names = set()
+        while last not in names:
+            batch = self._dialer.next(Batch)
+            names |= {put.name for put in batch.puts}
+            self.session.send(Ack(batch.number))
+        return names
+
+    def call(self, name, body):
+        self.session.send(Request(next(numbers), name, body))
+        return self._dialer.next(Reply).code
+
+    def ask_token(self, pod):
+        metadata = pod["metadata"]
+        request = [metadata["namespace"], metadata["name"], metadata["uid"], "app", [], 3600]
+        return self.call("token", json.dumps(request).encode())
+
+    def send_event(self, pod):
+        metadata = pod["metadata"]
+        about = ["Pod", metadata["namespace"], metadata["name"], metadata["uid"], ""]
+        series = ["id", [*about, "kubelet", "Normal", "FromDevice", "text"], 1, 0, 0]
+        return self.call("events", compress(json.dumps([series]).encode()))
+
+
+@contextmanager
+def connected(site, name, kubelet):
+    if name not in site.edges:
+        site.add_edge(name, start=False)
+    credentials = load_identity(site.edges[name].data_dir).credentials
+    with tapped(site, [TOPICS.down(name)], name, client_context(credentials.bundle, credentials)) as tap:
+        device = Device(site, name, EdgeDialer(tap, credentials, name, name))
+        device.session.send(Health(kubelet=kubelet))
+        device.session.send(Summary("store", ()))
+        if kubelet:
+            device.until(
+                lambda: "kubetether.io/kubelet" in device.node()["metadata"]["annotations"], "a kubelet"
+            )
+        yield device
+
+
+@pytest.fixture(scope="module")
+def site(module_site):
+    """Every pod of the cluster is also synced to every node by a policy."""
+    api, system = module_site.api, module_site.api.within("kubetether")
+    for place in (api, system):
+        place.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "app"}})
+    api.create(manifests.sync_policy("pods", {"apiVersion": "v1", "kind": "Pod"}, kind="ClusterSyncPolicy"))
+    yield module_site
+    system.delete("ServiceAccount", "app")
+    for place in (api, system):
+        place.delete_all("Pod", place.namespace)
+
+
+@pytest.fixture
+def device(site):
+    with connected(site, "till", KubeletHealth.ALIVE) as device:
+        yield device
+
+
+def create_pod(api, name, node, **spec):
+    token = {"serviceAccountToken": {"path": "token", "expirationSeconds": 3600}}
+    spec |= {
+        "nodeName": node,
+        "serviceAccountName": "app",
+        "terminationGracePeriodSeconds": 0,
+        "tolerations": [{"operator": "Exists"}],
+        "containers": [{"name": "main", "image": "none"}],
+        "volumes": [{"name": "token", "projected": {"sources": [token]}}],
+    }
+    return api.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+
+
+def own_pod(site, device, name, **spec):
+    """A new pod, once cloudcore has it. It then has every earlier pod too."""
+    pod = create_pod(site.api, name, device.name, **spec)
+    until(lambda: device.ask_token(pod) == 200, "the pod's token")
+    return pod
+
+
+def reasons(api, name):
+    return {event["reason"] for event in api.list("Event", fields=f"involvedObject.name={name}")}
+
+
+def test_a_device_cannot_take_the_hostname_that_a_secret_is_sent_to(site, device):
+    site.api.create(manifests.secret("for-safe", {"key": "value"}))
+    rule = {"apiVersion": "v1", "kind": "Secret", "names": ["for-safe"]}
+    site.api.create(manifests.sync_policy("safe", rule, node_labels={HOSTNAME: "safe"}))
+    before = device.node()["metadata"]["labels"]
+    claimed = {f"{beta}kubernetes.io/{word}": "other" for beta in ("", "beta.") for word in ("os", "arch")}
+    after = device.report_ready(labels=claimed | {HOSTNAME: "safe"})["metadata"]["labels"]
+
+    site.api.create(manifests.config_map("later", {}))
+    site.api.create(manifests.sync_policy("later"))
+    assert "for-safe" not in device.names_sent_until("later")
+    assert after == before
+
+
+def test_a_status_changes_nothing_that_another_component_owns(site, device):
+    claims = [{"name": "gpu", "resourceClaimTemplateName": "gpu"}]
+    pod = own_pod(site, device, "shared", resourceClaims=claims)
+    evicted = {"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}
+    pod = site.api.patch("Pod", "shared", {"status": {"conditions": [evicted]}}, subresource="status")
+    status = {
+        "phase": "Running",
+        "nominatedNodeName": "safe",
+        "resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": "anothers"}],
+        "conditions": [
+            {"type": "example.com/gate", "status": "True"},
+            evicted | {"status": "False", "reason": "TerminationByKubelet"},
+        ],
+    }
+    device.send_status(pod, status, labels={"app": "bank"}, annotations={"a": "b"})
+    device.until(lambda: site.api.get("Pod", "shared")["status"]["phase"] == "Running", "the pod's status")
+    written = site.api.get("Pod", "shared")
+    assert written["status"] == pod["status"] | {"phase": "Running"}
+    assert not written["metadata"].keys() & {"labels", "annotations"}
+
+    annotations = {"csi.volume.kubernetes.io/nodeid": '{"disk":"i-1"}', "kubetether.io/key-fingerprint": "x"}
+    before = device.node()["metadata"]["annotations"]
+    node = device.report_ready(
+        {"volumesAttached": [{"name": "a", "devicePath": "b"}]}, annotations=annotations
+    )
+    assert node["metadata"]["annotations"] == before and "volumesAttached" not in node["status"]
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        ("large", {"message": "x" * 2**20}),
+        ("many", {"containerStatuses": [{}] * 20_000}),
+        ("invalid", {"podIP": "no address"}),
+    ],
+)
+def test_a_refused_status_shows_as_an_event(site, device, name, status):
+    pod = own_pod(site, device, name)
+    device.send_status(pod, status)
+    device.until(lambda: "StatusRefused" in reasons(site.api, name), "the Event")
+    assert site.api.get("Pod", name) == pod
+
+
+def test_a_repeated_status_that_the_api_server_rewrites_is_written_once(site, device):
+    """Each write would send the Node to the device, which would answer with the status again."""
+    pod = own_pod(site, device, "barrier")
+    status = {"capacity": {"memory": "1024Mi"}, "conditions": [{"type": "Ready", "status": "True"}]}
+    device.send_status(device.node(), status)
+    device.until(lambda: device.node()["status"].get("capacity") == {"memory": "1Gi"}, "the first write")
+    node = device.node()
+    device.until(
+        lambda: timestamp() > condition(node, "Ready")["lastHeartbeatTime"], "a later heartbeat time"
+    )
+    device.send_status(node, status)
+    device.send_status(pod, {"phase": "Running"})
+    device.until(lambda: site.api.get("Pod", "barrier")["status"]["phase"] == "Running", "the later status")
+    assert device.node() == node
+
+
+def test_a_pod_of_cloudcores_namespace_is_not_the_devices_even_if_a_policy_selects_it(site, device):
+    system = site.api.within("kubetether")
+    pod = create_pod(system, "cloudcore", device.name)
+    own_pod(site, device, "after-cloudcore")
+    assert device.ask_token(pod) == 403
+    device.send_event(pod)
+    device.send_status(pod, {"phase": "Failed"}, finished=True)
+    device.report_ready()
+    assert system.get("Pod", "cloudcore") == pod
+    assert "FromDevice" not in reasons(system, "cloudcore")
+
+
+def test_a_node_without_a_kubelet_cannot_act_for_a_pod_that_is_bound_to_it(site, device):
+    site.add_edge("plain", start=False)
+    pod = create_pod(site.api, "bound", "plain")
+    own_pod(site, device, "after-bound")
+    with connected(site, "plain", "") as plain:
+        plain.send_status(pod, {"phase": "Failed"}, finished=True)
+        assert (plain.ask_token(pod), plain.send_event(pod)) == (403, 503)
+    assert site.api.get("Pod", "bound") == pod
+    assert "FromDevice" not in reasons(site.api, "bound")
