@@ -86,7 +86,8 @@ class PrePuller:
                 present = not reference.always_pull and await backend.has(reference)
                 if not present:
                     await _pull_with_logins(backend, reference, spec)
-                await backend.pin(reference)
+                if spec.pin:
+                    await backend.pin(reference)
                 return ImageResult(
                     True, f"{'already in' if present else 'pulled into'} {await backend.name()}"
                 )

@@ -66,13 +66,17 @@ class RegistryLogin(JsonStruct, frozen=True):
 
 
 class PullWork(JsonStruct, frozen=True):
-    """The spec of a PULL_KIND item. `logins` are by registry, and each is tried in turn."""
+    """The spec of a PULL_KIND item. `logins` are by registry, and each is tried in turn.
+
+    Without `pin`, the kubelet may collect the images. Release 0.1.0 ignores the field, and always pins.
+    """
 
     job: str
     images: tuple[str, ...]
     checks: tuple[str, ...] = ()
     retries: int = 0
     logins: dict[str, tuple[RegistryLogin, ...]] = msgspec.field(default_factory=dict)
+    pin: bool = True
 
     def logins_for(self, image: ImageReference) -> list[RegistryLogin | None]:
         """In the order to try them, where None is no login.

@@ -8,7 +8,7 @@ from cloudcore.controllers.prepull.spec import read_spec
 
 def prepull_state(nodes, images=("app:1",), **fields):
     template = {"images": list(images), "nodeNames": list(nodes), **fields}
-    options, spec = read_spec("job", {"imagePrePullTemplate": template})
+    options, spec = read_spec("job", {"imagePrePullTemplate": template}, {})
     state = PrePullKind.state_type(options, spec, 0.0)
     set_nodes(state, nodes)
     return state

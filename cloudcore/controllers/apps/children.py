@@ -18,8 +18,7 @@ INGRESSES = Resource("networking.k8s.io/v1", "Ingress", "ingresses", True)
 _DIGEST_ANNOTATION = "kubetether.io/spec-digest"
 _RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
 _PORT_NAME = "app"
-
-TOLERATION = EDGE_TAINT | {"operator": "Exists"}
+_TOLERATION = EDGE_TAINT | {"operator": "Exists"}
 
 
 def digest(value: object) -> str:
@@ -52,7 +51,7 @@ def deployment(app: App, image: str, live: Json | None) -> Json:
     if not (live and _was_applied(body, live)):
         # Kubernetes gives the default ServiceAccount's pull Secrets to a pod that names none.
         marks = {} if spec.image_pull_secrets else {NO_PULL_SECRETS_ANNOTATION: "true"}
-        body = _deployment_spec(spec.replicas, labels, restart | marks, pod | {"tolerations": [TOLERATION]})
+        body = _deployment_spec(spec.replicas, labels, restart | marks, pod | {"tolerations": [_TOLERATION]})
     return _child(app, DEPLOYMENTS, body)
 
 

@@ -135,7 +135,8 @@ class AppController:
         app = current.app
         if not app.spec.prepull:
             return app.spec.image
-        if (running := app.status.get("image")) != app.spec.image:
+        # With no replicas, no pod waits for the image and none is disturbed by its rollout.
+        if app.spec.replicas and (running := app.status.get("image")) != app.spec.image:
             try:
                 pulled = current.parts["Prepull"] = await self.pulls.advance(app)
             except ApiError as error:

@@ -1,8 +1,11 @@
 """Pulls an app's next image onto its nodes, through an ImagePrePullJob.
 
 A job's nodes are fixed, so a retry, or a node that has come online since, needs a new job with the next number.
-Only the nodes that are online count. A job is cluster-scoped, so an app cannot be its owner. Labels tie it to
-the app instead, and any job that its app is not waiting for is deleted.
+Only the nodes that are online and could run the app's pods count. A job is cluster-scoped, so an app cannot be
+its owner. Labels tie it to the app instead, and any job that its app is not waiting for is deleted.
+
+An app's author may have no right to such a job. So it takes no more disk than a pod could: it keeps the disk
+check, and leaves the image to the kubelet's garbage collection.
 """
 
 import time
@@ -10,8 +13,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cloudcore.controllers.annotations import FAILURE_ANNOTATION
+from cloudcore.controllers.annotations import FAILURE_ANNOTATION, PIN_ANNOTATION
 from cloudcore.controllers.apps.children import digest
+from cloudcore.controllers.apps.placement import could_run
 from cloudcore.controllers.apps.spec import APP_LABEL, App
 from cloudcore.controllers.apps.status import PartCondition
 from cloudcore.controllers.prepull.status import has_ended
@@ -30,6 +34,7 @@ _CONCURRENCY = 20
 _TIMEOUT_SECONDS = 3600
 _FIRST_RETRY_SECONDS = 2
 _MAX_RETRY_SECONDS = 600
+_NO_NODE = "no node matches, has a kubelet, and has no taint that keeps the pods away"
 
 
 class PullJob(NamedTuple):
@@ -132,11 +137,11 @@ class ImagePuller:
         pull = max(own, key=lambda pull: pull.number, default=None)
         await self._delete_jobs(name, keep=pull)
 
-        labels = app.spec.node_labels.items()
-        matching = {node.name for node in self._nodes.edges.values() if labels <= node.labels.items()}
+        labels = app.spec.node_labels
+        matching = {node.name for node in self._nodes.edges.values() if could_run(node, labels)}
         online = set(filter(self._presence.is_connected, matching))
         if not online:
-            cause = f"none of the {len(matching)} matching nodes is online" if matching else "no node matches"
+            cause = f"none of the {len(matching)} matching nodes is online" if matching else _NO_NODE
             return PartCondition(False, "NoNodeOnline", f"{image} cannot be pulled yet: {cause}")
         if pull is None:
             await self._create_job(app, 1, online, "")
@@ -172,15 +177,16 @@ class ImagePuller:
             "images": [app.spec.image],
             "nodeNames": sorted(nodes),
             "imageSecrets": ",".join(secrets),
-            "checkItems": [],  # the kubelet would pull without such checks
+            "checkItems": ["disk"],
             "concurrency": _CONCURRENCY,
             "failureTolerate": "0",
             "timeoutSeconds": _TIMEOUT_SECONDS,
         }
+        failure = {FAILURE_ANNOTATION: last_failure} if last_failure else {}
         metadata = {
             "name": f"{_name_prefix(app)}-{number}",
             "labels": {APP_LABEL: app.name, _NAMESPACE_LABEL: app.namespace},
-            "annotations": {FAILURE_ANNOTATION: last_failure} if last_failure else {},
+            "annotations": {PIN_ANNOTATION: "false"} | failure,
         }
         head = {"apiVersion": PRE_PULL_JOBS.api_version, "kind": PRE_PULL_JOBS.kind, "metadata": metadata}
         try:

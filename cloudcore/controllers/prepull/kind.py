@@ -31,7 +31,7 @@ class PrePullKind(JobKind[PullSpec, PullProgress]):
         return status.outcome(current)
 
     def read(self, job: Job) -> tuple[JobOptions, PullSpec]:
-        return read_spec(job.reference.name, job.spec)
+        return read_spec(job.reference.name, job.spec, job.annotations)
 
     async def work(self, spec: PullSpec) -> JobWork:
         registries = set()
@@ -46,7 +46,7 @@ class PrePullKind(JobKind[PullSpec, PullProgress]):
                     logins[registry] = (*logins.get(registry, ()), login)
             except ValueError as error:
                 failure = failure or f"imageSecrets: the Secret {namespace}/{name} {error}"
-        pull = PullWork(spec.job, spec.images, spec.checks, spec.retries, logins)
+        pull = PullWork(spec.job, spec.images, spec.checks, spec.retries, logins, spec.pin)
         return JobWork((PULL_KIND, pull), (KEEP_KIND, KeepWork(spec.images)), failure)
 
     async def _secret(self, namespace: str, name: str) -> Json:

@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+from cloudcore.controllers.annotations import PIN_ANNOTATION
 from cloudcore.controllers.jobs.options import InvalidJob, JobOptions, read_count, read_options
 from proto.json_struct import Json
 
@@ -20,9 +21,10 @@ class PullSpec(msgspec.Struct, frozen=True):
     checks: tuple[str, ...]
     retries: int
     secrets: tuple[tuple[str, str], ...]  # namespace and name
+    pin: bool = True
 
 
-def read_spec(job: str, spec: Json) -> tuple[JobOptions, PullSpec]:
+def read_spec(job: str, spec: Json, annotations: dict[str, str]) -> tuple[JobOptions, PullSpec]:
     fields = spec.get("imagePrePullTemplate") or {}
     images = tuple(dict.fromkeys(fields.get("images") or ()))
     if not images:
@@ -34,7 +36,15 @@ def read_spec(job: str, spec: Json) -> tuple[JobOptions, PullSpec]:
         raise InvalidJob(f"checkItems has {unknown[0][:40]!r}, which is none of {', '.join(_CHECKS)}")
     options = read_options(fields, tolerance="0.1", timeout_seconds=300)
     secrets = _read_secrets(fields.get("imageSecrets") or "")
-    return options, PullSpec(job, images, checks, read_count(fields, "retryTimes", 0), secrets)
+    retries = read_count(fields, "retryTimes", 0)
+    return options, PullSpec(job, images, checks, retries, secrets, _read_pin(annotations))
+
+
+def _read_pin(annotations: dict[str, str]) -> bool:
+    text = annotations.get(PIN_ANNOTATION, "true")
+    if (word := text.strip().lower()) not in ("true", "false"):
+        raise InvalidJob(f'the annotation {PIN_ANNOTATION} is {text[:40]!r}, and not "true" or "false"')
+    return word == "true"
 
 
 def _read_secrets(text: str) -> tuple[tuple[str, str], ...]:

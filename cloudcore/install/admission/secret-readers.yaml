@@ -9,7 +9,7 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
-    # Not matched: ClusterObjectSync, which cannot name a Secret, and status updates, which send nothing.
+    # Not matched: ClusterObjectSync, which cannot name a Secret, and status updates that send nothing.
     resourceRules:
       - apiGroups: [reliablesyncs.kubeedge.io]
         apiVersions: ["*"]
@@ -17,7 +17,7 @@ spec:
         operations: [CREATE, UPDATE]
       - apiGroups: [kubetether.io]
         apiVersions: ["*"]
-        resources: [syncpolicies, clustersyncpolicies, edgeapps]
+        resources: [syncpolicies, clustersyncpolicies, edgeapps, edgeapps/status]
         operations: [CREATE, UPDATE]
       - apiGroups: [operations.kubeedge.io]
         apiVersions: ["*"]
@@ -28,10 +28,13 @@ spec:
       expression: >-
         request.kind.kind != 'ObjectSync' || !object.metadata.?labels[?'kubetether.io/receipt'].hasValue()
     # Metadata counts too: removing the label turns a receipt into a pin, `node` retargets a pin, `keep` restarts a job.
+    # During a pre-pull, an EdgeApp's `status.image` is what runs with the app's Secrets.
     - name: may-send-something-new
       expression: >-
         oldObject == null || object.?spec != oldObject.?spec
         || (request.kind.kind == 'ObjectSync' && oldObject.metadata.?labels[?'kubetether.io/receipt'].hasValue())
+        || (request.kind.kind == 'EdgeApp' && object.?status.?image != oldObject.?status.?image
+          && object.?status.?image.orValue(object.spec.image) != object.spec.image)
         || ['kubetether.io/node', 'kubetether.io/keep'].exists(key,
           object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key])
   variables:

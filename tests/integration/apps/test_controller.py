@@ -83,6 +83,7 @@ def test_the_children_have_what_the_spec_asks_for(site, app):
     assert pod["nodeSelector"] == {"region": "north", EDGE: ""}
     assert (pod["imagePullSecrets"], pod["automountServiceAccountToken"]) == ([{"name": "login"}], False)
     assert [container[key] for key in ("image", "command", "args")] == ["kiosk", ["/kiosk"], ["-v", ""]]
+    assert pod["tolerations"] == [{"key": "kubetether.io/edge", "operator": "Exists", "effect": "NoSchedule"}]
     assert container["imagePullPolicy"] == "IfNotPresent"
     assert [one["name"] for one in container["env"]] == ["Z", "EMPTY", "NODE", "CPU"]
     assert container["ports"][0]["containerPort"] == 8080

@@ -10,9 +10,11 @@ from lab.manifests import condition, edge_app
 from lab.servers.registry import Registry
 from lab.waiting import until, until_equal
 from support.app_checks import CHILDREN, chart_kubeconfig, container_of, edit, roll_out, wait_reasons
+from support.kubelet_checks import announce_kubelet
 
 JOB = "ImagePrePullJob"
 NORTH = {"region": "north"}
+ANY_DISK = "--max-used-percent=100"
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def registry(site, tmp_path):
         site.api.create(
             edge_app("kiosk", image, prepull=True, nodeSelector=NORTH, imagePullSecrets=[{"name": "login"}])
         )
-        site.add_edge("till")
+        announce_kubelet(site, site.add_edge("till", flags=[ANY_DISK]))
         yield registry
 
 
@@ -70,6 +72,7 @@ def test_a_bad_image_holds_back_nothing_but_itself_and_is_tried_again(site, regi
 def test_a_node_is_waited_for_while_it_is_online_and_no_longer(site, registry, tmp_path):
     api, first, second = site.api, release_first_image(site, registry), registry.push("kiosk:2")
     broken = site.add_edge("broken", labels=NORTH, flags=[f"--cri-endpoint=unix://{tmp_path}/none"])
+    announce_kubelet(site, broken)
     edit(site, image=second)
     until(lambda: "1 of 2" in condition(api.get("EdgeApp", "kiosk"), "Prepull")["message"], "one pull")
     assert container_of(site)["image"] == first
@@ -87,3 +90,41 @@ def test_the_job_of_an_app_that_was_deleted_while_cloudcore_was_down_is_removed(
     assert len(api.names(JOB)) > 1
     site.cloud.start()
     until_equal(lambda: api.names(JOB), {"other"}, "the app's job to go")
+
+
+def test_an_app_pulls_only_to_nodes_that_could_run_its_pods(site, registry):
+    api, till = site.api, site.edges["till"]
+    plain = site.add_edge("plain", labels=NORTH, flags=[ANY_DISK])
+    api.patch("Node", "plain", {"spec": {"taints": None}})
+    api.patch("Node", "till", {"spec": {"taints": [{"key": "team", "effect": "NoSchedule"}]}})
+    api.patch("Node", "till", {"metadata": {"labels": NORTH}})
+    until(
+        lambda: "region" in till.api.get("Node", "till")["metadata"]["labels"], "cloudcore to see the label"
+    )
+    edit(site, args=["a new generation"])
+    wait_reasons(site, Prepull="NoNodeOnline")
+    api.patch("Node", "till", {"spec": {"taints": [{"key": "kubetether.io/edge", "effect": "NoSchedule"}]}})
+    assert {release_first_image(site, registry)} == till.images()
+    assert plain.images() == set()
+
+
+def test_an_app_with_no_replicas_pulls_nothing(site, registry):
+    first, second = release_first_image(site, registry), registry.push("kiosk:2")
+    edit(site, image=second, replicas=0)
+    until_equal(lambda: container_of(site)["image"], second, "the new image")
+    assert site.edges["till"].images() == {first}
+
+
+def test_an_app_pulls_nothing_onto_a_disk_that_is_too_full(site, registry):
+    full = announce_kubelet(site, site.add_edge("full", labels=NORTH, flags=["--max-used-percent=0.001"]))
+    message = condition(wait_reasons(site, Prepull="PullFailed"), "Prepull")["message"]
+    assert "full: disk check failed" in message
+    assert full.images() == set()
+
+
+def test_an_apps_image_is_left_to_the_kubelets_garbage_collection(site, registry, containerd):
+    flags = [ANY_DISK, f"--cri-endpoint={containerd.endpoint}"]
+    announce_kubelet(site, site.add_edge("shop", labels=NORTH, flags=flags))
+    wait_reasons(site, Prepull="Released")
+    row = containerd.ctr("images", "list", f"name=={container_of(site)['image']}").stdout
+    assert "io.cri-containerd.image=managed" in row and "pinned" not in row

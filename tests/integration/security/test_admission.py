@@ -151,6 +151,22 @@ def test_only_an_update_that_could_send_something_is_checked(author_who, cluster
     assert not refusal(author, receipt, {"spec": {"objectName": OWN[0]}})
 
 
+def test_an_apps_status_cannot_name_another_image_to_run_with_its_secrets(author_who, cluster, namespace):
+    author, admin = author_who("get", names=OWN), cluster.api.within(namespace)
+    env = [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "other", "key": "key"}}}]
+    admin.create(manifests.edge_app("kiosk", "kiosk:1", prepull=True, environments=env))
+
+    def set_status(**status):
+        author.patch("EdgeApp", "kiosk", {"status": status}, subresource="status")
+
+    set_status(image="kiosk:1")
+    admin.patch("EdgeApp", "kiosk", {"spec": {"image": "kiosk:2"}})
+    set_status(image="kiosk:1", phase="Prepull")
+    with pytest.raises(ApiError, match="`get` on the Secret other"):
+        set_status(image="mine:1")
+    set_status(image=None)
+
+
 def test_a_second_install_changes_no_policy(installation):
     lines = [line for line in installation.cloudcore("install").stdout.splitlines() if "Admission" in line]
     assert [line.split()[-1] for line in lines] == ["unchanged"] * 2
