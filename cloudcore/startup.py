@@ -112,6 +112,7 @@ class Startup:
             tasks.create_task(replica.kubelet_status.run(), name="kubelet status")
             tasks.create_task(replica.pods.run(), name="pod dependencies")
             tasks.create_task(replica.tolerations.run(), name="tolerations")
+            tasks.create_task(replica.withheld_pods.run(), name="withheld pods")
             await replica.member.publish_readiness(lambda: replica.transport.link.problem is None)
 
     async def _lead(self, identity: str, url: str, urls: list[str]) -> None:

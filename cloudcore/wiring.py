@@ -30,6 +30,7 @@ from cloudcore.controllers.pods.events import KubeletEventWriter
 from cloudcore.controllers.pods.eviction import TolerationWriter
 from cloudcore.controllers.pods.status_writer import KubeletStatusWriter
 from cloudcore.controllers.pods.tokens import PodTokens
+from cloudcore.controllers.pods.withheld import WithheldPods
 from cloudcore.controllers.prepull.kind import PrePullKind
 from cloudcore.controllers.syncpolicy.controller import PolicyController
 from cloudcore.controllers.syncpolicy.retention import PolicyRetention
@@ -138,7 +139,8 @@ class Replica:
         self.node_leases = NodeLeaseWriter(api, nodes, devices, served, self.vitals)
         self.node_status = NodeStatusWriter(api, nodes, devices, served, self.node_leases)
 
-        self.pods = PodDependencies(api, desired, sources, events, namespace)
+        self.withheld_pods = WithheldPods(api, served, events)
+        self.pods = PodDependencies(api, desired, sources, self.withheld_pods, namespace)
         self.tolerations = TolerationWriter(api, served, self.pods, events)
         self.kubelet_status = KubeletStatusWriter(api, devices, served, desired)
         self.kubelet_events = KubeletEventWriter(api, desired)
@@ -241,6 +243,7 @@ class Replica:
             self.object_sync_index.retains,
             self.retention.retains,
         ]
+        self.desired.assignment_changed.add(self.sources.on_assignment)
         self.desired.retention_changed.add(self.hub.on_retention)
         self.desired.key_changed.add(
             self.hub.on_key, self.object_syncs.on_key, self.policy_status.mark_node, self.follower.on_key
@@ -294,6 +297,7 @@ class Replica:
             self.object_syncs.on_shards,
             self.policy_status.mark_all,
             self.tolerations.on_shards,
+            self.withheld_pods.on_shards,
             self.node_leases.on_shards,
             self.node_status.on_shards,
             self.follower.on_shards,

@@ -87,8 +87,8 @@ def is_name(text: str) -> bool:
 async def _find_object(
     api: Api, kind_ref: str, namespace: str, name: str, system_namespace: str
 ) -> tuple[Key, str]:
+    from cloudcore.desired.kind_source import is_withheld
     from cloudcore.kube.discovery import find_kind
-    from cloudcore.kube.resources import SECRETS
     from proto.items import Key
 
     kind = await find_kind(api, kind_ref)
@@ -97,10 +97,10 @@ async def _find_object(
     resource = kind.resource
     if not kind.watchable:
         raise UserError(f"{resource} cannot be watched, so they cannot be kept in sync", "pin another kind")
-    if resource == SECRETS and namespace == system_namespace:
+    if is_withheld(Key(resource.item_kind, namespace, name), system_namespace):
         raise UserError(
-            f"Secrets in {namespace}, cloudcore's own namespace, never leave the cluster",
-            "put the Secret in another namespace",
+            f"{resource.kind}s in {namespace}, cloudcore's own namespace, never leave the cluster",
+            f"put the {resource.kind} in another namespace",
         )
     found = await api.find(resource.path(namespace, name))
     if found is None and resource.namespaced:

@@ -1,13 +1,16 @@
 """The objects of one kind: an informer puts them in `DesiredState`, and their labels are kept here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from cloudcore.desired.bodies import BodyCache, BodyLoader
 from cloudcore.desired.kinds import LOADING, UNREADABLE, Problem
+from cloudcore.desired.placement import node_names_of
 from cloudcore.desired.state import DesiredState
 from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
-from cloudcore.kube.resources import SECRETS, Resource
+from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, PODS, SECRETS, SYNC_POLICIES, Resource
 from proto.items import Item, Key, make_item
 from proto.json_struct import Json
 
@@ -16,14 +19,24 @@ OnLabels = Callable[[Key, Labels | None], object]  # None: the object is gone
 
 FORBIDDEN = "Forbidden"
 
+_WITHHELD_KINDS = (SECRETS.item_kind, PODS.item_kind)
+# Controllers read these small objects before they assign them.
+_KINDS_WITH_BODIES = (
+    "v1/PersistentVolume",
+    "v1/PersistentVolumeClaim",
+    SYNC_POLICIES.item_kind,
+    CLUSTER_SYNC_POLICIES.item_kind,
+)
+
 
 def is_withheld(key: Key, system_namespace: str) -> bool:
-    """Secrets in cloudcore's namespace never sync, because they hold the CA's private key."""
-    return key.kind == SECRETS.item_kind and key.namespace == system_namespace
+    """In cloudcore's namespace, Secrets hold the CA's private key, and pods have tokens that can read it."""
+    return key.namespace == system_namespace and key.kind in _WITHHELD_KINDS
 
 
 def withheld_problem(system_namespace: str) -> Problem:
-    return Problem("SecretWithheld", f"Secrets in cloudcore's own namespace, {system_namespace}, never sync")
+    message = f"pods and Secrets in cloudcore's own namespace, {system_namespace}, never sync"
+    return Problem("SecretWithheld", message)
 
 
 def missing_permission(verbs: str, resource: Resource) -> Problem:
@@ -67,57 +80,108 @@ class KindSource:
             self._on_labels(key, labels)
 
 
-class _Object(NamedTuple):
+class SourceContext(NamedTuple):
+    """What the sources of all kinds share."""
+
+    api: Api
+    desired: DesiredState
+    system_namespace: str
+    cache: BodyCache
+    loader: BodyLoader
+    workers: Set[str]  # the names of the Nodes that are not edge nodes
+    on_labels: OnLabels
+    on_item: Callable[[Key], object]
+    on_problem: Callable[[], None]
+
+
+@dataclass(slots=True)
+class _Object:
     key: Key
     labels: Labels
-    # None for a withheld Secret, so that no assignment can deliver it.
+    node_names: tuple[str, ...]
+    keeps_body: bool  # even while it is not assigned
+    # The item moves to `DesiredState`, unless it is withheld. There, no assignment could deliver it.
     item: Item | None
 
 
 class InformerSource(KindSource):
-    """A kind with its own informer, over all namespaces.
+    """A kind with its own informer. It keeps an object's body only while the object is assigned.
 
     For each change it updates `DesiredState`, then calls `on_labels` if the labels differ, and then
     `on_item`.
     """
 
-    def __init__(
-        self,
-        api: Api,
-        resource: Resource,
-        desired: DesiredState,
-        system_namespace: str,
-        on_labels: OnLabels,
-        on_item: Callable[[Key], object],
-        on_problem: Callable[[], None],
-    ) -> None:
-        super().__init__(resource, on_labels)
+    def __init__(self, resource: Resource, context: SourceContext) -> None:
+        super().__init__(resource, context.on_labels)
         self.problem = Problem(LOADING, f"listing {resource}")
-        self.informer = Informer(api, resource, self._parse, self._changed, on_state=self._state_changed)
-        self._desired = desired
-        self._system_namespace = system_namespace
-        self._on_item = on_item
-        self._on_problem = on_problem
+        self.informer = Informer(
+            context.api, resource, self._parse, self._changed, on_state=self._state_changed
+        )
+        self._context = context
+        self._desired = context.desired
+        self._cache = context.cache
+
+    def node_names_of(self, key: Key) -> tuple[str, ...]:
+        obj = self._find(key)
+        return obj.node_names if obj else ()
+
+    def item_of(self, key: Key) -> Item | None:
+        """Also that of a withheld pod, which `DesiredState` lacks."""
+        obj = self._find(key)
+        return obj.item if obj and obj.item else self._desired.items.get(key)
 
     def drop_items(self) -> None:
         for obj in self.informer.objects.values():
-            self._desired.drop(obj.key)
+            self._drop(obj.key)
+
+    def update_body(self, key: Key) -> None:
+        """Loads the body of an object that is assigned, and drops that of one that is not."""
+        obj, item = self._find(key), self._desired.items.get(key)
+        if obj is None or item is None:
+            return
+        if not self._needs_body(obj):
+            if item.loaded:
+                self._desired.items[key] = self._cache.unload(item)
+        elif not item.loaded:
+            if (item := self._cache.load(item)).loaded:
+                self._desired.put(item)
+            else:
+                self._context.loader.request(self.resource, key)
+
+    def _find(self, key: Key) -> _Object | None:
+        return self.informer.objects.get((key.namespace, key.name))
+
+    def _needs_body(self, obj: _Object) -> bool:
+        return obj.keeps_body or self._desired.is_assigned(obj.key)
 
     def _parse(self, obj: Json) -> _Object:
-        item = make_item(self.kind, obj)
-        withheld = is_withheld(item.key, self._system_namespace)
-        return _Object(item.key, obj["metadata"].get("labels") or {}, None if withheld else item)
+        item, node_names = make_item(self.kind, obj), node_names_of(self.kind, obj)
+        # A pod's body says what else to assign. Its Node may join, or be restored, only later.
+        may_be_on_edge = self.resource == PODS and not self._context.workers >= set(node_names)
+        keeps_body = may_be_on_edge or self.kind in _KINDS_WITH_BODIES
+        parsed = _Object(item.key, obj["metadata"].get("labels") or {}, node_names, keeps_body, item)
+        if is_withheld(item.key, self._context.system_namespace):
+            parsed.item = item if keeps_body else None
+        elif not self._needs_body(parsed):
+            parsed.item = self._cache.unload(item)  # now, since a whole list is parsed before it is applied
+        return parsed
 
     def _changed(self, old: _Object | None, new: _Object | None) -> None:
         if new:
-            if new.item:
-                self._desired.put(new.item)
+            if new.item and not is_withheld(new.key, self._context.system_namespace):
+                self._desired.put(self._cache.load(new.item))
+                new.item = None
             self.set_labels(new.key, new.labels)
-            self._on_item(new.key)
+            self._context.on_item(new.key)
+            self.update_body(new.key)
         elif old:
-            self._desired.drop(old.key)
+            self._drop(old.key)
             self.set_labels(old.key, None)
-            self._on_item(old.key)
+            self._context.on_item(old.key)
+
+    def _drop(self, key: Key) -> None:
+        self._desired.drop(key)
+        self._cache.discard(key)
 
     def _state_changed(self) -> None:
         error = self.informer.problem
@@ -129,4 +193,4 @@ class InformerSource(KindSource):
             return  # an outage neither freezes nor unfreezes a kind that has been listed
         else:
             self.problem = Problem(UNREADABLE, f"cannot read {self.resource}: {error.message}")
-        self._on_problem()
+        self._context.on_problem()

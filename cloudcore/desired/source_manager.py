@@ -9,7 +9,8 @@ import asyncio
 from collections import Counter
 from typing import Any, NamedTuple
 
-from cloudcore.desired.kind_source import InformerSource, KindSource, Labels
+from cloudcore.desired.bodies import BodyCache, BodyLoader
+from cloudcore.desired.kind_source import InformerSource, KindSource, Labels, SourceContext, is_withheld
 from cloudcore.desired.kinds import (
     LOADING,
     UNKNOWN_KIND,
@@ -54,6 +55,18 @@ class SourceManager:
         self._api = api
         self._desired = desired
         self._system_namespace = system_namespace
+        self._workers: set[str] = set()
+        self._context = SourceContext(
+            api,
+            desired,
+            system_namespace,
+            BodyCache(),
+            BodyLoader(api, desired, self.item_changed.notify),
+            self._workers,
+            self.labels_changed.notify,
+            self.item_changed.notify,
+            self._refresh,
+        )
         self._use_counts: Counter[KindRef] = Counter()
         self._lookups: dict[KindRef, KindLookup] = {}
         self._unresolved: set[str] = set()
@@ -69,6 +82,7 @@ class SourceManager:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.kinds.run(), name="kinds")
             tasks.create_task(self._idle_kinds.run(), name="idle kinds")
+            tasks.create_task(self._context.loader.run(), name="object bodies")
             while await self._sources_added.wait():
                 self._sources_added.clear()
                 for kind in self._watched.keys() - self._tasks.keys():
@@ -103,11 +117,21 @@ class SourceManager:
             self.kinds.forget(kind_ref.api_version)
         self._update_frozen()
 
+    def watched(self, kind: str) -> InformerSource | None:
+        return self._watched.get(kind)
+
     def retains(self, _node: str, key: Key, _uid: str) -> bool:
-        return key.kind in self._unresolved
+        """cloudcore cannot see whether an object in an unwatched namespace still exists."""
+        unwatched = not self._api.watches(key.namespace) and not is_withheld(key, self._system_namespace)
+        return unwatched or key.kind in self._unresolved
+
+    def on_assignment(self, key: Key) -> None:
+        if source := self._watched.get(key.kind):
+            source.update_body(key)
 
     def on_node(self, old: Node | None, new: Node | None) -> None:
         if node := new or old:
+            (self._workers.add if new and not new.fingerprint else self._workers.discard)(node.name)
             self._node_source.set_labels(node.item.key, new.labels if new else None)
             self.item_changed.notify(node.item.key)
 
@@ -128,15 +152,7 @@ class SourceManager:
         if kind in self._watched and self._watched[kind].resource != resource:
             self._stop(kind)  # its CRD was recreated with another plural or scope
         if kind not in self._watched:
-            self._watched[kind] = InformerSource(
-                self._api,
-                resource,
-                self._desired,
-                self._system_namespace,
-                self.labels_changed.notify,
-                self.item_changed.notify,
-                self._refresh,
-            )
+            self._watched[kind] = InformerSource(resource, self._context)
             self._sources_added.set()
         return self._watched[kind]
 

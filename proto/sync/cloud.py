@@ -64,6 +64,7 @@ class CloudSync:
         self._scan: tuple[str, StoreScan] | None = None
         self._awaiting_branches = False
         self._dirty: dict[str, dict[Key, None]] = {}  # by kind, oldest first
+        self._without_body: set[Key] = set()  # pending, and dirty once the cloud has loaded the body
         self._batch_number = 0
         self._batch: Batch | None = None
         self._in_flight: dict[Key, ObjectVersion | None] = {}
@@ -90,6 +91,7 @@ class CloudSync:
             or key in self._in_flight
             or key in self._dirty.get(key.kind, ())
             or key in self.refused
+            or key in self._without_body
         )
 
     def is_in_flight(self, key: Key) -> bool:
@@ -104,6 +106,7 @@ class CloudSync:
         """The pending keys of the kinds that are known. A key may come twice."""
         yield from self._in_flight
         yield from self.refused
+        yield from self._without_body
         for keys in self._dirty.values():
             yield from keys
 
@@ -152,12 +155,16 @@ class CloudSync:
         will_store = self._in_flight[key] if key in self._in_flight else self.stored.get(key)
         retained = item is None and will_store is not None and self._desired.is_retained(key, will_store.uid)
         (self.retained.add if retained else self.retained.discard)(key)
-        if not retained and (item.object_version if item else None) != will_store:
-            self._dirty.setdefault(key.kind, {})[key] = None
-        else:
+        self._without_body.discard(key)
+        if retained or (item.object_version if item else None) == will_store:
             self._clean(key)
             if key not in self._in_flight:
                 self._backlog.discard(key)
+        elif item and not item.loaded:
+            self._clean(key)
+            self._without_body.add(key)
+        else:
+            self._dirty.setdefault(key.kind, {})[key] = None
 
     def touch_kinds(self) -> None:
         """Call it when the node's kinds, or their descriptions, may have changed."""
@@ -216,7 +223,7 @@ class CloudSync:
         keys = dict.fromkeys([*stored, *(item.key for item in self._desired.items(kind))])
         for key in keys:
             self.touch(key)
-        self._backlog.update(self._dirty.get(kind, ()))
+        self._backlog.update(self._dirty.get(kind, ()), self._without_body.intersection(keys))
         self._confirm(keys)
 
     def _confirm(self, keys: Iterable[Key]) -> None:
@@ -237,6 +244,7 @@ class CloudSync:
             for kind, keys in self._dirty.items():
                 if is_frozen(kind, self._seen_frozen):
                     self._backlog.update(keys)
+            self._backlog.update(key for key in self._without_body if is_frozen(key.kind, self._seen_frozen))
             self._seen_frozen = frozen
         puts, deletes = self._fill(frozen)
         kinds = self._descriptions({put.kind for put in puts})
@@ -302,7 +310,7 @@ class CloudSync:
             else:
                 waits = False
                 for need in self._desired.needs(key):
-                    if self._is_unknown_or_frozen(need.kind, frozen) or self._desired.may_exist(need):
+                    if self._is_unavailable(need, frozen):
                         waits = not self._is_stored(item)  # an update to a running pod must not be delayed
                     elif need in self._dirty.get(need.kind, ()) and (needed := self._desired.get(need)):
                         yield need, needed
@@ -310,6 +318,14 @@ class CloudSync:
                 self._waiting.add(key)
             else:
                 yield key, item
+
+    def _is_unavailable(self, key: Key, frozen: frozenset[str]) -> bool:
+        """Whether the object may have to be sent, and cannot be yet."""
+        return (
+            self._is_unknown_or_frozen(key.kind, frozen)
+            or self._desired.may_exist(key)
+            or key in self._without_body
+        )
 
     def _is_unknown_or_frozen(self, kind: str, frozen: frozenset[str]) -> bool:
         return kind in self._unknown or is_frozen(kind, frozen)

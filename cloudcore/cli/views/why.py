@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-import msgspec
-
 from cloudcore.cli.views.resolve_rules import RuleResolver
 from cloudcore.controllers.nodes.vitals import LEASE_NAMESPACE, vitals_by_uid
 from cloudcore.controllers.objectsync.pins import missing_object_message, pin_target, spec_problem
@@ -22,8 +20,9 @@ from cloudcore.controllers.objectsync.resource import (
     object_sync_resource,
     parse_object_sync,
 )
-from cloudcore.controllers.pods.dependencies import CLUSTER_WIDE_KINDS, ENDPOINT_SLICE, node_names_of
+from cloudcore.controllers.pods.dependencies import CLUSTER_WIDE_KINDS
 from cloudcore.controllers.pods.references import CONFIG_MAP, SECRET, VOLUME, VOLUME_CLAIM, references
+from cloudcore.controllers.pods.withheld import why_withheld
 from cloudcore.controllers.sync_conditions import NODES_LAGGING
 from cloudcore.controllers.syncpolicy.applied import read_applied
 from cloudcore.controllers.syncpolicy.policy import PolicyManifest, PolicySpec, parse_manifest
@@ -31,6 +30,7 @@ from cloudcore.controllers.syncpolicy.rules import ResourceRule
 from cloudcore.desired.kind_source import is_withheld, withheld_problem
 from cloudcore.desired.kinds import KindRef, Problem
 from cloudcore.desired.nodes import Node, parse_node
+from cloudcore.desired.placement import ENDPOINT_SLICE, node_names_of
 from cloudcore.kube.api import Api
 from cloudcore.kube.conditions import timestamp
 from cloudcore.kube.errors import ApiError
@@ -196,15 +196,14 @@ class Explainer:
         if key.kind in CLUSTER_WIDE_KINDS:
             self._add_candidate(KUBELET, causes)
         elif key.kind == ENDPOINT_SLICE and obj:
-            here = node.name in node_names_of(msgspec.json.encode(obj))
+            here = node.name in node_names_of(key.kind, obj)
             self._add_candidate(KUBELET, causes + ([] if here else ["none of its endpoints is on the node"]))
         elif key.kind in _POD_KINDS:
             for pod in await self._list(PODS, "", fieldSelector=f"spec.nodeName={node.name}"):
                 namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
                 if key == Key(PODS.item_kind, namespace, name) or key in await self._needs(pod):
-                    ours = namespace == self._system_namespace
-                    withheld = ["pods in cloudcore's own namespace never go to an edge node"] if ours else []
-                    self._add_candidate(_title(PODS, namespace, name), causes + withheld)
+                    withheld = why_withheld(pod, node, self._system_namespace)
+                    self._add_candidate(_title(PODS, namespace, name), [*causes, *filter(None, [withheld])])
             if obj and key.kind == PODS.item_kind and (place := obj["spec"].get("nodeName")) != node.name:
                 self._add_candidate(KUBELET, [f"the pod is bound to {place or 'no node yet'}"])
 

@@ -10,20 +10,19 @@ import msgspec
 from cloudcore.controllers.pods.missing_dependencies import MissingDependencies
 from cloudcore.controllers.pods.references import CONFIG_MAP, SECRET, VOLUME, VOLUME_CLAIM, references
 from cloudcore.controllers.pods.relation import Relation
+from cloudcore.controllers.pods.withheld import WithheldPods, why_withheld
 from cloudcore.desired.kinds import KindRef
 from cloudcore.desired.nodes import Node
+from cloudcore.desired.placement import ENDPOINT_SLICE
 from cloudcore.desired.source_manager import SourceManager
 from cloudcore.desired.state import Assignment, DesiredState
 from cloudcore.kube.api import Api
-from cloudcore.kube.events import EventRecorder, ObjectReference
-from cloudcore.kube.resources import PODS
 from kubetether.handlers import Handlers
 from proto.items import Key, split_kind
-from proto.json_struct import Json, JsonStruct
+from proto.json_struct import Json
 from proto.sync.status_overlay import POD, PODS_COMPLETE
 from proto.work.items import make_work, work_info
 
-ENDPOINT_SLICE = "discovery.k8s.io/v1/EndpointSlice"
 CLUSTER_WIDE_KINDS = (
     "v1/Service",
     "networking.k8s.io/v1/ServiceCIDR",
@@ -40,29 +39,8 @@ _REFERRERS = {
 }
 
 
-class _NodeName(JsonStruct, frozen=True):
-    node_name: str = ""
-
-
-class _Placement(JsonStruct, frozen=True):
-    """The node names in a pod or an EndpointSlice. Nothing else is decoded, as most are not on edge nodes."""
-
-    spec: _NodeName | None = None
-    endpoints: list[_NodeName] | None = None
-
-
 class _PodsComplete(msgspec.Struct):
     pass
-
-
-_placement_decoder = msgspec.json.Decoder(_Placement)
-
-
-def node_names_of(body: bytes) -> set[str]:
-    """The nodes that a pod or an EndpointSlice is on."""
-    placement = _placement_decoder.decode(body)
-    entries = [placement.spec] if placement.spec else placement.endpoints or ()
-    return {entry.node_name for entry in entries if entry.node_name}
 
 
 class PodDependencies:
@@ -71,17 +49,19 @@ class PodDependencies:
         api: Api,
         desired: DesiredState,
         sources: SourceManager,
-        events: EventRecorder,
+        withheld: WithheldPods,
         system_namespace: str,
     ) -> None:
         self.pod_changed = Handlers[Key, Json]()  # a pod on an edge node, in its current state
         self._desired = desired
         self._sources = sources
-        self._events = events
+        self._withheld = withheld
         self._system_namespace = system_namespace
         self._missing = MissingDependencies(api, desired, sources, system_namespace)
         self._shared = Assignment("its kubelet")
         self._slices: dict[str, Assignment] = {}  # by node, for each that has a kubelet
+        self._nodes: dict[str, Node] = {}  # those that have a kubelet
+        self._without_body = Assignment("a pod that is being read")  # it has no nodes
         self._pods: dict[Key, Assignment] = {}
         self._nodes_of = Relation[Key, str]()  # each pod and slice of the cluster, and the nodes it is on
         self._consulted = Relation[Key, Key]()  # each pod, and its PVCs and PVs
@@ -96,8 +76,11 @@ class PodDependencies:
 
     def on_node(self, old: Node | None, new: Node | None) -> None:
         if new and new.has_kubelet:
-            if new.name not in self._slices:
+            before, self._nodes[new.name] = self._nodes.get(new.name), new
+            if before is None:
                 self._add_node(new.name)
+            elif before.dedicated != new.dedicated:
+                self._reassign(new.name)
         elif old and old.name in self._slices:
             self._remove_node(old.name)
 
@@ -142,15 +125,19 @@ class PodDependencies:
             for kind_ref in _KIND_REFS:
                 self.on_lookup(kind_ref)
         else:
-            for key in self._nodes_of.lefts(node):
-                self.on_item(key)
+            self._reassign(node)
+
+    def _reassign(self, node: str) -> None:
+        for key in self._nodes_of.lefts(node):
+            self.on_item(key)
 
     def _remove_node(self, node: str) -> None:
         self._desired.release(self._slices.pop(node))
         self._desired.remove_node(self._shared, node)
-        del self._desired.referrers[node]
+        del self._desired.referrers[node], self._nodes[node]
         for key in self._nodes_of.lefts(node):
-            self._release_pod(key)
+            if key.kind == POD:
+                self._assign_pod(key)
         if not self._slices:
             self._desired.release(self._shared)
             self._nodes_of = Relation()
@@ -158,32 +145,42 @@ class PodDependencies:
                 self._sources.stop_using(kind_ref)
 
     def _index_nodes(self, key: Key) -> set[str]:
-        item = self._desired.items.get(key)
-        nodes = node_names_of(item.body) if item else set()
+        source = self._sources.watched(key.kind)
+        nodes = set(source.node_names_of(key)) if source else set()
         self._nodes_of.relate(key, nodes)
         return nodes
 
     def _assign_pod(self, key: Key) -> None:
-        nodes = {node for node in self._nodes_of.rights(key) if node in self._slices}
-        pod = self._find(key) if nodes else None
-        if pod is None:
+        self._withheld.forget(key)
+        node = next((self._nodes[name] for name in self._nodes_of.rights(key) if name in self._nodes), None)
+        pod = self._read_pod(key) if node else None
+        if node is None or pod is None:
             self._release_pod(key)
-        elif key.namespace == self._system_namespace:
-            # The pod could use cloudcore's service account, whose token can read the CA's key.
-            self._events.record(
-                ObjectReference(PODS, key.namespace, key.name, pod["metadata"]["uid"]),
-                "PodWithheld",
-                f"pods in cloudcore's own namespace, {key.namespace}, never go to an edge node",
-            )
+        elif cause := why_withheld(pod, node, self._system_namespace):
+            self._release_pod(key)
+            self._withheld.on_withheld(key, pod, cause)
         else:
             needed, consulted = references(pod, self._find)
             if key not in self._pods:
                 self._pods[key] = Assignment(f"Pod {key.namespace}/{key.name}", receipts=True, last=key)
             for need in set(needed) - self._pods[key].keys:
                 self._missing.expect(need)
-            self._desired.assign(self._pods[key], nodes, {key, *needed})
+            self._desired.assign(self._pods[key], {node.name}, {key, *needed})
             self._consulted.relate(key, consulted)
             self.pod_changed.notify(key, pod)
+        if node is None or pod is not None:
+            self._desired.remove_key(self._without_body, key)
+        # The node may hold that pod and what it needs already, and must delete none of them meanwhile.
+        self._desired.freeze({POD} if self._without_body.keys else set(), "pods")
+
+    def _read_pod(self, key: Key) -> Json | None:
+        """None while the body is being loaded. It was dropped only if the pod's Node was not an edge node then."""
+        source = self._sources.watched(POD)
+        item = source and source.item_of(key)
+        if source and item and not item.loaded:
+            self._desired.add_key(self._without_body, key)
+            item = source.item_of(key)
+        return msgspec.json.decode(item.body, type=Json) if item and item.loaded else None
 
     def _release_pod(self, key: Key) -> None:
         if assignment := self._pods.pop(key, None):

@@ -33,6 +33,8 @@ class MissingDependencies:
         """Call this when a pod starts to need the key. Its kind must be in use."""
         if key in self._desired.items or is_withheld(key, self._system_namespace):
             return
+        if not self._api.watches(key.namespace):
+            return  # a PersistentVolume may name a Secret in any namespace
         source, problem = self._sources.lookup(KindRef(*split_kind(key.kind)))
         if source and not problem:  # a frozen kind already blocks the pod
             self._paths[key] = source.resource.path(key.namespace, key.name)

@@ -8,13 +8,15 @@ import pytest
 
 from cloudcore.controllers.annotations import EVICT_AFTER_ANNOTATION
 from cloudcore.controllers.pods.eviction import NOT_READY, UNREACHABLE
-from cloudcore.kube.node_metadata import KUBELET_ANNOTATION
+from cloudcore.kube.node_metadata import DEDICATED_ANNOTATION, EDGE_TAINT, KUBELET_ANNOTATION
+from lab import busy_cluster
 from lab.helm import Helm
+from lab.manifests import pin, sync_policy
 from lab.servers.cluster import kubectl
 from lab.waiting import until, until_equal
 from proto.sync.status_overlay import PODS_COMPLETE
 from support.deletion_checks import flush
-from support.sync_checks import wait_event
+from support.sync_checks import rule, wait_event
 
 USER = "pod-dependencies"
 VALUES = {
@@ -227,6 +229,78 @@ def test_a_secret_is_stored_before_its_pod_even_if_its_watch_lags(edge, create):
     for name in pairs:
         stored = [int(edge.api.get(kind, name)["metadata"]["resourceVersion"]) for kind in ("Secret", "Pod")]
         assert stored == sorted(stored)
+
+
+def test_a_pod_gets_a_secret_whose_body_was_dropped(site, edge, create):
+    create("v1", "Secret", "early", stringData={"k": "v"})
+    later = busy_cluster.add_helm_secrets(site.api, site.namespace, 8, 1_000_000)
+    create("v1", "Pod", "last", spec=pod_spec("till", {"secret": {"secretName": later[-1]}}))
+    wait_holds(edge, Pod={"last"}, Secret={later[-1]})
+
+    create("v1", "Pod", "first", spec=pod_spec("till", {"secret": {"secretName": "early"}}))
+    wait_holds(edge, Pod={"first", "last"})
+    assert edge.api.get("Secret", "early")["data"] == {"k": "dg=="}
+    site.api.delete_all("Secret", site.namespace)
+
+
+def test_no_policy_or_pin_sends_a_pod_of_cloudcores_namespace(site, edge, create):
+    inside = create("v1", "Pod", site.namespace, {"namespace": "kubetether"}, spec=pod_spec("till"))
+    create("v1", "Pod", "outside", spec=pod_spec("other"))
+    policy = sync_policy(
+        "pods", rule("Pod", namespaces=["kubetether", site.namespace]), kind="ClusterSyncPolicy"
+    )
+    for manifest in (policy, pin("till", inside)):
+        metadata = manifest["metadata"]
+        made = create(
+            manifest["apiVersion"], manifest["kind"], metadata["name"], metadata, spec=manifest["spec"]
+        )
+        assert "never sync" in wait_event(site, made, "SecretWithheld")
+    wait_holds(edge, Pod={"outside"})
+    flush(site, edge)
+    assert edge.api.names("Pod", "kubetether") == set()
+
+
+@pytest.fixture
+def dedicated(site, edge):
+    annotate(site, "Node", "till", DEDICATED_ANNOTATION, "true")
+    flush(site, edge)
+    yield edge
+    annotate(site, "Node", "till", DEDICATED_ANNOTATION, None)
+
+
+def test_a_dedicated_node_gets_only_pods_that_name_its_taint(site, dedicated, create):
+    tolerations = {
+        "named": [{"key": EDGE_TAINT["key"], "operator": "Exists"}],
+        "blanket": [{"operator": "Exists"}],
+    }
+    pods = {}
+    for name in ("plain", "blanket", "named"):
+        create("v1", "Secret", name)
+        spec = pod_spec("till", {"secret": {"secretName": name}}, tolerations=tolerations.get(name))
+        pods[name] = create("v1", "Pod", name, spec=spec)
+    for name in ("plain", "blanket"):
+        assert EDGE_TAINT["key"] in wait_event(site, pods[name], "PodWithheld")
+    wait_holds(dedicated, Pod={"named"}, Secret={"named"})
+    why = site.cloudcore("why", "pod/blanket", "--node=till", f"--namespace={site.namespace}", check=False)
+    assert "till is dedicated" in why.stdout
+
+
+def test_pods_follow_a_change_of_the_dedicated_annotation(site, dedicated, create):
+    wait_event(site, create("v1", "Pod", "plain", spec=pod_spec("till")), "PodWithheld")
+    annotate(site, "Node", "till", DEDICATED_ANNOTATION, None)
+    wait_holds(dedicated, Pod={"plain"})
+    annotate(site, "Node", "till", DEDICATED_ANNOTATION, "true")
+    wait_holds(dedicated, Pod=set())
+
+
+def test_the_deletion_of_a_withheld_pod_is_completed_unless_it_has_run(site, dedicated, create):
+    for name in ("started", "unsent"):
+        create("v1", "Pod", name, spec=pod_spec("till", terminationGracePeriodSeconds=30))
+    site.api.patch("Pod", "started", {"status": {"startTime": "2026-01-01T00:00:00Z"}}, subresource="status")
+    for name in ("started", "unsent"):
+        site.api.delete("Pod", name)
+    until_equal(lambda: site.api.names("Pod"), {"started"}, "the pods")
+    site.api.request("DELETE", f"{site.api.path('Pod', 'started')}?gracePeriodSeconds=0")
 
 
 def test_cloudcore_may_impersonate_only_nodes(site):
