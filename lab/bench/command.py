@@ -29,6 +29,7 @@ from lab.bench import (
     scale,
     traffic,
     unread,
+    unwanted,
 )
 from lab.bench.chart import read_chart, update_chart
 from lab.bench.figures import Figure, table
@@ -57,6 +58,7 @@ SCENARIOS = {
     "fanout": Scenario("time for 20 changes to reach 100 nodes (workload W)", fanout.fanout),
     "memory": Scenario("edgecore's resident memory", memory.memory),
     "unread": Scenario("edgecore's memory under local clients that never read", unread.unread),
+    "unwanted": Scenario("cloudcore's memory among other teams' Secrets", unwanted.unwanted),
     "prepull": Scenario("time and status writes for a job over 1,000 nodes", prepull.prepull),
     "pipeline": Scenario("time for ten trivial tasks on 200 nodes", pipeline.pipeline),
     "loop": Scenario("a device's CPU for ten times the items in a loop", loop.loop),
