@@ -4,8 +4,8 @@ import asyncio
 import copy
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,10 +22,11 @@ from cloudcore.kube.errors import (
 )
 from cloudcore.kube.impersonation import NODES_GROUP, impersonate_node, node_user
 from cloudcore.kube.kubeconfig import ClusterConfig, find_cluster
+from cloudcore.kube.list_body import ListBody
 from cloudcore.kube.resources import CRDS, own_crd_at
 from cloudcore.kube.resources import Resource as Resource
 from cloudcore.kube.server_clock import ServerClock
-from cloudcore.kube.transport import ApiRequest, Transport, open_transport
+from cloudcore.kube.transport import ApiRequest, Transport, body_chunks, open_transport, read_body
 from kubetether.backoff import backoff_seconds
 from kubetether.errors import UserError
 from kubetether.logs import printable
@@ -40,6 +41,7 @@ _CONNECT_SECONDS = 5
 _CALL_TIMEOUT = aiohttp.ClientTimeout(total=20, sock_connect=_CONNECT_SECONDS)
 _PAGE_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=_CONNECT_SECONDS, sock_read=30)
 _PAGE_OBJECTS = 500
+_PAGE_BYTES = 16 << 20  # the API server builds a whole page in its memory
 _MAX_TRIES = 4
 _MAX_RETRY_AFTER_SECONDS = 10
 _MAX_LINE_BYTES = 64 << 20
@@ -90,6 +92,12 @@ class Api:
         """Whether `--watch-namespace` covers the namespace. An empty one stands for a cluster-scoped object."""
         return not (self.watch_namespaces and namespace) or namespace in self.watch_namespaces
 
+    def namespaces_of(self, resource: Resource, namespace: str = "") -> list[str]:
+        """Where to list a kind: in the given namespace, or else in each watched one. An empty one stands for all."""
+        if not resource.namespaced:
+            return [""]
+        return [namespace] if namespace or not self.watch_namespaces else sorted(self.watch_namespaces)
+
     def writing_while(self, may_write: Callable[[], bool]) -> "Api":
         """A view on which a write fails with a transient error unless `may_write` returns True."""
         view = copy.copy(self)
@@ -97,7 +105,12 @@ class Api:
         return view
 
     def as_node(self, name: str) -> "Api":
-        """A view that impersonates a node, so the server allows only what it allows that node's kubelet."""
+        """A view that impersonates a node, so the server allows only what it allows that node's kubelet.
+
+        With `watch_namespaces` it impersonates nobody, because a node may read Secrets in other namespaces.
+        """
+        if self.watch_namespaces:
+            return self
         view = copy.copy(self)
         view._node = name
         view.reflectors = {}
@@ -162,25 +175,49 @@ class Api:
                 ) from error
             raise
 
-    async def list_page(self, path: str, params: Mapping[str, str | int]) -> Json:
-        """A GET that may be large and slow."""
+    async def list_page(
+        self, path: str, params: Mapping[str, str | int]
+    ) -> AsyncGenerator[tuple[Json, int], None]:
+        """A GET that may be large and slow. Yields its parts, each with the number of bytes read so far."""
+        body = ListBody()
         with self._network_errors_as_api_errors():
             async with await self._send(ApiRequest("GET", path, params, _PAGE_TIMEOUT)) as response:
-                return self._decode(await response.read())
+                async for chunk in body_chunks(response):
+                    if part := body.feed(chunk):
+                        yield self._decode(part), body.size_bytes
+                        await asyncio.sleep(0)  # a compressed body yields many parts for each read
+        yield self._decode(body.rest()), body.size_bytes
 
     async def list_pages(self, path: str, **params: str | int) -> AsyncIterator[Json]:
-        """The pages of one list, in order. Raises 410 if the list's resourceVersion expires meanwhile."""
+        """The pages of one list, in order. Raises 410 if the list's resourceVersion expires meanwhile.
+
+        A large page comes in several parts, of which only the last has `metadata`.
+        """
         params = {"limit": _PAGE_OBJECTS} | params
+        max_objects = int(params["limit"])
         while True:
-            yield (page := await self.list_page(path, params))
-            if not (token := page["metadata"].get("continue")):
+            objects = 0
+            async with aclosing(self.list_page(path, params)) as parts:
+                async for part, size_bytes in parts:
+                    objects += len(part.get("items") or ())
+                    params["limit"] = min(max_objects, 1 + max(objects, 1) * _PAGE_BYTES // size_bytes)
+                    yield part
+            if not (token := part["metadata"].get("continue")):
                 return
             params["continue"] = token
 
     async def list_all(self, path: str, **params: str | int) -> AsyncIterator[Json]:
-        """Every object of a list. Only one page is in memory at a time."""
+        """Every object of a list. Only a few are in memory at a time."""
         async for page in self.list_pages(path, **params):
             for obj in page.get("items") or ():
+                yield obj
+
+    async def list_watched(
+        self, resource: Resource, namespace: str = "", **params: str | int
+    ) -> AsyncIterator[Json]:
+        """Every object of a kind in the given namespace, or else in all that are watched."""
+        for one in self.namespaces_of(resource, namespace):
+            async for obj in self.list_all(resource.path(one), **params):
                 yield obj
 
     @asynccontextmanager
@@ -199,7 +236,7 @@ class Api:
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
         # aiohttp's own readline gives up long before the 6 MiB that a valid ConfigMap can take.
         partial = bytearray()
-        async for chunk in response.content.iter_any():
+        async for chunk in body_chunks(response):
             *lines, rest = chunk.split(b"\n")
             if lines and partial:
                 lines[0] = bytes(partial + lines[0])
@@ -229,7 +266,7 @@ class Api:
                 ApiRequest(method, path, params, _CALL_TIMEOUT, True, data, content_type)
             )
             async with response:
-                return self._decode(await response.read())
+                return self._decode(await read_body(response))
 
     async def _send(self, request: ApiRequest) -> aiohttp.ClientResponse:
         """Returns a successful response, unread. A request is repeated only if the server did not act on it."""
@@ -250,7 +287,7 @@ class Api:
                 self.clock.observe(response.headers.get("Date", ""))
                 return response
             async with response:
-                error = error_from_status(response.status, _status_of(await response.read()))
+                error = error_from_status(response.status, _status_of(await read_body(response)))
             if error.status == 401 and rejected is None:
                 rejected = credential
             elif error.status == 429 and tries < _MAX_TRIES:

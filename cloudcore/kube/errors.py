@@ -19,13 +19,17 @@ _errors = Counter(
 
 
 class ApiError(Exception):
-    """`status` is the HTTP status, or 0 if no usable answer came."""
+    """`status` is the HTTP status, or 0 if no usable answer came.
 
-    def __init__(self, status: int, reason: str, message: str) -> None:
+    An informer sets `namespace` if the error is from one of several that `--watch-namespace` has it follow.
+    """
+
+    def __init__(self, status: int, reason: str, message: str, namespace: str = "") -> None:
         super().__init__(message)
         self.status = status
         self.reason = reason
         self.message = message
+        self.namespace = namespace
 
     @property
     def gone(self) -> bool:

@@ -53,19 +53,27 @@ class ReflectorStore(Protocol):
 
     versions: dict[Name, Version]  # of the objects that it has seen
 
-    def parse_into(self, objects: dict[Name, Any], name: Name, obj: Json) -> bool: ...
+    def parse_into(self, objects: dict[Name, Any], name: Name, obj: Json) -> None: ...
 
     def replace(
         self, versions: dict[Name, Version], changed: dict[Name, Any], listed_at: float, *, can_watch: bool
     ) -> None: ...
 
-    def update(self, name: Name, version: Version, obj: Json) -> None: ...
+    def update(self, name: Name, version: Version, parsed: dict[Name, Any]) -> None: ...
 
     def delete(self, name: Name) -> None: ...
 
     def watch_started(self) -> None: ...
 
     def read_failed(self, error: ApiError) -> None: ...
+
+
+class _Change(NamedTuple):
+    """A watch event in the form that its store keeps, which may be far smaller than the object."""
+
+    name: Name
+    version: Version
+    parsed: dict[Name, Any] | None  # None if the object is gone, and empty if it cannot be parsed
 
 
 class _Subscription:
@@ -77,8 +85,8 @@ class _Subscription:
         self.labels = labels  # set if the reflector's query lacks the store's label selector
         # Cancelling the subscriber's task cancels this at once, so the store gets no call afterwards.
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        # Until the store has a list: the watch events, as (deleted, object), that arrived during that list.
-        self.backlog: list[tuple[bool, Json]] | None = []
+        # Until the store has a list: each object's latest change during that list, oldest first.
+        self.backlog: dict[Name, _Change] | None = {}
         self.own_list: asyncio.Task[None] | None = None
         self.own_list_version = 0  # events up to this resourceVersion are already in the store's own list
 
@@ -89,18 +97,27 @@ class _Subscription:
         """`shared` means that another store needs the object after this one."""
         if self.ended.done():
             return
-        if self.backlog is not None:
-            self.backlog.append((deleted, _copy(obj) if shared else obj))
+        change = _Change(*_identify(obj), None if deleted or not self.selects(obj) else {})
+        if change.parsed is not None:
+            self.store.parse_into(change.parsed, change.name, _copy(obj) if shared else obj)
+        if self.backlog is None:
+            self.apply(change)
+        else:
+            self.backlog.pop(change.name, None)
+            self.backlog[change.name] = change
+
+    def apply(self, change: _Change) -> None:
+        name, version, parsed = change
+        if self.ended.done():
             return
-        name, version = _identify(obj)
         if self.own_list_version:
             if version[1].isdecimal() and int(version[1]) <= self.own_list_version:
                 return
             self.own_list_version = 0
-        if deleted or not self.selects(obj):
+        if parsed is None:
             self.store.delete(name)
         else:
-            self.store.update(name, version, _copy(obj) if shared else obj)
+            self.store.update(name, version, parsed)
 
     def fail(self, error: Exception) -> None:
         """Raises an unexpected exception in the subscriber's task."""
@@ -295,7 +312,7 @@ class Reflector:
     async def _list_for(self, subscription: _Subscription) -> None:
         """Lists for one store, and then gives it only the watch events that are newer than that list."""
         began_at, listing = time.monotonic(), _Listing(subscription)
-        backlog = subscription.backlog = []
+        backlog = subscription.backlog = {}
         version = await self._list(subscription.query, [listing])
         if not version.isdecimal():
             # Kubernetes orders only decimal resourceVersions, and an aggregated API server may use others.
@@ -303,8 +320,8 @@ class Reflector:
             return
         listing.commit(began_at, can_watch=self._can_watch)
         subscription.own_list_version = int(version)
-        for deleted, obj in backlog:
-            subscription.deliver(deleted, obj, shared=False)
+        for change in backlog.values():
+            subscription.apply(change)
 
 
 def _identify(obj: Json) -> tuple[Name, Version]:

@@ -196,7 +196,7 @@ async def test_calls_and_lists_go_through_the_proxy(altered, cluster, monkeypatc
             monkeypatch.setenv("HTTPS_PROXY", proxy.url)
         async with connect(altered(**fields)) as api:
             await api.check()
-            await api.list_page("/api/v1/namespaces", {"limit": 1})
+            assert [part async for part in api.list_page("/api/v1/namespaces", {"limit": 1})]
         assert proxy.requests == [f"CONNECT api.test:{cluster.port}"] * 2
 
 

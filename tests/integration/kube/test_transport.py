@@ -79,7 +79,7 @@ async def test_a_429_is_retried_three_times(api, server, refusals):
 async def test_calls_share_a_connection_and_each_list_has_its_own(api, server):
     for _ in range(2):
         await api.get("/api")
-        await api.list_page("/api", {})
+        assert [part async for part in api.list_page("/api", {})]
     call, listing, next_call, next_listing = server.client_ports
     assert call == next_call and len({call, listing, next_listing}) == 3
 

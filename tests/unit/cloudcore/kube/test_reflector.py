@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import CONFIG_MAPS
@@ -25,7 +26,10 @@ def value_of(obj):
 class ScriptedApi:
     """Each list waits for `answer`, and each watch for `send`."""
 
+    namespaces_of = Api.namespaces_of
+
     def __init__(self):
+        self.watch_namespaces = frozenset()
         self.reflectors = {}
         self.lists = []  # (parameters, future) of those not answered yet
         self.watches_opened = self.watches_open = 0
@@ -120,6 +124,28 @@ async def test_a_late_informer_lists_while_the_watch_goes_on_for_the_others(serv
     await server.answer(2, config_map("a", 2))
     assert second.changes == [(None, 2), (2, 3)]
     assert server.watches_opened == 1
+
+
+async def test_a_late_informers_backlog_keeps_only_each_objects_latest_parsed_form(server, follow, first):
+    parsed = []
+    second = await late(server, follow, parse=lambda obj: parsed.append(value_of(obj)) or parsed[-1])
+    await server.send("MODIFIED", config_map("a", 2))
+    await server.send("ADDED", config_map("b", 3))
+    await server.send("MODIFIED", config_map("a", 4))
+    await server.send("DELETED", config_map("b", 5))
+    assert parsed == [2, 3, 4]
+    await server.answer(1, config_map("a", 1))
+    assert second.changes == [(None, 1), (1, 4)]
+
+
+async def test_an_informer_of_several_namespaces_gets_no_call_once_cancelled(server, follow):
+    server.watch_namespaces = frozenset({"one", "two"})
+    first = await follow(on_change=lambda *_: second.task.cancel(), namespace="one")
+    second = await follow()
+    await eventually(lambda: len(server.lists) == 2)
+    server.lists[0][1].set_result({"metadata": {"resourceVersion": "1"}, "items": [config_map("a", 1)]})
+    await asyncio.wait([second.task])
+    assert first.objects and not second.changes
 
 
 async def test_a_lagging_watch_does_not_take_a_late_informer_back(server, follow, first):
