@@ -83,7 +83,7 @@ def read_status(kind: str, text: bytes) -> KubeletStatus:
         fields = msgspec.structs.asdict(_DECODERS[kind].decode(text))
     except RecursionError as error:
         raise ValueError("the status is nested too deeply") from error
-    return KubeletStatus(**fields | {"status": kubelet_part(kind, fields["status"])})
+    return KubeletStatus(kubelet_part(kind, fields.pop("status")), **fields)
 
 
 def _has_too_many_values(text: bytes) -> bool:

@@ -4,11 +4,25 @@ Every write and token for a kubelet is checked here. That must be enough by itse
 impersonate the node, the API server applies neither the node authorizer nor NodeRestriction.
 """
 
-from cloudcore.controllers.pods.dependencies import PodDependencies, node_names_of
+import msgspec
+
+from cloudcore.controllers.pods.dependencies import PodDependencies
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.desired.state import DesiredState
 from proto.items import Item, Key, is_frozen
+from proto.json_struct import JsonStruct
 from proto.sync.status_overlay import NODE, POD
+
+
+class _Spec(JsonStruct, frozen=True):
+    node_name: str = ""
+
+
+class _Pod(JsonStruct, frozen=True):
+    spec: _Spec
+
+
+_pod_decoder = msgspec.json.Decoder(_Pod)
 
 
 class Ownership:
@@ -32,5 +46,6 @@ class Ownership:
             return None
         if key.kind == NODE:
             return item if key.name == node else None
-        is_own = key.kind == POD and self._pods.is_assigned(key) and node_names_of(item.body) == {node}
-        return item if is_own else None
+        if key.kind != POD or not self._pods.is_assigned(key):
+            return None
+        return item if _pod_decoder.decode(item.body).spec.node_name == node else None
