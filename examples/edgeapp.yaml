@@ -1,4 +1,5 @@
 # Runs two pods on the edge nodes with the label region=north, at port 30080 of each. Name an image of your own.
+# The pods tolerate the taint of the nodes that joined with `cloudcore token --dedicated`.
 apiVersion: kubetether.io/v1alpha1
 kind: EdgeApp
 metadata:
