@@ -28,6 +28,7 @@ from cloudcore.controllers.pipelines.task_writer import TaskWriter
 from cloudcore.controllers.pods.dependencies import PodDependencies
 from cloudcore.controllers.pods.events import KubeletEventWriter
 from cloudcore.controllers.pods.eviction import TolerationWriter
+from cloudcore.controllers.pods.ownership import Ownership
 from cloudcore.controllers.pods.status_writer import KubeletStatusWriter
 from cloudcore.controllers.pods.tokens import PodTokens
 from cloudcore.controllers.pods.withheld import WithheldPods
@@ -142,9 +143,10 @@ class Replica:
         self.withheld_pods = WithheldPods(api, served, events)
         self.pods = PodDependencies(api, desired, sources, self.withheld_pods, namespace)
         self.tolerations = TolerationWriter(api, served, self.pods, events)
-        self.kubelet_status = KubeletStatusWriter(api, devices, served, desired)
-        self.kubelet_events = KubeletEventWriter(api, desired)
-        self.pod_tokens = PodTokens(api, desired)
+        ownership = Ownership(nodes, desired, self.pods)
+        self.kubelet_status = KubeletStatusWriter(api, devices, served, ownership, events)
+        self.kubelet_events = KubeletEventWriter(api, ownership)
+        self.pod_tokens = PodTokens(api, ownership)
 
     def _build_leader_controllers(self, api: Api, namespace: str) -> None:
         """These run only on the leader. They put work in `planned_work`, which every replica copies."""
@@ -263,7 +265,6 @@ class Replica:
             self.policies.on_node,
             self.object_sync_index.on_node,
             self.pods.on_node,
-            self.kubelet_events.on_node,
             self.vitals.on_node,
             self.node_leases.on_node,
             self.node_status.on_node,
@@ -279,6 +280,9 @@ class Replica:
         )
         self.devices.removed.add(
             self.traffic.take, self.vitals.forget, self.log_streams.on_device, self.follower.on_device
+        )
+        self.devices.removed.add(
+            self.kubelet_status.forget, self.kubelet_events.forget, self.pod_tokens.forget
         )
         self.devices.stored.add(
             self.object_syncs.on_stored,

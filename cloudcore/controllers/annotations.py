@@ -19,6 +19,7 @@ T = TypeVar("T")
 FAILURE_ANNOTATION = "kubetether.io/last-failure"
 KEEP_ANNOTATION = "kubetether.io/keep"
 PAUSE_ANNOTATION = "kubetether.io/pause"
+PIN_ANNOTATION = "kubetether.io/pin-images"
 WINDOW_ANNOTATION = "kubetether.io/window"
 # These names are stored in clusters, so they never change.
 RECORD_ANNOTATION = "kubetether.io/instance-status"
@@ -32,7 +33,7 @@ ANNOTATIONS_BY_KIND: dict[Resource, tuple[str, ...]] = {
     resources.CLUSTER_SYNC_POLICIES: (),
     resources.OBJECT_SYNCS: (NODE_ANNOTATION,),
     resources.CLUSTER_OBJECT_SYNCS: (NODE_ANNOTATION,),
-    resources.PRE_PULL_JOBS: (KEEP_ANNOTATION, WINDOW_ANNOTATION, FAILURE_ANNOTATION),
+    resources.PRE_PULL_JOBS: (KEEP_ANNOTATION, PIN_ANNOTATION, WINDOW_ANNOTATION, FAILURE_ANNOTATION),
     resources.PIPELINES: (PAUSE_ANNOTATION, WINDOW_ANNOTATION),
     resources.TASKS: (),
     resources.EDGE_MACHINES: (RECORD_ANNOTATION, NAME_ANNOTATION),

@@ -7,6 +7,7 @@ from lab.servers.registry import Registry
 from lab.waiting import until, until_equal
 from support.convergence import assert_no_crash
 from support.ha_checks import NODES, SYSTEM_NAMESPACE, kill_leader, wait_sessions
+from support.kubelet_checks import announce_kubelet
 
 
 def leader_among(site, replicas):
@@ -88,6 +89,8 @@ def test_every_kind_of_work_outlasts_two_changes_of_leader(site, edges, registry
         return {one["nodeName"]: one["phase"] for one in api.get(*job)["status"]["nodeStatus"]}
 
     job, image, app_image = ("ImagePrePullJob", "kiosk"), registry.push("kiosk:2"), registry.push("app:1")
+    for edge in edges:
+        announce_kubelet(site, edge)
     registry.pause()
     api.create(manifests.prepull_job("kiosk", [image], nodeNames=far, checkItems=[], concurrency=2))
     api.create(manifests.edge_app("app", app_image, prepull=True))

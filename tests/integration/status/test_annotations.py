@@ -2,6 +2,7 @@
 
 from lab import manifests
 from lab.waiting import until, until_equal
+from support.kubelet_checks import announce_kubelet
 from support.status_checks import ALLOW, annotated, shell, wait_condition
 
 WINDOW = "00:00-24:00"
@@ -12,7 +13,7 @@ def test_each_kind_warns_of_the_annotations_that_it_does_not_take(site, registry
         found = site.cluster.api.list("Event", fields="reason=AnnotationIgnored,type=Warning")
         return {(one["involvedObject"]["kind"], one["message"]) for one in found}
 
-    site.add_edge("till", flags=ALLOW)
+    announce_kubelet(site, site.add_edge("till", flags=ALLOW))
     long_name = ".".join(["n" * 60] * 4)
     site.add_edge(long_name, start=False)  # its receipts name it in an annotation
     menu = site.api.create(manifests.config_map("menu", {}))

@@ -8,6 +8,7 @@ from cloudcore.install.crds import load_crds
 from lab import argocd, manifests
 from lab.servers.relay import Relay
 from lab.waiting import until
+from support.kubelet_checks import announce_kubelet
 from support.status_checks import ALLOW, gate, shell, wait_condition
 
 UNKNOWN_KIND = {"apiVersion": "v1", "kind": "ConfigMpa"}
@@ -70,6 +71,7 @@ def test_an_install_fails_for_work_that_fails(site, helm, registry):
     wait_condition(site, "Task", task, "Stalled", "Failed")
 
     # A pull is tried again without end, so this one fails by Helm's time-out.
+    announce_kubelet(site, site.edges["till"])
     app = manifests.edge_app("kiosk", missing, prepull=True)
     assert_fails(helm.deploy("app", app, timeout_seconds=8), app, "InProgress")
     ready = until(
