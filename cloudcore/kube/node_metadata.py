@@ -1,4 +1,7 @@
-"""The labels, annotations and taint of an edge Node. These names are stored in clusters, so they never change."""
+"""The labels, annotations and taints of an edge Node. These names are stored in clusters, so they never change.
+
+Each annotation here is also listed in `cloudcore/install/admission/node-annotations.yaml`, which guards it.
+"""
 
 # The fingerprint of the one key that may act as this Node. Without it, a Node is not managed by kubetether.
 KEY_ANNOTATION = "kubetether.io/key-fingerprint"
@@ -15,7 +18,22 @@ DEDICATED_ANNOTATION = "kubetether.io/dedicated"
 # Set by a token made with --no-kubelet. The Node takes no pods, whatever its device reports.
 NO_KUBELET_ANNOTATION = "kubetether.io/no-kubelet"
 
+# Set once the Node was given its providerID and `DEFAULT_LABELS`, so that a later change to them stands.
+DEFAULTS_ANNOTATION = "kubetether.io/defaults-applied"
+
 EDGE_LABEL = "node-role.kubernetes.io/edge"
+HOSTNAME_LABEL = "kubernetes.io/hostname"
+OS_LABEL = "kubernetes.io/os"
+ARCH_LABEL = "kubernetes.io/arch"
+
+# They keep the cluster's controllers from treating a device as one of the cloud's machines.
+DEFAULT_LABELS = {
+    "node.kubernetes.io/exclude-from-external-load-balancers": "true",
+    "node.kubernetes.io/exclude-disruption": "true",
+    "kubernetes.azure.com/managed": "false",
+}
+
+PROVIDER_ID_PREFIX = "kubetether://"
 
 NO_KUBELET_TAINT = {"key": "kubetether.io/no-kubelet", "effect": "NoSchedule"}
 
