@@ -13,8 +13,19 @@ RENEW_PATH = "/v1/renew"
 MAX_REQUEST_BYTES = 16 * 1024
 MAX_REPLY_BYTES = 256 * 1024
 
-# An operating system or architecture as Go spells it. It becomes a label's value.
+# An operating system or architecture as Go spells it, or as `uname` does if edgecore knows no better.
 PlatformName = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9]{1,32}\Z")]
+
+# The values of GOOS and GOARCH. Only these become labels, so that a device cannot make up a value.
+GO_SYSTEMS = (
+    *("aix", "android", "darwin", "dragonfly", "freebsd", "illumos", "ios", "linux", "netbsd", "openbsd"),
+    *("plan9", "solaris", "windows", "zos"),
+)
+GO_ARCHITECTURES = (
+    *("386", "amd64", "arm", "arm64", "loong64", "mips", "mipsle", "mips64", "mips64le", "ppc", "ppc64"),
+    *("ppc64le", "riscv64", "s390", "s390x", "sparc", "sparc64"),
+)
+UNKNOWN_PLATFORM = "unknown"
 
 
 class JoinRequest(JsonStruct, frozen=True):

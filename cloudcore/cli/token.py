@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
-from cloudcore.kube.node_metadata import EDGE_LABEL
+from cloudcore.kube.node_metadata import EDGE_LABEL, HOSTNAME_LABEL
 from kubetether.durations import parse_duration
 from kubetether.errors import UserError
 from kubetether.logs import printable
@@ -24,12 +24,13 @@ from proto.token import token_id
 
 if TYPE_CHECKING:
     from cloudcore.kube.api import Api
-    from cloudcore.trust.tokens import TokenOptions, TokenRecord
+    from cloudcore.trust.tokens import TokenRecord
 
 _MAX_USES = 1_000_000
 _MAX_LABELS = 64
 _MAX_CELL_LENGTH = 400
-_SET_AT_JOIN = (EDGE_LABEL, "kubernetes.io/hostname", "kubernetes.io/os", "kubernetes.io/arch")
+_SET_AT_JOIN = (EDGE_LABEL, HOSTNAME_LABEL)
+_RESTRICTIONS = {"dedicated": "dedicated", "noKubelet": "no-kubelet"}  # in JSON, and in the table
 
 
 def token(
@@ -61,6 +62,15 @@ def token(
     replace: Annotated[
         bool, typer.Option("--replace", help="Let a new device take over the Node that --node names.")
     ] = False,
+    dedicated: Annotated[
+        bool,
+        typer.Option(
+            "--dedicated", help="Send each Node only pods that tolerate the taint kubetether.io/edge by name."
+        ),
+    ] = False,
+    no_kubelet: Annotated[
+        bool, typer.Option("--no-kubelet", help="Send each Node no pods, even if its device runs a kubelet.")
+    ] = False,
     output: Annotated[
         Output, typer.Option("--output", "-o", metavar="FORM", help="The output of `list`: table or json.")
     ] = Output.table,
@@ -72,16 +82,21 @@ def token(
     The cluster keeps only a token's hash, so the token cannot be shown again.
 
     Example:
-      TOKEN=$(cloudcore token --uses 20 --label region=north)
+      TOKEN=$(cloudcore token --dedicated --uses 20 --label region=north)
+      cloudcore token --no-kubelet --node sensor-7 --uses 1
       cloudcore token --replace --node till-1
       cloudcore token list
     """
     from cloudcore.kube.api import connect
     from cloudcore.trust.authority import load_authority
-    from cloudcore.trust.tokens import create_token, sweep_tokens
+    from cloudcore.trust.tokens import TokenOptions, create_token, sweep_tokens
 
     async def make() -> None:
-        lifetime, options = parse_duration(ttl, "--ttl"), _token_options(uses, node, label or [], replace)
+        lifetime = parse_duration(ttl, "--ttl")
+        _check_node(node, replace)
+        options = TokenOptions(
+            uses or (1 if replace else None), node, _parse_labels(label or []), replace, dedicated, no_kubelet
+        )
         async with connect(kubeconfig) as api:
             await api.check()
             authority = await load_authority(api, system_namespace)
@@ -114,9 +129,7 @@ def token(
             )
 
 
-def _token_options(uses: int | None, node: str | None, labels: list[str], replace: bool) -> TokenOptions:
-    from cloudcore.trust.tokens import TokenOptions
-
+def _check_node(node: str | None, replace: bool) -> None:
     if replace and node is None:
         raise UserError("--replace needs --node", "name the Node whose device is replaced")
     if node is not None and not is_node_name(node):
@@ -124,7 +137,6 @@ def _token_options(uses: int | None, node: str | None, labels: list[str], replac
             f"--node {node[:260]!r} is not a valid Node name",
             "give up to 253 lower-case letters, digits, and inner dashes or dots",
         )
-    return TokenOptions(uses or (1 if replace else None), node, _parse_labels(labels), replace)
 
 
 def _parse_labels(texts: list[str]) -> dict[str, str]:
@@ -177,7 +189,7 @@ async def _list(api: Api, namespace: str, output: Output) -> None:
     if not entries:
         print(f"No tokens in {namespace}.", file=sys.stderr)
         return
-    rows = [["ID", "STATE", "EXPIRES", "USES", "NODE", "LABELS"], *map(_cells, entries)]
+    rows = [["ID", "STATE", "EXPIRES", "USES", "NODE", "LABELS", "RESTRICTIONS"], *map(_cells, entries)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -195,6 +207,8 @@ def _describe(record: TokenRecord) -> dict[str, Any]:
         "node": options.node,
         "replace": options.replace,
         "labels": options.labels,
+        "dedicated": options.dedicated,
+        "noKubelet": options.no_kubelet,
     }
 
 
@@ -202,5 +216,6 @@ def _cells(entry: dict[str, Any]) -> list[str]:
     uses = "unlimited" if entry["uses"] is None else f"{entry['used']}/{entry['uses']}"
     node = (entry["node"] or "<any>") + (" (replace)" if entry["replace"] else "")
     labels = ",".join(f"{key}={value}" for key, value in entry["labels"].items()) or "<none>"
-    cells = (entry["id"], entry["state"], entry["expires"], uses, node, labels)
+    restrictions = ",".join(word for field, word in _RESTRICTIONS.items() if entry[field]) or "<none>"
+    cells = (entry["id"], entry["state"], entry["expires"], uses, node, labels, restrictions)
     return [printable(cell, _MAX_CELL_LENGTH) for cell in cells]

@@ -6,7 +6,13 @@ from typing import NamedTuple
 from cloudcore.desired.state import Assignment, DesiredState
 from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
-from cloudcore.kube.node_metadata import DEDICATED_ANNOTATION, KEY_ANNOTATION, KUBELET_ANNOTATION
+from cloudcore.kube.node_metadata import (
+    DEDICATED_ANNOTATION,
+    DEFAULTS_ANNOTATION,
+    KEY_ANNOTATION,
+    KUBELET_ANNOTATION,
+    NO_KUBELET_ANNOTATION,
+)
 from cloudcore.kube.resources import NODES
 from kubetether.handlers import Handlers
 from proto.items import Item, KindInfo, make_item
@@ -25,19 +31,28 @@ class Node(NamedTuple):
     has_kubelet: bool = False
     ready: bool = False
     dedicated: bool = False
+    no_kubelet: bool = False  # it may not run a kubelet, so `has_kubelet` is false
+    has_defaults: bool = False
 
 
 def parse_node(obj: Json) -> Node:
     metadata = obj["metadata"]
     annotations = metadata.get("annotations") or {}
     fingerprint = annotations.get(KEY_ANNOTATION, "")
-    has_kubelet = bool(fingerprint) and KUBELET_ANNOTATION in annotations
-    item = make_item(NODE_KIND.kind, obj)
+    no_kubelet = NO_KUBELET_ANNOTATION in annotations
     conditions = (obj.get("status") or {}).get("conditions") or ()
-    ready = any(one.get("type") == "Ready" and one.get("status") == "True" for one in conditions)
-    labels = metadata.get("labels") or {}
-    dedicated = DEDICATED_ANNOTATION in annotations
-    return Node(metadata["name"], metadata["uid"], labels, fingerprint, item, has_kubelet, ready, dedicated)
+    return Node(
+        metadata["name"],
+        metadata["uid"],
+        metadata.get("labels") or {},
+        fingerprint,
+        make_item(NODE_KIND.kind, obj),
+        has_kubelet=bool(fingerprint) and KUBELET_ANNOTATION in annotations and not no_kubelet,
+        ready=any(one.get("type") == "Ready" and one.get("status") == "True" for one in conditions),
+        dedicated=DEDICATED_ANNOTATION in annotations,
+        no_kubelet=no_kubelet,
+        has_defaults=DEFAULTS_ANNOTATION in annotations,
+    )
 
 
 class NodeCache:

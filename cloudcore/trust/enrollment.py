@@ -1,7 +1,7 @@
 """Decides whether a device may join or renew, and creates its Node.
 
 Writing the key's fingerprint to the Node is the one step that takes a name, so the API server decides every
-race. If the Node has the device's key already, nothing is left to write, so a join is safe to repeat.
+race. If the Node has the device's key already, a join uses up nothing, so it is safe to repeat.
 """
 
 import asyncio
@@ -14,10 +14,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
-from cloudcore.kube.node_metadata import AUTHORITY_ANNOTATION, EDGE_LABEL, KEY_ANNOTATION, NO_KUBELET_TAINT
+from cloudcore.kube.node_changes import merge_patch
+from cloudcore.kube.node_metadata import KEY_ANNOTATION
 from cloudcore.kube.resources import NODES
 from cloudcore.trust.certificates import Authority, key_fingerprint
 from cloudcore.trust.join_limiter import JoinRateLimiter
+from cloudcore.trust.joined_node import joined_node, restricted_node
+from cloudcore.trust.name_check import NameCheck
 from cloudcore.trust.refusals import (
     NEW_TOKEN_REMEDY,
     RequestRefused,
@@ -33,7 +36,6 @@ from proto.json_struct import Json
 from proto.names import is_node_name, node_id
 from proto.token import JoinToken
 
-_MAX_LABEL_LENGTH = 63
 _MAX_TRIES = 20
 
 
@@ -55,6 +57,7 @@ class Enrollment:
         self._api = api
         self._namespace = namespace
         self._limiter = JoinRateLimiter(api, namespace, cached_key)
+        self._name_check = NameCheck(api)
 
     async def join(self, authority: Authority, request: JoinRequest) -> bytes:
         try:
@@ -108,6 +111,9 @@ class Enrollment:
                 await self._resolve_reservation(attempt, record, used=False)
             raise
         await self._resolve_reservation(attempt, record, used=True)
+        # A repeated join may bring a stricter token, and must not succeed without its restrictions.
+        if node and _registered_key(node) == attempt.fingerprint:
+            await self._update_node(node, restricted_node(node, record.options))
 
     async def _register_node(self, attempt: _JoinAttempt, record: TokenRecord, node: Json | None) -> None:
         used, reserved = record.usage.used, record.usage.reserved
@@ -117,18 +123,28 @@ class Enrollment:
             raise RequestRefused(401, "TokenUsedUp", cause, NEW_TOKEN_REMEDY)
         if node:
             _check_replaceable(node, record)
+        elif record.options.node is None:
+            await self._check_chosen_name(attempt.request.node)
         if must_reserve:
             await write_usage(
                 self._api, self._namespace, record, TokenUsage(used, reserved | {attempt.reservation})
             )
-        metadata = _metadata(attempt, record)
-        if node is None:
-            spec = {"taints": [NO_KUBELET_TAINT]}
-            body = {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec}
-            await self._api.create(NODES.path(), body)
-        else:
-            metadata["resourceVersion"] = node["metadata"]["resourceVersion"]
-            await self._api.patch(NODES.path(name=attempt.request.node), {"metadata": metadata})
+        joined = joined_node(
+            node, attempt.request, record.options, attempt.fingerprint, attempt.authority_pin
+        )
+        await (self._update_node(node, joined) if node else self._api.create(NODES.path(), joined))
+
+    async def _check_chosen_name(self, name: str) -> None:
+        if refusal := await self._name_check.refusal(name):
+            # If a duplicate of this request has made the Node meanwhile, the pods are its own. A refusal
+            # would then release a use that was spent.
+            if await self._api.find(NODES.path(name=name)):
+                raise ApiError(409, "AlreadyExists", f"Node {name} was created meanwhile")
+            raise refusal
+
+    async def _update_node(self, old: Json, new: Json) -> None:
+        if patch := merge_patch(old, new):
+            await self._api.patch(NODES.path(name=old["metadata"]["name"]), patch)
 
     async def _resolve_reservation(self, attempt: _JoinAttempt, record: TokenRecord, *, used: bool) -> None:
         """Counts the attempt's reservation as a use or releases it, if there is one."""
@@ -185,16 +201,3 @@ def _check_replaceable(node: Json, record: TokenRecord) -> None:
         raise RequestRefused(
             409, "NameTaken", f"the name {name} is taken by a device with another key", remedy
         )
-
-
-def _metadata(attempt: _JoinAttempt, record: TokenRecord) -> Json:
-    request, name = attempt.request, attempt.request.node
-    labels = {
-        **record.options.labels,
-        EDGE_LABEL: "",
-        "kubernetes.io/hostname": name if len(name) <= _MAX_LABEL_LENGTH else node_id(name),
-        "kubernetes.io/os": request.os,
-        "kubernetes.io/arch": request.arch,
-    }
-    annotations = {KEY_ANNOTATION: attempt.fingerprint, AUTHORITY_ANNOTATION: attempt.authority_pin}
-    return {"name": name, "labels": labels, "annotations": annotations}

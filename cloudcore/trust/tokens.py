@@ -4,7 +4,8 @@ A use of a limited token is first reserved for one name and key, and is counted 
 an interrupted join can continue without a second use, and a finished one cannot be replayed. Each write names
 the Secret's resourceVersion, which keeps the count exact with any number of replicas.
 
-In the Secret, the options are stored as `terms` and the usage as `tally`.
+In the Secret, the options are stored as `terms` and the usage as `tally`. A token with a restriction that release
+0.1.0 does not know has format 2, so that release refuses it and asks for an upgrade.
 """
 
 import base64
@@ -20,6 +21,7 @@ import msgspec
 
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
+from cloudcore.kube.node_metadata import ARCH_LABEL, OS_LABEL
 from cloudcore.kube.resources import SECRETS
 from cloudcore.kube.secret_records import make_record, read_record
 from kubetether.errors import UserError
@@ -33,6 +35,7 @@ _LIFETIME = timedelta(days=1)
 _KEPT_AFTER_EXPIRY = timedelta(days=7)
 _TOKENS_PER_PAGE = 200
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
+_RESTRICTED_FORMAT = b"2"
 
 
 class TokenOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -42,6 +45,13 @@ class TokenOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
     node: str | None = None
     labels: dict[str, str] = {}
     replace: bool = False
+    dedicated: bool = False
+    no_kubelet: bool = msgspec.field(default=False, name="noKubelet")
+
+    @property
+    def needs_restricted_format(self) -> bool:
+        """A reader of format 1 would let the device's platform override the token's labels."""
+        return self.dedicated or self.no_kubelet or OS_LABEL in self.labels or ARCH_LABEL in self.labels
 
 
 class TokenUsage(msgspec.Struct, frozen=True):
@@ -84,6 +94,8 @@ async def create_token(
         "expires": (datetime.now(UTC) + lifetime).strftime(_TIME_FORMAT).encode(),
         "terms": msgspec.json.encode(options or TokenOptions()),
     }
+    if options and options.needs_restricted_format:
+        fields["format"] = _RESTRICTED_FORMAT
     await api.create(SECRETS.path(namespace), make_record(_NAME_PREFIX + token.id, _SECRET_TYPE, fields))
     return token
 
@@ -150,7 +162,10 @@ def _parse(secret: Json) -> TokenRecord | None:
     metadata = secret["metadata"]
     if secret.get("type") != _SECRET_TYPE or not metadata["name"].startswith(_NAME_PREFIX):
         return None
-    fields = read_record(secret)
+    data = dict(secret.get("data") or {})
+    if data.get("format") == base64.b64encode(_RESTRICTED_FORMAT).decode():
+        del data["format"]  # its fields are those of format 1
+    fields = read_record(secret | {"data": data})
     try:
         return TokenRecord(
             id=metadata["name"].removeprefix(_NAME_PREFIX),

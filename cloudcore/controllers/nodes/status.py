@@ -1,4 +1,4 @@
-"""Writes each edge node's conditions when they change, and has its Lease renewed while it is connected.
+"""Writes each edge node's conditions, annotations and taints, and has its Lease renewed while it is connected.
 
 On a node with a kubelet, the kubelet reports Ready, and the Lease is renewed only while the kubelet is alive.
 Heartbeats go only to the Lease, because the Node is synced to its device and each write to it would use the
@@ -8,6 +8,7 @@ link.
 import asyncio
 import random
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
@@ -19,7 +20,13 @@ from cloudcore.hub.served_shards import ServedShards
 from cloudcore.kube.api import Api
 from cloudcore.kube.conditions import timestamp
 from cloudcore.kube.errors import ApiError
-from cloudcore.kube.node_metadata import AUTHORITY_ANNOTATION, KUBELET_ANNOTATION, NO_KUBELET_TAINT
+from cloudcore.kube.node_changes import apply_defaults, apply_restrictions, merge_patch
+from cloudcore.kube.node_metadata import (
+    AUTHORITY_ANNOTATION,
+    KUBELET_ANNOTATION,
+    NO_KUBELET_ANNOTATION,
+    NO_KUBELET_TAINT,
+)
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import NODES
 from cloudcore.kube.status import write_status
@@ -32,6 +39,10 @@ from proto.transport.session import SILENCE_SECONDS
 _MAX_SKEW_SECONDS = 300
 _RENEW_SECONDS = 20  # the node controller waits at least 40
 _RENEWERS = 16  # enough for 5,000 nodes while a write takes up to 60 ms
+_KUBELET_IGNORED = (
+    f"the device runs a kubelet, but the Node has the annotation {NO_KUBELET_ANNOTATION}: "
+    "stop the kubelet, or remove the annotation to let the node take pods"
+)
 
 
 class _Condition(NamedTuple):
@@ -69,6 +80,8 @@ def _conditions(node: Node, device: Device | None) -> list[_Condition]:
         conditions.append(
             _fault_condition("ClockSkew", _describe_skew(device.clock_skew_seconds), "ClockRight")
         )
+        ignored = _KUBELET_IGNORED if node.no_kubelet and device.health.kubelet else ""
+        conditions.append(_fault_condition("KubeletIgnored", ignored, "NothingIgnored"))
     duplicate = "two devices hold this node's key: reset one, and join it under its own name"
     conditions.append(
         _fault_condition(
@@ -85,7 +98,8 @@ def _needs_write(new: _Condition, old: Json | None) -> bool:
     if old is None:
         return new.type == "Ready" or new.status == "True"  # a fault gets its condition when it first occurs
     # The node controller writes its own message for an unreachable node. That is not overwritten.
-    return old.get("status") != new.status or (new.status == "True" and old.get("message") != new.message)
+    reworded = (old.get("reason"), old.get("message")) != (new.reason, new.message)
+    return old.get("status") != new.status or (new.status == "True" and reworded)
 
 
 class NodeStatusWriter:
@@ -105,17 +119,22 @@ class NodeStatusWriter:
         self._with_refused_objects: set[str] = set()
         self._status_queue = WorkQueue("node status", self._write_status, workers=4, per_second=200)
         self._lease_queue = WorkQueue("node leases", self._renew_lease, workers=_RENEWERS, per_second=400)
+        # A queue of its own, so that a cluster that refuses these labels still gets the conditions.
+        self._defaults_queue = WorkQueue("node defaults", self._write_defaults, workers=2, per_second=50)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._status_queue.run(), name="node status")
             tasks.create_task(self._lease_queue.run(), name="node leases")
+            tasks.create_task(self._defaults_queue.run(), name="node defaults")
             tasks.create_task(self._lease_writer.run(), name="node vitals")
 
     def on_node(self, old: Node | None, new: Node | None) -> None:
         if new and new.fingerprint:
             if self._served.serves(new.name):
                 self._status_queue.add(new.name)
+                if not new.has_defaults:
+                    self._defaults_queue.add(new.name)
         elif old:
             self._with_refused_objects.discard(old.name)
 
@@ -123,6 +142,8 @@ class NodeStatusWriter:
         for name in self._nodes.edges_in(self._served.current):
             if name not in self._devices.by_name:
                 self._status_queue.add(name)
+            if not self._nodes.edges[name].has_defaults:
+                self._defaults_queue.add(name)
 
     def on_device(self, name: str) -> None:
         self._status_queue.add(name)
@@ -138,12 +159,10 @@ class NodeStatusWriter:
         node, device = self._nodes.edges.get(name), self._devices.by_name.get(name)
         if node is None or not self._served.serves(name):
             return
-        obj = msgspec.json.decode(node.item.body)
-        status = obj.get("status", {})
-        if device and (changes := self._metadata_patch(node, device, obj)):
+        if await self._change_node(node, lambda obj: self._update_metadata(node, device, obj)):
             # The watch event for this write queues the node again, and then its conditions are written.
-            await self._patch_node(name, changes)
             return
+        status = msgspec.json.decode(node.item.body).get("status", {})
         if device and (left_seconds := device.duplicate_until - time.monotonic()) > 0:
             self._status_queue.add(name, left_seconds + 1)
         present = {condition["type"]: condition for condition in status.get("conditions") or ()}
@@ -173,19 +192,23 @@ class NodeStatusWriter:
                 mode="strategic",
             )
 
-    def _metadata_patch(self, node: Node, device: Device, obj: Json) -> Json | None:
-        """Records the device's CA and its kubelet, and removes the no-kubelet taint. None if up to date."""
-        annotations, spec = {}, {}
-        if device.authority not in ("", obj["metadata"]["annotations"].get(AUTHORITY_ANNOTATION)):
+    async def _write_defaults(self, name: str) -> None:
+        """For a Node that an earlier release has joined."""
+        if (node := self._nodes.edges.get(name)) and self._served.serves(name):
+            await self._change_node(node, apply_defaults)
+
+    def _update_metadata(self, node: Node, device: Device | None, obj: Json) -> None:
+        """Records the device's CA and its kubelet, and sets the taints."""
+        annotations, spec = obj["metadata"]["annotations"], obj.get("spec", {})
+        if device and device.authority:
             annotations[AUTHORITY_ANNOTATION] = device.authority
-        if self._devices.has_live_kubelet(node.name):
-            if not node.has_kubelet:
-                annotations[KUBELET_ANNOTATION] = "true"
-            taints = obj.get("spec", {}).get("taints") or []
-            if (others := [taint for taint in taints if taint["key"] != NO_KUBELET_TAINT["key"]]) != taints:
-                spec["taints"] = others
-        metadata = {"annotations": annotations, "resourceVersion": node.item.object_version.version}
-        return {"metadata": metadata, "spec": spec} if annotations or spec else None
+        if self._devices.has_live_kubelet(node.name) and not node.no_kubelet:
+            annotations.setdefault(KUBELET_ANNOTATION, "true")
+            if "taints" in spec:
+                spec["taints"] = [
+                    taint for taint in spec["taints"] if taint["key"] != NO_KUBELET_TAINT["key"]
+                ]
+        apply_restrictions(obj)
 
     async def _renew_lease(self, name: str) -> None:
         node = self._nodes.edges.get(name)
@@ -196,9 +219,15 @@ class NodeStatusWriter:
         )
         self._lease_queue.add(name, _RENEW_SECONDS)
 
-    async def _patch_node(self, name: str, changes: Json) -> None:
+    async def _change_node(self, node: Node, change: Callable[[Json], None]) -> bool:
+        """`change` edits a copy of the Node in place. False if it changed nothing."""
+        old, new = (msgspec.json.decode(node.item.body) for _ in range(2))
+        change(new)
+        if (patch := merge_patch(old, new)) is None:
+            return False
         try:
-            await self._api.patch(NODES.path("", name), changes)
+            await self._api.patch(NODES.path("", node.name), patch)
         except ApiError as error:
             if not error.gone:
                 raise
+        return True

@@ -16,7 +16,14 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from cloudcore.kube.api import connect
-from cloudcore.kube.node_metadata import AUTHORITY_ANNOTATION, EDGE_LABEL, KEY_ANNOTATION, NO_KUBELET_TAINT
+from cloudcore.kube.node_metadata import (
+    AUTHORITY_ANNOTATION,
+    DEFAULT_LABELS,
+    DEFAULTS_ANNOTATION,
+    EDGE_LABEL,
+    KEY_ANNOTATION,
+    NO_KUBELET_TAINT,
+)
 from cloudcore.trust.authority import Authority, fingerprint
 from cloudcore.trust.tokens import create_token
 from cloudcore.web.join import join_routes
@@ -49,8 +56,9 @@ async def test_a_device_becomes_a_node(cloud, cluster, tmp_path, name):
     assert node["metadata"]["annotations"] == {
         KEY_ANNOTATION: fingerprint(certificate.public_bytes(Encoding.DER)),
         AUTHORITY_ANNOTATION: cloud.authority.pin,
+        DEFAULTS_ANNOTATION: "true",
     }
-    assert node["metadata"]["labels"].keys() == {EDGE_LABEL} | {
+    assert node["metadata"]["labels"].keys() == {EDGE_LABEL, *DEFAULT_LABELS} | {
         f"kubernetes.io/{key}" for key in ("hostname", "os", "arch")
     }
     assert NO_KUBELET_TAINT in node["spec"]["taints"]

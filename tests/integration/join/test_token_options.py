@@ -136,7 +136,7 @@ def test_tokens_are_made_listed_and_revoked(installation):
     fleet = JoinToken.parse(
         command("--ttl=2h", "--uses=5", "--label=region=north", "--label=example.com/new=")
     )
-    swap = JoinToken.parse(command("--replace", "--node=till"))
+    swap = JoinToken.parse(command("--replace", "--node=till", "--dedicated", "--no-kubelet"))
     assert "revoked" in command("revoke", fleet.reveal())
 
     listed = {entry.pop("id"): entry for entry in json.loads(command("list", "-o", "json"))["tokens"]}
@@ -151,6 +151,8 @@ def test_tokens_are_made_listed_and_revoked(installation):
         "node": None,
         "replace": False,
         "labels": labels,
+        "dedicated": False,
+        "noKubelet": False,
     }
     assert listed[swap.id] == {
         "state": "Valid",
@@ -159,9 +161,11 @@ def test_tokens_are_made_listed_and_revoked(installation):
         "node": "till",
         "replace": True,
         "labels": {},
+        "dedicated": True,
+        "noKubelet": True,
     }
     (row,) = [line.split() for line in command("list").splitlines() if line.startswith(swap.id)]
-    assert row[3:] == ["0/1", "till", "(replace)", "<none>"]
+    assert row[3:] == ["0/1", "till", "(replace)", "<none>", "dedicated,no-kubelet"]
 
 
 @pytest.mark.parametrize(
@@ -175,7 +179,7 @@ def test_tokens_are_made_listed_and_revoked(installation):
         ("--label=a=b,c=d", "not a valid value"),
         ("--label=a..b/c=d", "not a valid label key"),
         ("--label=a=b --label=a=c", "two values"),
-        ("--label=kubernetes.io/os=plan9", "set by the join"),
+        ("--label=kubernetes.io/hostname=safe", "set by the join"),
         ("revoke", "not understood"),
         ("revoke ../ca", "neither a token nor its id"),
         ("revoke aaaaaaaa", "no token aaaaaaaa"),
