@@ -42,3 +42,10 @@ def grant_in(cluster, namespace, user, rule):
     cluster.api.apply(head | {"kind": "RoleBinding", "roleRef": role, "subjects": subjects})
     name = rule.get("resourceNames", [""])[0]
     wait_allowed(cluster, user, rule["verbs"][0], rule["resources"][0], namespace=namespace, name=name)
+
+
+def delete_bound_pods(api):
+    """What the controller manager does once their Nodes are gone. Until then no device can take those names."""
+    for pod in api.list("Pod", fields="spec.nodeName!="):
+        path = api.path("Pod", pod["metadata"]["name"], pod["metadata"]["namespace"])
+        api.request("DELETE", path, {"gracePeriodSeconds": 0})

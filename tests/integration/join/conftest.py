@@ -8,6 +8,7 @@ from cloudcore.trust.authority import load_authority
 from cloudcore.trust.tokens import TokenOptions, create_token
 from cloudcore.web.join import join_routes
 from edgecore.identity.join import enroll
+from support.edge_nodes import delete_bound_pods
 from support.join_server import BROKERS, serving
 
 
@@ -15,6 +16,7 @@ from support.join_server import BROKERS, serving
 async def cloud(installation, cluster):
     """The join routes on a cluster with no Nodes. `replica_routes` makes those of another cloudcore."""
     cluster.api.delete_all("Node")
+    delete_bound_pods(cluster.api)
     async with connect(cluster.kubeconfig) as api:
         authority = await load_authority(api, "kubetether")
 
