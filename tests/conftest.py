@@ -20,6 +20,7 @@ from lab.servers.containerd import Containerd, why_unavailable
 from lab.site import CLOUDCORE, EDGECORE, Installation, Site
 from lab.world.world import World
 from support import grouping
+from support.edge_nodes import delete_bound_pods
 
 LOG_LINES_SHOWN = 60
 SERVER_LOG_LINES_SHOWN = 8
@@ -176,6 +177,7 @@ def sweep(api):
         api.patch("EdgeMachine", name, {"metadata": {"finalizers": None}})
     for kind in SWEPT_KINDS:
         api.delete_all(kind)
+    delete_bound_pods(api)
 
 
 @pytest.fixture

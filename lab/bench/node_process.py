@@ -23,6 +23,7 @@ from bus.tls import Credentials
 from bus.topics import Topics
 from bus.uplink import Uplink
 from cloudcore.kube import api as kube
+from cloudcore.kube.node_changes import apply_defaults
 from cloudcore.kube.node_metadata import AUTHORITY_ANNOTATION, EDGE_LABEL, KEY_ANNOTATION, NO_KUBELET_TAINT
 from cloudcore.kube.resources import NODES
 from cloudcore.trust.authority import load_authority
@@ -198,7 +199,9 @@ class NodeHost:
 def _node_manifest(name: str, labels: dict[str, str], annotations: dict[str, str]) -> Json:
     own = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
     metadata = {"name": name, "labels": labels | own | {EDGE_LABEL: ""}, "annotations": annotations}
-    return {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"taints": [NO_KUBELET_TAINT]}}
+    node = {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"taints": [NO_KUBELET_TAINT]}}
+    apply_defaults(node)
+    return node
 
 
 async def _run(folder: Path, broker_url: str) -> None:

@@ -24,6 +24,7 @@ from support.compat_work import (
     wait_ended,
     wait_in_sync,
 )
+from support.edge_nodes import DEFAULT_LABELS
 
 NORTH = {"region": "north"}
 STORED_KINDS = (
@@ -221,6 +222,14 @@ def test_no_node_policy_pin_receipt_or_job_is_lost_or_replaced(upgraded):
     assert {key: after[key][1] | before[key][1] for key in declared} == {
         key: after[key][1] for key in declared
     }
+
+
+def test_the_nodes_get_a_provider_id_and_the_default_labels(upgraded):
+    for name in ("till", "waiter"):
+        until(lambda name=name: upgraded.api.get("Node", name)["spec"]["providerID"], "the providerID")
+        node = upgraded.api.get("Node", name)
+        assert node["spec"]["providerID"] == f"kubetether://{name}"
+        assert node["metadata"]["labels"].items() >= (DEFAULT_LABELS | NORTH).items()
 
 
 def test_a_pin_still_follows_its_object(upgraded):

@@ -169,7 +169,7 @@ def test_an_apps_status_cannot_name_another_image_to_run_with_its_secrets(author
 
 def test_a_second_install_changes_no_policy(installation):
     lines = [line for line in installation.cloudcore("install").stdout.splitlines() if "Admission" in line]
-    assert [line.split()[-1] for line in lines] == ["unchanged"] * 2
+    assert [line.split()[-1] for line in lines] == ["unchanged"] * 4
 
 
 def test_install_goes_on_where_the_cluster_has_no_admission_policies(tmp_path):
