@@ -37,6 +37,7 @@ _MAX_UNSENT_BYTES = MIB
 # replies would pile up at the broker until sessions time out.
 _PACKETS_PER_TURN = 200
 _SUBSCRIPTION_REFUSED = 0x80
+_FILTERS_PER_PACKET = 8  # AWS IoT Core disconnects a client that sends more
 
 # These outlive a client, which serves one connection attempt.
 _read_warning = WarnOnce(logging.getLogger(__name__))
@@ -211,13 +212,14 @@ class MqttClient(aiomqtt.Client):
         dropped = [topic for topic in self.filters if topic not in filters]
         added = [topic for topic in filters if topic not in self.filters]
         self.filters = [topic for topic in self.filters if topic in filters]
-        if dropped:
-            await self.unsubscribe(dropped)
-        granted = await self.subscribe([(topic, 0) for topic in added]) if added else ()
-        codes = [code if isinstance(code, int) else code.value for code in granted]
-        for topic, code in zip(added, codes, strict=False):
-            if code >= _SUBSCRIPTION_REFUSED:
-                raise BrokerError(f"the broker's ACL denies subscribing to {topic}", refused=True)
+        for packet in _in_packets(dropped):
+            await self.unsubscribe(packet)
+        for packet in _in_packets(added):
+            granted = await self.subscribe([(topic, 0) for topic in packet])
+            codes = [code if isinstance(code, int) else code.value for code in granted]
+            for topic, code in zip(packet, codes, strict=False):
+                if code >= _SUBSCRIPTION_REFUSED:
+                    raise BrokerError(f"the broker's ACL denies subscribing to {topic}", refused=True)
         self.filters = filters
 
     def abort(self) -> None:
@@ -336,6 +338,11 @@ class MqttClient(aiomqtt.Client):
             self._corked = corked
             with suppress(OSError):
                 self._tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, corked)
+
+
+def _in_packets(filters: list[str]) -> Iterator[list[str]]:
+    for start in range(0, len(filters), _FILTERS_PER_PACKET):
+        yield filters[start : start + _FILTERS_PER_PACKET]
 
 
 @asynccontextmanager
