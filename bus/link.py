@@ -7,7 +7,7 @@ It speaks MQTT 3.1.1, which every broker supports and which costs one byte less 
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from bus.acl_probe import find_acl_denial
 from bus.address import BrokerAddress
@@ -41,6 +41,7 @@ class BrokerLink:
         self.on_certificate_refused: Callable[[], None] = lambda: (
             None
         )  # our certificate or the broker's was refused
+        self.before_probe: Callable[[], Awaitable[None]] | None = None  # awaited before each publish of one
         self.login = login
         self._addresses = addresses
         self._filters = filters
@@ -204,7 +205,7 @@ class BrokerLink:
             if client is None or not client.mqtt5:
                 return
             try:
-                found = await find_acl_denial(client, *topics)
+                found = await find_acl_denial(client, *topics, self.before_probe)
             except TimeoutError:
                 return
             if found and found.endswith(topics[1]) and topics[1] not in client.filters:

@@ -8,6 +8,7 @@ from bus.client import MqttLogin
 from bus.link import BrokerLink
 from bus.metrics import DROPPED_FRAMES
 from cloudcore.desired.nodes import NodeCache
+from cloudcore.hub.publish_limiter import PublishLimiter
 from cloudcore.hub.traffic import TrafficMeter
 from cloudcore.settings import Settings
 from cloudcore.trust.keyring import Keyring
@@ -33,6 +34,13 @@ class BrokerTransport:
     ) -> None:
         login = MqttLogin(keyring.user, lambda: keyring.credentials, settings.broker_access)
         self.link = BrokerLink(settings.brokers, login, [], self._receive, self._on_connect)
+        # With a limiter, a sender waits for its turn before it makes any frame but a reset or an alert.
+        self.limiter: PublishLimiter | None = None
+        self.publish: Callable[[str, bytes], object] = self._send
+        if settings.max_publish_rate:
+            self.limiter = PublishLimiter(settings.max_publish_rate, self._send)
+            self.publish = self.limiter.publish
+            self.link.before_probe = self.limiter.reserve
         self.shards: frozenset[int] = frozenset()
         self.connected_at = 0.0
         self._nodes = nodes
@@ -63,6 +71,8 @@ class BrokerTransport:
             tasks.create_task(self._follow_shards(), name="subscriptions")
             tasks.create_task(self.link.run(on_stop), name="broker")
             tasks.create_task(self._diagnose_silence(has_sessions), name="diagnosis")
+            if self.limiter:
+                tasks.create_task(self.limiter.run(), name="publish limiter")
 
     def serve(self, shards: frozenset[int]) -> None:
         if not self.shards:
@@ -71,11 +81,13 @@ class BrokerTransport:
         self._announced &= shards
         self._shards_changed.set()
 
-    def publish(self, to_id: str, frame: bytes) -> None:
-        if self.link.connected and self._lease_valid() and shard_of(to_id) in self.shards:
-            topic = self._topics.down(to_id)
-            self.link.send(topic, frame)
-            self._meter(to_id, topic, frame)
+    def _send(self, to_id: str, frame: bytes) -> bool:
+        if not (self.link.connected and self._lease_valid() and shard_of(to_id) in self.shards):
+            return False
+        topic = self._topics.down(to_id)
+        self.link.send(topic, frame)
+        self._meter(to_id, topic, frame)
+        return True
 
     def _receive(self, topic: str, data: bytes) -> None:
         try:
