@@ -132,7 +132,7 @@ services:
 
   broker:
     <<: *confined
-    image: eclipse-mosquitto:2.0.20
+    image: eclipse-mosquitto:2.0.22
     command: [mosquitto, -c, /broker/mosquitto.conf]
     restart: unless-stopped
     networks: [cloud, edge]

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from bus.tls import Credentials
     from cloudcore.trust.mosquitto import BrokerOptions, FileOwner
 
+DEFAULT_MEMORY_MIB = 512  # the limit of the chart's Mosquitto
+
 _ID = re.compile(r"[0-9]{1,9}")
 
 
@@ -47,6 +49,12 @@ def broker_config(
             help="The user that Mosquitto runs as, who will own the files. Needs root.",
         ),
     ] = None,
+    memory_mib: Annotated[
+        int,
+        typer.Option(
+            min=64, max=2**20, metavar="N", help="The memory that Mosquitto has, in MiB. Its queues get half."
+        ),
+    ] = DEFAULT_MEMORY_MIB,
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:
@@ -71,7 +79,7 @@ def broker_config(
         out.mkdir(parents=True, exist_ok=True)
         if chosen and chosen.uid != out.stat().st_uid:
             os.chown(out, chosen.uid, chosen.gid)
-        setup = BrokerOptions(inside, port, address, topics, chosen or _usual_owner(out))
+        setup = BrokerOptions(inside, port, address, topics, chosen or _usual_owner(out), memory_mib)
         write_folder(out, setup, credentials)
     except OSError as error:
         raise UserError(f"cannot write to {out}: {error.strerror}", "give another --out") from None

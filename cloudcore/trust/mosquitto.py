@@ -17,7 +17,10 @@ from proto.names import SHARDS, cloud_user
 CONFIG_NAME = "mosquitto.conf"
 
 _HEADING = "# Written by `cloudcore broker-config`, which replaces this file each time."
-_MAX_PACKET_BYTES = MAX_FRAME_BYTES + 32 * KIB
+_MAX_PACKET_BYTES = MAX_FRAME_BYTES + KIB  # with the topic
+_MAX_QUEUED_PACKETS = 10_000  # two from each of 5,000 nodes
+# Mosquitto's limit counts neither OpenSSL's memory, 27 KiB for each connection, nor the kernel's buffers.
+_HEAP_SHARE = 0.5
 
 
 class FileOwner(NamedTuple):
@@ -32,6 +35,7 @@ class BrokerOptions(NamedTuple):
     bind: str | None
     topics: Topics
     owner: FileOwner
+    memory_mib: int
 
 
 def write_folder(folder: Path, setup: BrokerOptions, credentials: Credentials) -> None:
@@ -60,8 +64,11 @@ acl_file {folder / "acl"}
 retain_available false
 max_packet_size {_MAX_PACKET_BYTES}
 # One connection carries the frames of a whole fleet to cloudcore. The default drops them at 1,000.
-max_queued_messages 10000
+max_queued_messages {_MAX_QUEUED_PACKETS}
+# This binds only a client that subscribes at QoS 1 or 2.
 max_queued_bytes {64 * MIB}
+# For all queues together. The rest of --memory-mib {setup.memory_mib} is for TLS and the sockets.
+memory_limit {int(setup.memory_mib * MIB * _HEAP_SHARE)}
 set_tcp_nodelay true
 
 listener {setup.port}{f" {setup.bind}" if setup.bind else ""}
