@@ -18,6 +18,7 @@ from yarl import URL
 from bus.proxy import Proxy, proxy_for
 from bus.tls import third_party_context
 from edgecore.images.backend import ImageError
+from edgecore.images.embedded.destinations import DestinationGuard
 from kubetether import __version__
 from kubetether.logs import printable
 from kubetether.network_errors import describe_network_error, describe_tls_error
@@ -36,22 +37,22 @@ class TransientImageError(ImageError):
 
 
 class RegistryTransport:
+    """Serves one pull. The first request must go to the registry."""
+
     def __init__(self, plain_http: frozenset[str], proxy: str | None = None) -> None:
         self._chosen_proxy = proxy
         self._plain_http = plain_http
         self._tls: ssl.SSLContext | None = None
 
     async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(
-            headers={"User-Agent": f"kubetether/{__version__}", "Accept-Encoding": "identity"},
-            timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=STALL_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-        )
+        self._guard = DestinationGuard()
+        self._direct = _new_session(aiohttp.TCPConnector(resolver=self._guard))
+        self._proxied = _new_session(aiohttp.TCPConnector())  # it dials only the proxy, which may be local
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        await self._direct.close()
+        await self._proxied.close()
 
     def allows_plain_http(self, url: URL) -> bool:
         host = url.host or ""
@@ -94,10 +95,11 @@ class RegistryTransport:
             # Read for each pull, so that a CA added to the system counts without a restart.
             self._tls = await on_thread(third_party_context)
         proxy = proxy_for(url.raw_host or "", url.port or 0, self._chosen_proxy)
+        await self._guard.check(url.raw_host or "", proxy)
         if proxy and proxy.authorization and url.scheme == "http":  # there is no CONNECT to carry it
             headers = {**headers, "Proxy-Authorization": proxy.authorization}
         with _translate_errors(url, proxy):
-            response = await self._session.request(
+            response = await (self._proxied if proxy else self._direct).request(
                 "POST" if form else "GET",
                 url,
                 headers=headers,
@@ -110,6 +112,16 @@ class RegistryTransport:
             response.close()
             raise _proxy_error(proxy, url, response.status)
         return response
+
+
+def _new_session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector,
+        headers={"User-Agent": f"kubetether/{__version__}", "Accept-Encoding": "identity"},
+        timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=STALL_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+    )
 
 
 def parse_url(text: str, what: str) -> URL:

@@ -14,9 +14,10 @@ import pytest
 from aiohttp import web
 
 from edgecore.images.backend import ImageError
-from edgecore.images.embedded import EmbeddedBackend
+from edgecore.images.embedded import EmbeddedBackend, destinations
 from lab.images import NATIVE_PLATFORM
 from lab.servers.certificates import LabAuthority
+from lab.servers.proxy import HttpProxy
 from lab.servers.registry import Registry
 from proto.work.image_names import parse_reference
 from proto.work.prepull import RegistryLogin
@@ -51,7 +52,7 @@ async def front(registry):
     async with contextlib.AsyncExitStack() as stack:
         session = await stack.enter_async_context(aiohttp.ClientSession())
 
-        async def start(quirk=None, tls=None):
+        async def start(quirk=None, tls=None, address="127.0.0.1"):
             async def handle(request):
                 seen.append(request)
                 if quirk and (answer := await quirk(request)) is not None:
@@ -66,7 +67,7 @@ async def front(registry):
             runner = web.ServerRunner(web.Server(handle, handler_cancellation=True))
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
-            await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+            await web.TCPSite(runner, address, 0, ssl_context=tls).start()
             return SimpleNamespace(port=runner.addresses[0][1], seen=seen)
 
         yield start
@@ -74,8 +75,8 @@ async def front(registry):
 
 @pytest.fixture
 def pull(tmp_path):
-    async def pull(server, login=None, host="127.0.0.1", listed=(), version=":1"):
-        store = EmbeddedBackend(tmp_path / "images", plain_http=frozenset(listed))
+    async def pull(server, login=None, host="127.0.0.1", listed=(), version=":1", proxy=None):
+        store = EmbeddedBackend(tmp_path / "images", plain_http=frozenset(listed), proxy=proxy)
         reference = parse_reference(f"{host}:{server.port}/shop/app{version}")
         try:
             await store.pull(reference, login)
@@ -207,6 +208,82 @@ async def test_a_registry_cannot_point_to_plain_http_elsewhere(front, pull, poin
     with pytest.raises(ImageError, match=r"far\.test:\d+ over plain HTTP"):
         await pull(server, LOGIN)
     assert not other.seen
+
+
+@pytest.fixture
+def remote_pull(front, pull, monkeypatch):
+    """Pulls from a front at a second loopback address, which the back end takes for a remote one."""
+    address, scope_of = "127.0.0.2", destinations.scope_of
+    monkeypatch.setattr(
+        destinations,
+        "scope_of",
+        lambda host: destinations.Scope.REMOTE if host == address else scope_of(host),
+    )
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(
+        socket,
+        "getaddrinfo",
+        lambda host, port, *rest, **more: (
+            [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (address, port))]
+            if host == "remote.test"
+            else resolve(host, port, *rest, **more)
+        ),
+    )
+
+    async def remote_pull(quirk, listed=()):
+        server = await front(quirk, address=address)
+        await pull(server, LOGIN, "remote.test", [f"remote.test:{server.port}", *listed])
+
+    return remote_pull
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "near.test", "[::ffff:127.0.0.1]"])
+@pytest.mark.parametrize(
+    ("part", "pointer"),
+    [
+        ("/manifests/", redirect),
+        ("/blobs/", redirect),
+        ("/manifests/", lambda url: challenge(f'Bearer realm="{url}"')),
+    ],
+)
+async def test_a_remote_registry_cannot_point_to_loopback(front, remote_pull, host, part, pointer):
+    local = await front()
+    place = f"{host}:{local.port}"
+    with pytest.raises(ImageError, match="this device's loopback"):
+        await remote_pull(answering(part, lambda request: pointer(f"http://{place}{request.path}")), [place])
+    assert not local.seen
+
+
+async def test_a_blobs_own_urls_are_never_fetched(front, remote_pull, registry):
+    local = await front()
+    async with aiohttp.request(
+        "GET", f"http://{registry.address}/v2/shop/app/manifests/1", headers={"Accept": "*/*"}
+    ) as response:
+        manifest = json.loads(await response.read())
+    for blob in manifest.get("manifests") or manifest["layers"]:
+        blob["urls"] = [f"http://127.0.0.1:{local.port}/blob"]
+    await remote_pull(answering("/manifests/1", lambda _: web.json_response(manifest)))
+    assert not local.seen
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "near.test"])
+async def test_a_proxy_on_loopback_is_no_way_to_loopback(front, pull, host, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "unused.test")
+    local = await front()
+    place = f"{host}:{local.port}"
+    server = await front(answering("/blobs/", lambda request: redirect(f"http://{place}{request.path}")))
+    with HttpProxy() as proxy, pytest.raises(ImageError, match="this device's loopback"):
+        await pull(server, host="far.test", listed=[f"far.test:{server.port}", place], proxy=proxy.url)
+    assert not local.seen
+
+
+async def test_a_registry_whose_name_is_on_loopback_may_point_there(front, pull):
+    storage = await front()
+    server = await front(
+        answering("/blobs/", lambda request: redirect(f"http://127.0.0.1:{storage.port}{request.path}"))
+    )
+    await pull(server, host="near.test", listed=[f"near.test:{server.port}"])
+    assert storage.seen
 
 
 async def test_a_remote_registry_is_plain_only_if_listed(front, pull):
