@@ -14,6 +14,7 @@ from kubetether.logs import printable
 log = logging.getLogger(__name__)
 
 FILE_NAME = "store.db"
+CORRUPT_SUFFIXES = (".corrupt", ".corrupt.1")  # the newer copy first
 _MAGIC = b"SQLite format 3\0"
 _CACHE_KIB = 512
 _KEPT_LOG_BYTES = 8 * 2**20
@@ -92,8 +93,8 @@ def open_writer(path: Path, first_version: int) -> sqlite3.Connection:
 
 
 def set_aside(path: Path, cause: str) -> None:
-    """Move the file out of the way, keeping it and the one before it for diagnosis."""
-    newest, older = with_suffix(path, ".corrupt"), with_suffix(path, ".corrupt.1")
+    """Move the file out of the way, keeping it and the one before it for diagnosis until the next sync."""
+    newest, older = (with_suffix(path, suffix) for suffix in CORRUPT_SUFFIXES)
     with store_errors():
         if has_content(path):
             for source, target in ((newest, older), (path, newest)):
@@ -105,6 +106,15 @@ def set_aside(path: Path, cause: str) -> None:
         else:
             log.warning("%s; will sync afresh", printable(cause))
         remove(path)
+
+
+def remove_corrupt_copies(path: Path) -> None:
+    """They may hold Secrets that the node no longer has."""
+    try:
+        for suffix in CORRUPT_SUFFIXES:
+            remove(with_suffix(path, suffix))
+    except OSError as error:
+        log.warning("cannot remove %s, which may hold Secrets: %s", error.filename, error.strerror)
 
 
 def remove(path: Path) -> None:

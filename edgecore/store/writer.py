@@ -57,7 +57,6 @@ class Writer:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._versions = VersionAllocator(path.parent)
-        self._erase_due = False
         with store_errors():
             self.writable = database.can_write(path)
             if self.writable:
@@ -79,6 +78,8 @@ class Writer:
             self.damage_report.withhold_unrepaired()
         elif self.damage_report.needs_repair:
             repair(self._db, self.damage_report)
+        # A crash may have come between the removal of a Secret and its erasure.
+        self._erase_due = self.writable and not self._empty_log()
         self.state = read_state(self._db)
         self.kinds = read_kinds(self._db)
         self.key_sums = self.damage_report.key_sums
@@ -136,6 +137,8 @@ class Writer:
         )
         if self._erase_due:
             self._erase_due = not self._empty_log()
+        if changes.unloaded is not None:
+            database.remove_corrupt_copies(self._path)
         self.state, self.kinds, self.key_sums, _ = committed
         return committed
 

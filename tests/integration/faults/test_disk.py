@@ -48,10 +48,13 @@ def test_a_lost_or_corrupt_store_comes_back_unprompted(site):
         sound = store.read_bytes()
         damaged = sound[:kept_bytes] + b"\xa5" * (len(sound) - kept_bytes)
         store.write_bytes(damaged)
+        site.broker.pause()
         edge.start()
         edge.wait_for_log("WARNING.*corrupt.*set it aside as .*store.db.corrupt")
         assert aside.read_bytes() == damaged
+        site.broker.resume()
         wait_in_sync(site, edge)
+        until(lambda: not aside.exists(), "the copy to be removed")
     assert_no_crash(site)
 
 

@@ -16,11 +16,12 @@ def test_a_deleted_node_leaves_no_secret_even_on_a_full_disk_or_after_a_crash(si
     edges = healthy, full, killed = site.add_edges("healthy", "full", "killed", flags=["--allow-tasks"])
     site.api.create(sync_policy("all", {"apiVersion": "v1", "kind": "Secret", "selector": {}}))
     site.api.create(secret("password", {"text": PASSWORD}))
+    copies = {}
     for edge in edges:
         until(lambda edge=edge: edge.api.get("Secret", "password"), "the Secret")
         assert edge.stop() == 0
-        with (edge.data_dir / "store.db").open("r+b") as file:
-            file.write(b"damaged")
+        copies[edge] = (edge.data_dir / "store.db").read_bytes()
+        (edge.data_dir / "store.db").write_bytes(b"damaged")
         edge.start()
     tasks = [
         {"module": {"name": "shell", "args": f"echo {PASSWORD}"}, "register": "password"},
@@ -28,6 +29,8 @@ def test_a_deleted_node_leaves_no_secret_even_on_a_full_disk_or_after_a_crash(si
     ]
     for edge in edges:
         edge.wait_synced()
+        # A copy is kept until the next sync, which a purge may precede.
+        (edge.data_dir / "store.db.corrupt").write_bytes(copies[edge])
     site.api.create(pipeline("reads", tasks, nodeNames=["healthy", "full"], concurrency=2))
     until_equal(lambda: len((tmp_path / "pids").read_text().split()), 2, "the commands to start")
     for edge in (healthy, full):

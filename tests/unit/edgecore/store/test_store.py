@@ -11,12 +11,14 @@ import pytest
 
 from edgecore.store import Expired, StoreCorrupt, StoreError, history, open_store, schema
 from edgecore.store.queries import START, Scope
+from edgecore.store.writer import Writer
 from kubetether.errors import UserError
 from proto.items import KindInfo, make_item
 from proto.sync.changes import Changes, Removal
 from support.edge_objects import CONFIG_MAP, WIDGETS, config_map, put, remove
 
 A, B = config_map("a", "the-first-value"), config_map("b")
+SECRET = make_item("v1/Secret", {"metadata": {"name": "s", "uid": "u"}, "data": "hunter2"})
 
 
 def files(folder):
@@ -244,9 +246,33 @@ if __name__ == "__main__":
 
 
 async def test_a_removed_secret_is_in_no_file(tmp_path):
-    secret = make_item("v1/Secret", {"metadata": {"name": "s", "uid": "u"}, "data": "hunter2"})
     with open_store(tmp_path) as store:
-        await store.commit(put(secret))
+        await store.commit(put(SECRET))
         assert any(b"hunter2" in content for content in files(tmp_path).values())
-        await store.commit(remove(secret))
+        await store.commit(remove(SECRET))
+        assert not any(b"hunter2" in content for content in files(tmp_path).values())
+
+
+async def test_a_secret_removed_just_before_a_crash_is_in_no_file_after_the_next_start(tmp_path, monkeypatch):
+    live, crashed = tmp_path / "live", tmp_path / "crashed"
+    live.mkdir()
+    with open_store(live) as store, monkeypatch.context() as patch:
+        await store.commit(put(SECRET))
+        patch.setattr(Writer, "_empty_log", lambda _: shutil.copytree(live, crashed))
+        await store.commit(remove(SECRET))
+    assert any(b"hunter2" in content for content in files(crashed).values())
+    with open_store(crashed):
+        assert not any(b"hunter2" in content for content in files(crashed).values())
+
+
+async def test_corrupt_copies_are_removed_once_the_new_store_is_in_sync(tmp_path):
+    for _ in range(2):
+        with open_store(tmp_path) as store:
+            await store.commit(put(SECRET))
+        with (tmp_path / "store.db").open("r+b") as file:
+            file.write(b"damaged")
+    with open_store(tmp_path) as store:
+        await store.commit(put(A))
+        assert sum(b"hunter2" in content for content in files(tmp_path).values()) == 2
+        await store.commit(Changes(unloaded=frozenset()))
         assert not any(b"hunter2" in content for content in files(tmp_path).values())
