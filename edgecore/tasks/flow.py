@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from edgecore.store.interface import Storage
 from edgecore.tasks.attempts import AttemptRunner, registered_value, reportable_error
 from edgecore.tasks.journal import AttemptOutcome, BlockCondition, Journal, LoopItems
-from edgecore.tasks.progress import StageProgress, shorten_error
+from edgecore.tasks.progress import StageProgress
 from edgecore.tasks.rendering import Renderer, RenderError
 from proto.tasklang.steps import MAX_LOOP_ITEMS, Block, OnInterrupt, Stage, Step, Task, tasks_in
 from proto.work.runs import Attempt, TaskPhase, TaskReport
@@ -89,7 +89,10 @@ class StageExecutor:
                     block.path, await self._renderer.all_true(block.when, self._variables())
                 )
             except RenderError as fault:
-                entered = BlockCondition(block.path, holds=False, error=shorten_error(f"when: {fault}"))
+                strictest = max(tasks_in([block]), key=lambda task: task.no_log)
+                entered = BlockCondition(
+                    block.path, holds=False, error=reportable_error(strictest, f"when: {fault}")
+                )
             self._journal.append(entered)
         return entered
 

@@ -15,6 +15,7 @@ from cloudcore.controllers.machines.decision import (
     FinalizerChange,
     NextWrite,
     decide,
+    event_message,
 )
 from cloudcore.controllers.machines.machine import (
     FINALIZER,
@@ -97,7 +98,7 @@ class MachineController(WorkController[Machine]):
             known = run.outcome
             run.apply_report(report)
             if not known and run.outcome and (failure := run.outcome.failure):
-                self._presence.note_error(node, f"EdgeMachine {node}: {failure.message}")
+                self._presence.note_error(node, f"EdgeMachine {node}: {failure.public_message}")
             if run.outcome:
                 self._queue.add(node)
 
@@ -198,4 +199,4 @@ class MachineController(WorkController[Machine]):
             desired.phase in (MachinePhase.FAILED, MachinePhase.ROLLED_BACK)
             or desired.reason == "DeleteFailed"
         ):
-            self._events.record(reference, desired.reason, desired.message)
+            self._events.record(reference, desired.reason, event_message(desired))

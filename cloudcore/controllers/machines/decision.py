@@ -4,6 +4,7 @@ The controller makes that one write and asks again, so cloudcore may crash betwe
 """
 
 import hashlib
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -243,8 +244,20 @@ def _waiting_status(
     return DesiredStatus(state, phase, "NodeMissing", f"waiting for a device to join as {machine.name}")
 
 
-def _failed_status(state: MachineState, last_failure: LastFailure) -> DesiredStatus:
-    cause = last_failure.failure.message
+def event_message(desired: DesiredStatus) -> str:
+    """The status's message, without the errors of tasks."""
+    state, last_failure = desired.state, desired.state.last_failure
+    if last_failure and desired == _failed_status(state, last_failure):
+        return _failed_status(state, last_failure, lambda failure: failure.public_message).message
+    return desired.message
+
+
+def _failed_status(
+    state: MachineState,
+    last_failure: LastFailure,
+    describe: Callable[[OperationFailure], str] = lambda failure: failure.message,
+) -> DesiredStatus:
+    cause = describe(last_failure.failure)
     if last_failure.kind is OperationKind.DELETE:
         remedy = "edit spec.delete to run that instead, or empty it to delete the EdgeMachine without running anything"
         return DesiredStatus(state, MachinePhase.DELETING, "DeleteFailed", f"{cause}; {remedy}")
@@ -252,6 +265,6 @@ def _failed_status(state: MachineState, last_failure: LastFailure) -> DesiredSta
     if last_failure.rolled_back:
         return DesiredStatus(state, MachinePhase.ROLLED_BACK, "RolledBack", f"{cause}; {remedy}")
     if last_failure.rollback_failure:
-        message = f"{cause}; then the rollback failed: {last_failure.rollback_failure.message}; {remedy}"
+        message = f"{cause}; then the rollback failed: {describe(last_failure.rollback_failure)}; {remedy}"
         return DesiredStatus(state, MachinePhase.FAILED, "RollbackFailed", message)
     return DesiredStatus(state, MachinePhase.FAILED, f"{last_failure.kind}Failed", f"{cause}; {remedy}")

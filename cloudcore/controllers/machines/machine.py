@@ -53,6 +53,11 @@ class OperationFailure(JsonStruct, frozen=True):
     stdout: str = ""
     stderr: str = ""
 
+    @property
+    def public_message(self) -> str:
+        """For Events and the node's Lease. A task's error can quote rendered values, so only its path is given."""
+        return f"{self.path} failed (see the EdgeMachine's status)" if self.path else self.message
+
 
 class Operation(JsonStruct, frozen=True):
     """An operation is at `stage` of the task list `running`. It is not sent until it has a `store`."""

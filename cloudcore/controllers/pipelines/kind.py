@@ -65,6 +65,17 @@ class PipelineKind(JobKind[PipelineSpec, TaskResults]):
         except ValueError:
             node.end(now, "the node's report cannot be read")
 
+    def public_reason(self, spec: PipelineSpec, node: JobNode[TaskResults]) -> str:
+        """A task's error can quote rendered values, so only the task's path is given."""
+        failed = min(
+            (number for number, result in (node.progress or {}).items() if result.is_fatal), default=None
+        )
+        return (
+            node.reason
+            if failed is None
+            else f"{spec.summaries[failed].path} failed; see the Pipeline's status"
+        )
+
     def smaller_states(self, state: PipelineState) -> Iterator[PipelineState]:
         return results.smaller_states(state)
 

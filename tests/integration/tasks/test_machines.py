@@ -10,6 +10,7 @@ from cloudcore.controllers.machines.machine import FINALIZER
 from lab.bundle import ROOT
 from lab.manifests import condition, edge_machine, is_ready
 from lab.waiting import until, until_equal
+from support.failure_notices import failure_notices
 
 NODE = "till-1"  # as in the example
 ALLOW = ["--allow-tasks"]
@@ -165,6 +166,15 @@ def test_an_edit_waits_for_the_run_and_a_rollback_outlasts_a_crash(site, subject
     machine = subject.reaches("Ready", "Applied")
     assert "failure" not in machine["status"]
     subject.ran()
+
+
+def test_a_tasks_error_is_in_the_status_but_not_in_events_or_the_lease(site, subject):
+    leaky = {"module": {"name": "shell", "args": "{{ node.labels[config.password] }}"}}
+    subject.create(config={"password": "hunter2"}, create=[leaky])
+    assert "hunter2" in subject.reaches("Failed", "CreateFailed")["status"]["failure"]["message"]
+    uid = subject.get()["metadata"]["uid"]
+    for text in failure_notices(site, uid, "CreateFailed", NODE, "spec.create[0]"):
+        assert "spec.create[0] failed" in text and "hunter2" not in text
 
 
 def test_nothing_is_written_when_the_node_leaves_and_cloudcore_restarts(site, tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.failure_notices import failure_notices
 from support.pipeline_checks import (
     ended,
     hanging_tasks,
@@ -85,6 +86,14 @@ def test_a_failure_within_the_tolerance_stops_only_its_node(site, note, tmp_path
     status, tasks = ended(site, "lenient")
     assert (status["phase"], lines(tmp_path / "lenient")) == ("Succeed", ["one-a", "one-b", "two-b"])
     assert phases_of(tasks["two"]) == {"a": "Skipped", "b": "Success"}
+
+
+def test_a_tasks_error_is_in_the_pipeline_but_not_in_events_or_the_lease(site):
+    leaky = shell("leaky", "{{ node.labels[password] }}")
+    uid = start(site, "quoting", [leaky], "a", vars={"password": "hunter2"})
+    assert "hunter2" in str(ended(site, "quoting")[0])
+    for text in failure_notices(site, uid, "NodeFailed", "a", "Pipeline quoting"):
+        assert "tasks[0] failed" in text and "hunter2" not in text
 
 
 def test_each_attempt_is_a_condition_of_its_task(site, note, tmp_path):

@@ -71,6 +71,14 @@ async def test_a_block_whose_condition_cannot_be_evaluated_fails_and_runs_nothin
     assert (phases(report), "misspelt" in report.failure) == ("Failed Skipped Skipped", True)
 
 
+async def test_no_log_in_a_block_hides_why_its_condition_cannot_be_evaluated(device):
+    read = shell("printf hunter2", register="password", noLog=True)
+    block = {"block": [shell("true", noLog=True)], "when": ["node.labels[password.stdout] == 1"]}
+    report = await device.run("hidden", [read, block])
+    assert phases(report) == "Success Failed"
+    assert "hunter2" not in repr(report)
+
+
 async def test_a_copy_waits_for_a_withheld_source(device):
     metadata = {"name": "menu", "namespace": "shop", "uid": "1"}
     menu = make_item("v1/ConfigMap", {"metadata": metadata, "data": {"tea": "2"}})
