@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from bus.flags import ProxyUrl
-from edgecore.cli.options import DEFAULT_DATA_DIR, DataDir, NodeName, TokenFile
+from edgecore.cli.options import DEFAULT_DATA_DIR, DataDir, NodeName, RemoveTokenFile, TokenFile
 from kubetether.errors import UserError
 
 
@@ -16,6 +16,7 @@ def join(
         str | None, typer.Option("--token", metavar="TOKEN", help="What `cloudcore token` printed.")
     ] = None,
     token_file: TokenFile = None,
+    remove_token_file: RemoveTokenFile = False,
     node: NodeName = None,
     proxy: ProxyUrl = None,
     data_dir: DataDir = DEFAULT_DATA_DIR,
@@ -27,7 +28,7 @@ def join(
     """
     from bus.proxy import check_proxy
     from edgecore.identity.join import enroll
-    from edgecore.identity.token_file import read_token_file
+    from edgecore.identity.token_file import discard_token_file, read_token_file
 
     if token is not None and token_file is not None:
         raise UserError("both --token and --token-file are set", "keep one of them")
@@ -36,4 +37,6 @@ def join(
     if token is None:
         raise UserError("no token is given", "give --token or --token-file what `cloudcore token` printed")
     identity = asyncio.run(enroll(url, token, node, data_dir, check_proxy(proxy)))
+    if remove_token_file and token_file:
+        discard_token_file(token_file)
     print(f"joined as {identity.node}; the identity is in {data_dir}")

@@ -26,6 +26,10 @@ TokenFile = Annotated[
     typer.Option("--token-file", metavar="FILE", help="A file with what `cloudcore token` printed."),
 ]
 
+RemoveTokenFile = Annotated[
+    bool, typer.Option("--remove-token-file", help="Remove the --token-file once the device has joined.")
+]
+
 NodeName = Annotated[
     str | None,
     typer.Option(

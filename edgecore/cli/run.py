@@ -23,6 +23,7 @@ from edgecore.cli.options import (
     MaxUsedPercent,
     NodeName,
     PullRate,
+    RemoveTokenFile,
     TokenFile,
 )
 from kubetether.addresses import parse_listen
@@ -42,6 +43,7 @@ def run(
     ] = "127.0.0.1:10550",
     join: JoinUrl = None,
     token_file: TokenFile = None,
+    remove_token_file: RemoveTokenFile = False,
     node: NodeName = None,
     broker_ca: BrokerCa = None,
     broker_username: BrokerUsername = None,
@@ -79,6 +81,7 @@ def run(
         listen=parse_listen(listen),
         join_url=join,
         token_file=token_file,
+        remove_token_file=remove_token_file,
         node=node,
         brokers=[parse_broker(url) for url in broker or ()],
         topics=None if topic_prefix is None else parse_topics(topic_prefix),

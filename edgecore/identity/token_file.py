@@ -1,11 +1,16 @@
 """A join token in a file, as any editor or provisioning tool may have saved it."""
 
 import codecs
+import logging
 import os
+import stat
 from pathlib import Path
 
 from kubetether.errors import UserError
+from kubetether.files import fsync_folder
 from proto.token import JoinToken
+
+log = logging.getLogger(__name__)
 
 _MAX_BYTES = 4096
 _END_OF_FILE_MARKS = "\0\x1a"
@@ -32,3 +37,20 @@ def read_token_file(path: Path) -> str:
         return JoinToken.parse(text).reveal()
     except ValueError as error:
         raise UserError(f"the token in {path} is not valid: {error}", remedy) from None
+
+
+def discard_token_file(path: Path) -> None:
+    """Removes only a regular file that holds a token. The device has joined, so a failure is only a warning."""
+    try:
+        if not stat.S_ISREG(path.lstat().st_mode):
+            raise UserError("it is not a regular file", "remove the token yourself")
+        read_token_file(path)
+        path.unlink()
+        fsync_folder(path.parent)
+    except FileNotFoundError:
+        pass
+    except (OSError, UserError) as error:
+        log.warning(
+            "the token file was not removed: %s",
+            error.strerror if isinstance(error, OSError) else error.cause,
+        )

@@ -24,7 +24,7 @@ PACKAGES = ("kubetether", "proto", "bus", "cloudcore", "edgecore")
 HERE = MACHINES[platform.machine()]
 OTHER = "aarch64" if HERE == "x86_64" else "x86_64"
 BLOCKS = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/guides/device.md").read_text(), re.DOTALL)
-FROM_GIT, DIST, BUNDLE, OFFLINE, JOIN, SERVICE, FIRST_BOOT = BLOCKS
+FROM_GIT, DIST, BUNDLE, OFFLINE, JOIN, SERVICE, FIRST_BOOT, _LUKS_FORMAT, _LUKS_UNITS = BLOCKS
 
 
 def shell(block, folder, swaps, **environment):
@@ -123,6 +123,7 @@ def test_the_installed_programs_install_join_and_sync(
         with Process([*command, *flags], tmp_path / "edge.log"):
             get = [target / "bin/edgecore", "get", "configmaps", "-o", "json", f"--data-dir={data_dir}"]
             until(lambda: "two-forty" in run(get, check=False).stdout, "the ConfigMap to arrive")
+        assert not (tmp_path / "token").exists()
 
 
 def test_the_other_machines_bundle_is_complete_and_is_refused_here(tmp_path):

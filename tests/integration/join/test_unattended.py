@@ -70,6 +70,26 @@ async def test_neither_step_loads_cryptography_and_a_second_boot_needs_no_token(
     assert (done.stdout, done.stderr) == ("till False\n", "")
 
 
+async def test_join_removes_the_token_file_only_if_asked_and_joined(cloud, tmp_path):
+    file, expired = tmp_path / "token", await cloud.mint(timedelta(0))
+    join = [
+        *EDGECORE,
+        "join",
+        cloud.url,
+        f"--token-file={file}",
+        "--node=till",
+        f"--data-dir={tmp_path}/data",
+    ]
+    for token, flags, stays in [
+        (expired, ["--remove-token-file"], True),
+        (cloud.token, [], True),
+        (cloud.token, ["--remove-token-file"], False),
+    ]:
+        file.write_text(token.reveal())
+        done = await asyncio.to_thread(run, [*join, *flags], check=False)
+        assert (done.returncode == 0, file.exists()) == (token is cloud.token, stays)
+
+
 async def test_renewal_needs_only_the_key_and_its_node(cloud, cluster, tmp_path):
     old = await cloud.join("till", tmp_path)
     without_certificate = dataclasses.replace(old, credentials=old.credentials._replace(certificate=b""))

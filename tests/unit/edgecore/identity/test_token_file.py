@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from edgecore.identity.token_file import read_token_file
+from edgecore.identity.token_file import discard_token_file, read_token_file
 from kubetether.errors import UserError
 from proto.token import JoinToken
 
@@ -28,3 +28,14 @@ def test_a_wrong_token_file_is_named_and_never_quoted(tmp_path):
         with pytest.raises(UserError, match=said) as caught:
             read_token_file(tmp_path / name)
         assert token.secret not in str(caught.value)
+
+
+def test_only_a_regular_file_with_a_token_is_discarded(tmp_path, caplog):
+    (tmp_path / "token").write_text(JoinToken.from_random(bytes(5), bytes(20), "00" * 32).reveal())
+    (tmp_path / "notes").write_text("not a token")
+    (tmp_path / "link").symlink_to("token")
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("notes", "link", "pipe", "token", "token"):
+        discard_token_file(tmp_path / name)
+    assert {path.name for path in tmp_path.iterdir()} == {"notes", "link", "pipe"}
+    assert caplog.text.count("the token file was not removed") == 3
