@@ -6,9 +6,11 @@ because a TLS context never forgets a CA, and because it also trusts our own CA,
 """
 
 import hashlib
+import ipaddress
 import logging
 import ssl
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -28,6 +30,7 @@ from cloudcore.kube.resources import CONFIG_MAPS, Resource
 from cloudcore.trust.keyring import Keyring
 from cloudcore.trust.refusals import RequestRefused
 from kubetether.logs import WarnOnce
+from kubetether.rates import TokenBucket
 from proto.json_struct import Json
 from proto.names import CLOUD_NAME
 
@@ -37,7 +40,13 @@ _TOKEN_REVIEWS = Resource("authentication.k8s.io/v1", "TokenReview", "tokenrevie
 _ACCESS_REVIEWS = Resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews", False)
 _CACHE_SECONDS = 10
 _MAX_CACHED = 1024
-_MAX_REVIEWS_AT_ONCE = 16  # of each kind, so that invalid tokens cannot use up the connection pool
+# Of each kind, so that invalid tokens cannot use up the connection pool. Repeats of a review that has passed are
+# counted apart, so that new callers cannot crowd out known ones.
+_MAX_REVIEWS_AT_ONCE = 16
+_FAILED_TOKEN_RATE = (
+    2,
+    12,
+)  # from one address: a second, and in a burst that is too short to fill those places
 
 
 class ResourceAttributes(NamedTuple):
@@ -56,6 +65,7 @@ class DelegatedAuth:
         self._keyring = keyring
         self._token_reviews = _ReviewCache(api, _TOKEN_REVIEWS, "authenticated")
         self._access_reviews = _ReviewCache(api, _ACCESS_REVIEWS, "allowed")
+        self._failed_tokens: dict[str, TokenBucket] = {}  # by the caller's network, oldest first
         self._client_cas: list[x509.Certificate] = []
         self._https_context: ssl.SSLContext | None = None
         self.informer = Informer(
@@ -109,10 +119,27 @@ class DelegatedAuth:
             )
             if names:
                 return {"username": names[-1], "groups": [*groups, "system:authenticated"]}
-        elif token and (status := await self._token_reviews.review({"token": token})):
+        elif token and (status := await self._review_token(token, request.remote)):
             return dict(status["user"])
         cause = "the request has no token or client certificate that the cluster accepts"
         raise RequestRefused(401, "Unauthorized", cause, "renew the credentials in the kubeconfig")
+
+    async def _review_token(self, token: str, address: str | None) -> Json | None:
+        """Only tokens that fail count against their address, and a token that has passed before is never held back."""
+        spec = {"token": token}
+        if self._token_reviews.has_passed(spec):
+            return await self._token_reviews.review(spec)
+        network = caller_network(address)
+        bucket = self._failed_tokens.pop(network, None) or TokenBucket(*_FAILED_TOKEN_RATE)
+        self._failed_tokens[network] = bucket
+        if len(self._failed_tokens) > _MAX_CACHED:
+            del self._failed_tokens[next(iter(self._failed_tokens))]
+        if not bucket.take(time.monotonic()):
+            remedy = "try again, or connect through `kubectl port-forward` or with a client certificate"
+            raise RequestRefused(429, "Busy", "too many invalid tokens have come from this address", remedy)
+        if status := await self._token_reviews.review(spec):
+            bucket.give_back()
+        return status
 
     def _own_cas(self) -> list[x509.Certificate]:
         return x509.load_pem_x509_certificates(self._keyring.authority.bundle)
@@ -130,15 +157,19 @@ class _ReviewCache:
         self._resource = resource
         self._result_field = result_field
         self._cached: dict[bytes, tuple[float, Json]] = {}  # oldest first
-        self._in_flight = 0
+        self._in_flight = Counter[bool]()  # by whether the review has passed before
         self._warnings = WarnOnce(log)
+
+    def has_passed(self, spec: Json) -> bool:
+        """Whether the last such review was positive, however long ago."""
+        return _cache_key(spec) in self._cached
 
     async def review(self, spec: Json) -> Json | None:
         """The review's status, or None if the result is negative."""
-        key, now = hashlib.sha256(msgspec.json.encode(spec)).digest(), time.monotonic()
+        key, now = _cache_key(spec), time.monotonic()
         if (cached := self._cached.get(key)) and now < cached[0]:
             return cached[1]
-        status = await self._create_review(spec)
+        status = await self._create_review(spec, repeat=cached is not None)
         self._cached.pop(key, None)
         if not status.get(self._result_field):
             return None
@@ -147,11 +178,11 @@ class _ReviewCache:
         self._cached[key] = now + _CACHE_SECONDS, status
         return status
 
-    async def _create_review(self, spec: Json) -> Json:
-        if self._in_flight >= _MAX_REVIEWS_AT_ONCE:
+    async def _create_review(self, spec: Json, *, repeat: bool) -> Json:
+        if self._in_flight[repeat] >= _MAX_REVIEWS_AT_ONCE:
             raise RequestRefused(429, "Busy", "cloudcore is checking too many callers", "try again")
         resource = self._resource
-        self._in_flight += 1
+        self._in_flight[repeat] += 1
         try:
             body = {"apiVersion": resource.api_version, "kind": resource.kind, "spec": spec}
             review = await self._api.create(resource.path(), body)
@@ -161,9 +192,22 @@ class _ReviewCache:
             cause = "cloudcore cannot check who may do this, because of a fault in its cluster"
             raise RequestRefused(503, "Unavailable", cause, "see cloudcore's log, then try again") from None
         finally:
-            self._in_flight -= 1
+            self._in_flight[repeat] -= 1
         self._warnings.clear("can check callers again")
         return review.get("status") or {}
+
+
+def caller_network(address: str | None) -> str:
+    """An IPv4 address, or the /64 of an IPv6 one, since a single host can use all of that."""
+    try:
+        parsed = ipaddress.IPv6Address(address or "")
+    except ValueError:
+        return address or ""
+    return str(parsed.ipv4_mapped or ipaddress.IPv6Network((int(parsed), 64), strict=False))
+
+
+def _cache_key(spec: Json) -> bytes:
+    return hashlib.sha256(msgspec.json.encode(spec)).digest()
 
 
 def _parse_client_cas(config_map: Json) -> list[x509.Certificate]:

@@ -16,7 +16,7 @@ from aiohttp import web
 from bus.tls import client_context
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.ha.shards import ShardBalancer
-from cloudcore.hub.streams import LogStreams, offline_error
+from cloudcore.hub.streams import LogStream, LogStreams, offline_error
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.resources import PODS
@@ -24,10 +24,12 @@ from cloudcore.trust.delegated_auth import DelegatedAuth, ResourceAttributes
 from cloudcore.trust.https_client import call_cloud, read_error_reply
 from cloudcore.trust.keyring import Keyring
 from cloudcore.trust.refusals import RequestRefused
+from cloudcore.web.fair_share import FairShare
 from kubetether.errors import UserError
 from kubetether.logs import printable
 from proto.join import ErrorReply
 from proto.json_struct import Json
+from proto.limits import MAX_STREAMS
 from proto.messages import OpenLog
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,9 @@ Read = Callable[[], Awaitable[bytes]]
 _MAX_READERS = 256
 _FIRST_ANSWER_SECONDS = 30
 _CALLER_CHECK_SECONDS = 0.5
+_STREAM_WAIT_SECONDS = 10
+_STREAM_RETRY_SECONDS = 0.1
+_USER_PARAM = "user"  # set by a replica that forwards a request, and read from no other caller
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 _DEFAULT_CONTAINER_ANNOTATION = "kubectl.kubernetes.io/default-container"
 
@@ -57,7 +62,8 @@ class LogRoute:
         self._keyring = keyring
         self._shards = shards
         self._streams = streams
-        self._readers: set[asyncio.Task[None]] = set()
+        self._readers = FairShare(_MAX_READERS)
+        self._node_readers = FairShare(MAX_STREAMS)
 
     def add_to(self, app: web.Application) -> None:
         app.router.add_get("/v1/logs/{namespace}/{pod}", self._answer, allow_head=False)
@@ -65,8 +71,7 @@ class LogRoute:
 
     async def _cancel_readers(self, app: web.Application) -> None:
         """A followed log would otherwise delay the shutdown, and with it the handover."""
-        for reader in self._readers:
-            reader.cancel()
+        self._readers.cancel_all()
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
         try:
@@ -88,30 +93,30 @@ class LogRoute:
             _boolean_param(request, "previous"),
         )
         # A replica that forwards a request has already authorized the caller.
-        if not (forwarded := self._auth.is_replica(request)):
+        if forwarded := self._auth.is_replica(request):
+            user = request.query.get(_USER_PARAM, "")
+        else:
             user = await self._auth.require(
                 request, ResourceAttributes("get", "pods", "log", namespace, name)
             )
             log.info("%s asks for the log of pod %s/%s", printable(user), namespace, name)
         pod = await self._find_pod(namespace, name)
         container, node = _container_of(pod, request.query.get("container", "")), self._node_of(pod)
-        if len(self._readers) >= _MAX_READERS:
-            cause = f"{_MAX_READERS} logs are being read already"
-            raise RequestRefused(429, "Busy", cause, "end one of them, then try again")
 
         def opening(stream: int, credit_bytes: int) -> OpenLog:
             uid = pod["metadata"]["uid"]
             return OpenLog(stream, credit_bytes, namespace, name, uid, container, tail, follow, previous)
 
         async with AsyncExitStack() as stack:
-            self._readers.add(request.task)
-            stack.callback(self._readers.discard, request.task)
+            stack.enter_context(self._readers.hold(request.task, user, "logs are being read"))
             if owner_url := self._shards.owner_url(node):
                 if forwarded:
                     raise offline_error(node)
-                yield await stack.enter_async_context(self._forward(request, owner_url))
+                yield await stack.enter_async_context(self._forward(request, owner_url, user))
                 return
-            stream = stack.enter_context(self._streams.open(node, opening))
+            what = f"logs of node {node} are being read"
+            stack.enter_context(self._node_readers.hold(request.task, user, what, group=node))
+            stream = await self._open_stream(stack, node, opening)
             try:
                 await asyncio.wait_for(stream.begun(), _FIRST_ANSWER_SECONDS)
             except TimeoutError:
@@ -119,13 +124,27 @@ class LogRoute:
                 raise RequestRefused(504, "Offline", cause, "check its link, then try again") from None
             yield stream.read
 
+    async def _open_stream(
+        self, stack: AsyncExitStack, node: str, opening: Callable[[int, int], OpenLog]
+    ) -> LogStream:
+        """The stream of a reader that has left counts until the node has ended it too, so this may have to wait."""
+        for _ in range(int(_STREAM_WAIT_SECONDS / _STREAM_RETRY_SECONDS)):
+            try:
+                return stack.enter_context(self._streams.open(node, opening))
+            except RequestRefused as refused:
+                if refused.status != 429:
+                    raise
+            await asyncio.sleep(_STREAM_RETRY_SECONDS)
+        return stack.enter_context(self._streams.open(node, opening))
+
     @asynccontextmanager
-    async def _forward(self, request: web.Request, owner_url: str) -> AsyncIterator[Read]:
+    async def _forward(self, request: web.Request, owner_url: str, user: str) -> AsyncIterator[Read]:
+        target = str(request.rel_url.update_query({_USER_PARAM: user}))
         credentials = self._keyring.credentials
         tls = client_context(credentials.bundle, credentials)
         async with AsyncExitStack() as stack:
             try:
-                answer = await stack.enter_async_context(call_cloud([owner_url], str(request.rel_url), tls))
+                answer = await stack.enter_async_context(call_cloud([owner_url], target, tls))
             except UserError as error:
                 cause = f"another replica serves the node, and this one {error.cause}"
                 raise RequestRefused(503, "Unavailable", cause, "let the replicas reach each other") from None

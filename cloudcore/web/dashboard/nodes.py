@@ -25,6 +25,7 @@ from cloudcore.summaries.node_text import frozen_summary
 from cloudcore.web.dashboard.history import NodeHistory
 from cloudcore.web.dashboard.objects import object_rows, parse_sync_record
 from cloudcore.web.dashboard.on_demand import NotLoaded, OnDemandInformers, ViewReads
+from cloudcore.web.dashboard.redaction import without_names
 from cloudcore.web.dashboard.snapshot import ViewSnapshot, missing
 from kubetether.logs import WarnOnce, printable
 from proto.json_struct import Json, JsonStruct
@@ -51,8 +52,10 @@ class _Tile(JsonStruct, frozen=True):
 _Leases = Mapping[tuple[str, str], Mapping[str, Vitals]]  # by the Lease's name, then by its Node's UID
 
 
-def _row(node: Node, leases: _Leases, now: float) -> NodeRow:
+def _row(node: Node, leases: _Leases, now: float, *, names: bool) -> NodeRow:
     vitals = leases.get((LEASE_NAMESPACE, node.name), {}).get(node.uid)
+    if vitals and not names:
+        vitals = without_names(vitals)
     return node_row({"metadata": {"name": node.name, "labels": node.labels}}, vitals, now)
 
 
@@ -87,7 +90,7 @@ class NodeViews:
         self._nodes = nodes
         self._desired = desired
         self._history = NodeHistory()
-        self._fleet_cache = 0.0, ViewSnapshot({})
+        self._fleet_cache = dict.fromkeys((False, True), (0.0, ViewSnapshot({})))  # by `names`
 
     async def run(self, informers: OnDemandInformers) -> None:
         """Feeds the history while no view is open. One list a minute costs far less than watching every heartbeat."""
@@ -106,12 +109,14 @@ class NodeViews:
             self._history.keep_only({node.uid for node in self._nodes.edges.values()})
             await asyncio.sleep(_SAMPLE_SECONDS)
 
-    def fleet(self, reads: ViewReads) -> ViewSnapshot:
+    def fleet(self, reads: ViewReads, *, names: bool = False) -> ViewSnapshot:
         leases, now = self._leases(reads), time.time()
-        if time.monotonic() - self._fleet_cache[0] > _FLEET_CACHE_SECONDS:
-            tiles = {name: _tile(_row(node, leases, now)) for name, node in self._nodes.edges.items()}
-            self._fleet_cache = time.monotonic(), ViewSnapshot({}, tiles)
-        return self._fleet_cache[1]
+        if time.monotonic() - self._fleet_cache[names][0] > _FLEET_CACHE_SECONDS:
+            tiles = {
+                name: _tile(_row(node, leases, now, names=names)) for name, node in self._nodes.edges.items()
+            }
+            self._fleet_cache[names] = time.monotonic(), ViewSnapshot({}, tiles)
+        return self._fleet_cache[names][1]
 
     def selected(self, reads: ViewReads, selector: str) -> ViewSnapshot:
         """`selector` is the text in hexadecimal, since `cloudcore dashboard` relays only plain paths."""
@@ -125,11 +130,11 @@ class NodeViews:
             {"invalid": ""}, {name: True for name, node in edges if parsed.matches(node.labels)}
         )
 
-    def node(self, reads: ViewReads, name: str) -> ViewSnapshot:
+    def node(self, reads: ViewReads, name: str, *, names: bool = False) -> ViewSnapshot:
         leases, now = self._leases(reads), time.time()
         if (node := self._nodes.edges.get(name)) is None:
             return missing("edge node", name)
-        row = _row(node, leases, now)
+        row = _row(node, leases, now, names=names)
         head = msgspec.structs.asdict(row.vitals) if row.vitals else {}
         facts = {f.encode_name: head[f.name] for f in msgspec.structs.fields(Vitals) if f.name in head}
         for field in ("oldestPending", "removals", "frozen"):
@@ -147,7 +152,7 @@ class NodeViews:
         leases = self._leases(reads)
         if (node := self._nodes.edges.get(name)) is None:
             return missing("edge node", name)
-        vitals = _row(node, leases, time.time()).vitals
+        vitals = _row(node, leases, time.time(), names=True).vitals
         all_records = (record for objects in records for record in objects.values())
         specs = [policy.spec for objects in policies for policy in objects.values()]
         silent = sum(

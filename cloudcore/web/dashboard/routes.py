@@ -14,11 +14,13 @@ from typing import NamedTuple
 import msgspec
 from aiohttp import web
 
+from cloudcore.controllers.nodes.vitals import LEASE_NAMESPACE
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.desired.state import DesiredState
 from cloudcore.kube.api import Api
 from cloudcore.kube.resources import (
     CLUSTER_OBJECT_SYNCS,
+    LEASES,
     NODES,
     OBJECT_SYNCS,
     PIPELINES,
@@ -33,6 +35,7 @@ from cloudcore.web.dashboard.nodes import NodeViews
 from cloudcore.web.dashboard.on_demand import NotLoaded, OnDemandInformers, ViewReads
 from cloudcore.web.dashboard.replies import HEADERS, ROOT, StaticFile, error_reply, error_response, page_files
 from cloudcore.web.dashboard.snapshot import ViewSnapshot
+from cloudcore.web.fair_share import FairShare
 from kubetether.logs import printable
 from proto.json_struct import Json
 
@@ -42,6 +45,8 @@ _MAX_TICK_SECONDS = 8.0  # a browser gives up after 12 s of silence
 # A large view is drawn less often, so that a stream takes about a twentieth of a CPU.
 _REST_FACTOR = 20
 _WRITE_SECONDS = 30
+_NAMES_CHECK_SECONDS = 5
+_LIST_VITALS = ResourceAttributes("list", LEASES.plural, namespace=LEASE_NAMESPACE, group=LEASES.group)
 _NAME = "[a-z0-9][a-z0-9.-]{0,252}"
 
 
@@ -49,6 +54,7 @@ class _View(NamedTuple):
     draw: Callable[..., ViewSnapshot]
     lists: Sequence[Resource]
     time_dependent: bool = False  # it depends on the clock and the Nodes, so it is drawn at each tick
+    has_vitals: bool = False  # `draw` takes `names`: whether the viewer may see the names in them
 
 
 class Dashboard:
@@ -57,13 +63,13 @@ class Dashboard:
         self._auth = auth
         self._informers = OnDemandInformers(api)
         self._node_views = NodeViews(api, nodes, desired)
-        self._streams: set[asyncio.Task[None]] = set()
+        self._streams = FairShare(_MAX_STREAMS)
 
     def add_to(self, app: web.Application) -> None:
         nodes, name, node = self._node_views, f"{{name:{_NAME}}}", f"{{node:{_NAME}}}"
         views = {
-            "fleet": _View(nodes.fleet, [NODES], time_dependent=True),
-            f"fleet/{name}": _View(nodes.node, [NODES], time_dependent=True),
+            "fleet": _View(nodes.fleet, [NODES], time_dependent=True, has_vitals=True),
+            f"fleet/{name}": _View(nodes.node, [NODES], time_dependent=True, has_vitals=True),
             f"fleet/{name}/objects": _View(
                 nodes.objects, [OBJECT_SYNCS, CLUSTER_OBJECT_SYNCS], time_dependent=True
             ),
@@ -87,45 +93,53 @@ class Dashboard:
             tasks.create_task(self._node_views.run(self._informers), name="dashboard's history")
 
     async def _close_streams(self, app: web.Application) -> None:
-        for stream in self._streams:
-            stream.cancel()
+        self._streams.cancel_all()
 
-    async def _authorize(self, view: _View, request: web.Request) -> None:
+    async def _authorize(self, view: _View, request: web.Request) -> str:
+        """Returns the caller's name."""
         for resource in view.lists:
-            await self._auth.require(
+            user = await self._auth.require(
                 request, ResourceAttributes("list", resource.plural, group=resource.group)
             )
+        return user
+
+    async def _may_list_vitals(self, request: web.Request) -> bool:
+        try:
+            await self._auth.require(request, _LIST_VITALS)
+        except RequestRefused:
+            return False
+        return True
 
     async def _answer(self, view: _View, request: web.Request) -> web.StreamResponse:
         try:
-            await self._authorize(view, request)
-            if len(self._streams) >= _MAX_STREAMS:
-                raise RequestRefused(
-                    429, "Busy", f"{_MAX_STREAMS} views are open already", "close one of them"
-                )
+            with self._streams.hold(request.task, await self._authorize(view, request), "views are open"):
+                return await self._respond(view, request)
         except RequestRefused as refused:
             return error_response(refused)
+
+    async def _respond(self, view: _View, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse(headers=HEADERS | {"Content-Type": "application/x-ndjson"})
-        self._streams.add(request.task)
-        try:
-            with suppress(ConnectionError, TimeoutError):
-                await response.prepare(request)
-                try:
-                    await self._stream(view, request, response)
-                except RequestRefused as refused:
-                    await _send(response, {"refusal": error_reply(refused)})
-        finally:
-            self._streams.discard(request.task)
+        with suppress(ConnectionError, TimeoutError):
+            await response.prepare(request)
+            try:
+                await self._stream(view, request, response)
+            except RequestRefused as refused:
+                await _send(response, {"refusal": error_reply(refused)})
         return response
 
     async def _stream(self, view: _View, request: web.Request, response: web.StreamResponse) -> None:
         reads, sent, loaded = ViewReads(self._informers), None, False
+        draw, names_checked_at = view.draw, float("-inf")
         while True:
+            # Not at each tick, because a negative answer is not cached.
+            if view.has_vitals and time.monotonic() - names_checked_at > _NAMES_CHECK_SECONDS:
+                draw = partial(view.draw, names=await self._may_list_vitals(request))
+                names_checked_at = time.monotonic()
             message, started = {}, time.monotonic()
             if not (reads.is_current() and loaded) or view.time_dependent:
                 reads, loaded = ViewReads(self._informers), False
                 with suppress(NotLoaded):
-                    snapshot = view.draw(reads, **request.match_info)
+                    snapshot = draw(reads, **request.match_info)
                     reads.require_loaded()
                     message, sent, loaded = snapshot.changes_from(sent), snapshot, True
             rest_seconds = (time.monotonic() - started) * _REST_FACTOR

@@ -88,6 +88,19 @@ def test_each_view_needs_its_own_permission(site, viewer):
         assert viewer.request.get(url).status == 401
 
 
+def test_a_nodes_error_names_an_object_only_to_those_who_may_read_it_in_the_lease(site, viewer):
+    run_to_end(site, manifests.pipeline("payroll", [shell("fail", "false")], nodeNames=["till-1"]))
+    list_leases = {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["list"]}
+    token, grant = account(site, "curious", LIST_NODES)
+    sign_in(viewer, token)
+    viewer.locator('.tile[data-key="till-1"]').click()
+    expect(viewer.get_by_text("a Pipeline failed")).to_be_visible()
+    assert "payroll" not in viewer.content()
+    grant(LIST_NODES, list_leases)
+    expect(viewer.get_by_text("Pipeline payroll failed")).to_be_visible()
+    site.api.delete("Pipeline", "payroll")
+
+
 def test_a_revoked_permission_hides_the_view(site, viewer):
     token, grant = account(site, "leaver", LIST_NODES)
     sign_in(viewer, token)

@@ -3,8 +3,10 @@
 import os
 import pty
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPSConnection, IncompleteRead
+from itertools import repeat
 
 import pytest
 import yaml
@@ -81,10 +83,12 @@ def logs(module_site, tmp_path_factory):
 def ask(logs):
     """Requests a log over HTTPS, and returns the response unread."""
 
-    def request(target, token=logs.token, standby=False, as_node=False):
+    def request(target, token=logs.token, standby=False, as_node=False, source=LOOPBACK):
         tls = client_context(logs.identity.bundle, logs.identity if as_node else None)
         port = (logs.standby if standby else logs.site.cloud).port
-        connection = stack.enter_context(closing(HTTPSConnection(LOOPBACK, port, context=tls, timeout=60)))
+        connection = stack.enter_context(
+            closing(HTTPSConnection(LOOPBACK, port, context=tls, timeout=60, source_address=(source, 0)))
+        )
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         connection.request("GET", f"/v1/logs/{logs.site.namespace}/{target}", headers=headers)
         response = connection.getresponse()
@@ -149,6 +153,33 @@ def test_a_caller_that_leaves_frees_its_stream_even_if_silent_and_forwarded(ask)
     for follower in followers:
         follower.disconnect()
     until(lambda: ask("web?tail=0").read() == b"", "the streams to be freed")
+
+
+@pytest.mark.parametrize("standby", [False, True])
+def test_a_user_who_holds_all_of_a_nodes_streams_yields_one_to_another(logs, ask, standby):
+    def follow():
+        answer = ask("web?follow=true&tail=0&user=forged", standby=standby)
+        return answer.status == 200 and answer
+
+    followers = [until(follow, "a free stream") for _ in range(MAX_STREAMS)]
+    server = f"--server={(logs.standby if standby else logs.site.cloud).url}"
+    done = subprocess.run(logs.command("web", "--previous", server), capture_output=True, timeout=60)
+    assert (done.stdout, done.stderr) == (b"before\n", b"")
+    with pytest.raises(IncompleteRead):
+        followers[-1].read()
+    assert [bool(until(follow, "the freed stream")), bool(follow())] == [True, False]
+
+
+def test_invalid_tokens_are_limited_and_lock_out_no_valid_user(logs, ask):
+    def status(token, source):
+        return ask("gone", token=token, source=source).status
+
+    flooding, other = "127.0.0.2", "127.0.0.3"
+    new_token = logs.site.cluster.kubectl("create", "token", "reader", "-n", logs.site.namespace).strip()
+    assert status(logs.token, other) == 404
+    with ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(status, map(str, range(100)), repeat(flooding))) == {401, 429}
+    assert status(logs.token, flooding) == status(new_token, other) == 404
 
 
 def test_following_survives_rotation_and_ends_with_the_container(logs, tmp_path):
