@@ -52,7 +52,7 @@ def broker_config(
     memory_mib: Annotated[
         int,
         typer.Option(
-            min=64, max=2**20, metavar="N", help="The memory that Mosquitto has, in MiB. Its queues get half."
+            min=8, max=2**26, metavar="N", help="The memory that Mosquitto has, in MiB. Its queues get half."
         ),
     ] = DEFAULT_MEMORY_MIB,
     kubeconfig: Kubeconfig = None,
