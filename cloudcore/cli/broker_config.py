@@ -52,7 +52,7 @@ def broker_config(
     memory_mib: Annotated[
         int,
         typer.Option(
-            min=8, max=2**26, metavar="N", help="The memory that Mosquitto has, in MiB. Its queues get half."
+            min=1, max=2**26, metavar="N", help="The memory that Mosquitto has, in MiB. Its queues get half."
         ),
     ] = DEFAULT_MEMORY_MIB,
     kubeconfig: Kubeconfig = None,

@@ -43,10 +43,8 @@ _MAX_CACHED = 1024
 # Of each kind, so that invalid tokens cannot use up the connection pool. Repeats of a review that has passed are
 # counted apart, so that new callers cannot crowd out known ones.
 _MAX_REVIEWS_AT_ONCE = 16
-_FAILED_TOKEN_RATE = (
-    2,
-    12,
-)  # from one address: a second, and in a burst that is too short to fill those places
+# From one address: so many a second, and a burst that is too short to fill those places.
+_FAILED_TOKEN_RATE = (2, 12)
 
 
 class ResourceAttributes(NamedTuple):
