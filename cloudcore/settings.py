@@ -21,3 +21,4 @@ class Settings(NamedTuple):
     broker_access: BrokerAccess
     certificate_lifetime: timedelta
     watch_namespaces: frozenset[str] = frozenset()  # empty for all
+    max_publish_rate: int | None = None

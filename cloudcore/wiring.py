@@ -167,7 +167,7 @@ class Replica:
     def _build_hub(self, settings: Settings) -> None:
         nodes, devices, keyring = self.nodes, self.devices, self.keyring
         self.transport = BrokerTransport(nodes, self.traffic, keyring, settings, self.member.lease_valid)
-        self.handshakes = HandshakeLimiter(nodes, keyring, self.transport.publish)
+        self.handshakes = HandshakeLimiter(nodes, keyring, self.transport.publish, self.transport.limiter)
         self.peers = PeerTable(nodes, devices, self.pause, keyring)
         self.router = Router[str]()
         self.hub = Hub(

@@ -10,6 +10,7 @@ from pathlib import Path
 from edgecore.cleanup.reset import resume_purge
 from edgecore.identity.files import load_identity, lock_data_dir
 from edgecore.identity.first_boot import ensure_joined
+from edgecore.identity.token_file import discard_token_file
 from edgecore.images.choice import find_runtime
 from edgecore.localapi import serve_local_api
 from edgecore.settings import Settings
@@ -35,6 +36,8 @@ async def _run(settings: Settings, systemd: SystemdNotifier) -> None:
             )
     with lock_data_dir(data_dir):
         identity = load_identity(data_dir)
+        if settings.remove_token_file and settings.token_file:
+            discard_token_file(settings.token_file)
         if is_read_only(data_dir):
             systemd.ready("the data folder is read-only")  # a later unit may be the one that remounts it
         store, closing_store = await retry_when_writable(data_dir, lambda: _open_store_in_thread(data_dir))

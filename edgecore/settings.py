@@ -22,3 +22,4 @@ class Settings(NamedTuple):
     images: ImageOptions
     pod_logs_dir: Path
     allow_tasks: bool
+    remove_token_file: bool = False

@@ -17,3 +17,7 @@ class TokenBucket:
             return False
         self._full_at = full_at
         return True
+
+    def give_back(self) -> None:
+        """Undoes one `take`."""
+        self._full_at -= self._gap_seconds

@@ -52,6 +52,15 @@ def run(
     broker_key: BrokerKey = None,
     topic_prefix: TopicPrefix = None,
     proxy: ProxyUrl = None,
+    max_publish_rate: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=1_000_000,
+            metavar="N",
+            help="The most messages that this replica publishes in a second. Default: no limit.",
+        ),
+    ] = None,
     certificate_lifetime: Annotated[
         str,
         typer.Option(
@@ -86,6 +95,7 @@ def run(
             "cloudcore", broker_ca, broker_username, broker_password_file, broker_cert, broker_key, proxy
         ),
         certificate_lifetime=parse_duration(certificate_lifetime, "--certificate-lifetime"),
+        max_publish_rate=max_publish_rate,
         watch_namespaces=frozenset(watch_namespace or ()),
     )
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from bus.metrics import DROPPED_FRAMES
 from bus.tls import TlsCipher, session_context
 from cloudcore.desired.nodes import Node, NodeCache
+from cloudcore.hub.publish_limiter import PublishLimiter
 from cloudcore.trust.keyring import Keyring
 from kubetether.handlers import report_failure
 from kubetether.logs import WarnOnce, printable
@@ -37,11 +38,18 @@ class _RateLimits:
 
 
 class HandshakeLimiter:
-    def __init__(self, nodes: NodeCache, keyring: Keyring, reply: Callable[[str, bytes], None]) -> None:
+    def __init__(
+        self,
+        nodes: NodeCache,
+        keyring: Keyring,
+        reply: Callable[[str, bytes], object],
+        publishes: PublishLimiter | None,
+    ) -> None:
         self._keyring = keyring
         self.on_authority()
         self._nodes = nodes
         self._reply = reply
+        self._publishes = publishes
         self._loop = asyncio.get_running_loop()
         self._listener = SessionListener(lambda: TlsCipher(self._context))
         self._hellos: OrderedDict[str, Frame] = OrderedDict()  # the latest of each node
@@ -78,6 +86,8 @@ class HandshakeLimiter:
         """A handshake costs milliseconds, so the open sessions are served between any two."""
         while True:
             await self._waiting.wait()
+            if self._publishes:
+                await self._publishes.spare_turn()
             node_id, frame = self._hellos.popitem(last=False)
             if not self._hellos:
                 self._waiting.clear()

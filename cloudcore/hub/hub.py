@@ -113,6 +113,8 @@ class Hub:
         while True:
             await self._busy.wait()
             for _ in range(min(len(self._due), _PEERS_PER_TURN)):
+                if limiter := self._transport.limiter:
+                    await limiter.session_turn()
                 peer = self._due.popleft()
                 peer.due = False
                 if self._peers.by_session.get((peer.id, peer.session.id)) is peer:
@@ -138,6 +140,8 @@ class Hub:
         if now >= (ends_at := self._ends_at(peer, now)) or (peer.closing and session.all_acked):
             if peer.admitted:
                 self._devices.failed.notify(peer.name, "the session broke: the node went silent")
+            elif peer.closing and self._transport.limiter:
+                self._publish(peer, now)  # its Close may have waited for this turn
             self._peers.end(peer, "it has gone silent")
             return
         try:
@@ -156,14 +160,21 @@ class Hub:
                     session.send(message)
                 if (learned := peer.sync.take_confirmed()) is not None:
                     self._devices.stored.notify(peer.name, learned)
-            for frame in session.poll(now):
-                self._transport.publish(peer.id, frame)
+            self._publish(peer, now)
         except ProtocolError as error:
             self._peers.on_protocol_error(peer, error)
         if session.stream.overdue:
             self._transport.link.ping(_BROKER_TIMEOUT_SECONDS)
         renew_at = now + peer.renew_at - time.time() if peer.admitted else NEVER
         peer.timer.set(min(ends_at, renew_at, session.stream.deadline))
+
+    def _publish(self, peer: Peer, now: float) -> None:
+        session, in_turns = peer.session, self._transport.limiter and not peer.closing
+        frames = session.poll_one_piece(now) if in_turns else session.poll(now)
+        for frame in frames:
+            self._transport.publish(peer.id, frame)
+        if in_turns and frames and not session.is_idle:
+            self._wake(peer)
 
     def _ends_at(self, peer: Peer, now: float) -> float:
         # A last will proves nothing while this replica, or the node, may still be reconnecting to the broker.

@@ -51,7 +51,7 @@ def load_stand_ins(docker: Docker) -> None:
     )
     _load(
         docker,
-        "eclipse-mosquitto:2.0.20",
+        "eclipse-mosquitto:2.0.22",
         {
             **_shell("mosquitto:x:1883:1883::/var/empty:/sbin/nologin\n"),
             **_with_libraries("usr/sbin", program("mosquitto")),

@@ -94,6 +94,12 @@ class Session:
         """The frames to publish now."""
         return [self._sending.seal(segment) for segment in self.stream.poll(self._next_piece, now)]
 
+    def poll_one_piece(self, now: float) -> list[bytes]:
+        """As `poll`, with at most one new piece, for sessions that share a limited rate in turns."""
+        sources = [self._next_piece]
+        segments = self.stream.poll(lambda size: sources.pop()(size) if sources else (b"", False), now)
+        return [self._sending.seal(segment) for segment in segments]
+
     def _next_piece(self, limit_bytes: int) -> tuple[bytes, bool]:
         if not self._outgoing.queued_bytes:
             return b"", False

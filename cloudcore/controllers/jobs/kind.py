@@ -104,6 +104,10 @@ class JobKind(ABC, Generic[S, P]):
             for (phase, number), names in groups.items()
         ]
 
+    def public_reason(self, spec: S, node: JobNode[P]) -> str:
+        """Why the node failed, for Events and the node's Lease, which more people may read than the job."""
+        return node.reason
+
     def smaller_states(self, state: JobState[S, P]) -> Iterator[JobState[S, P]]:
         """Ever smaller forms of a state that is too large to save."""
         return without_progress(state)

@@ -78,7 +78,7 @@ class JobStatusWriter(Generic[S, P]):
         for name, round_number in failed.items():
             if name not in published.failed:
                 published.failed[name] = round_number
-                reason = state.nodes[name].reason
+                reason = self._kind.public_reason(state.spec, state.nodes[name])
                 self._presence.note_error(name, f"{title} failed: {reason}")
                 if len(published.failed) <= _MAX_FAILURE_EVENTS:
                     self._events.record(job.reference, "NodeFailed", f"{name}: {reason}")

@@ -27,6 +27,10 @@ spec:
             - --system-namespace={{ .Release.Namespace }}
             - {{ printf "--topic-prefix=%s" .Values.topicPrefix | quote }}
             {{- include "kubetether.hosts" (list . "mosquitto" (.Values.advertise.brokers | default list)) | trim | nindent 12 }}
+          env:
+            - name: CLOUDCORE_MEMORY_MIB
+              valueFrom:
+                resourceFieldRef: {containerName: mosquitto, resource: limits.memory, divisor: 1Mi}
           volumeMounts:
             - {name: config, mountPath: /mosquitto/config}
             - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
