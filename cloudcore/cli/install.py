@@ -27,6 +27,6 @@ def install(
             print(*await install_authority(api, system_namespace), sep="\n")
             print(await install_address_readers(api, system_namespace))
             print(*await install_crds(api), sep="\n")
-            print(*await install_admission_policies(api), sep="\n")
+            print(*await install_admission_policies(api, system_namespace), sep="\n")
 
     asyncio.run(work())

@@ -1,6 +1,7 @@
-"""Our admission policies and their bindings: every YAML file in this folder, applied as it is.
+"""Our admission policies and their bindings: every YAML file in this folder.
 
 Only the API server knows who writes an object, so it must check the author's rights.
+`$(SYSTEM_NAMESPACE)` in a file stands for cloudcore's namespace.
 """
 
 from importlib.resources import files
@@ -19,16 +20,17 @@ _UNSUPPORTED = (
 )
 
 
-def load_admission_policies() -> list[Json]:
+def load_admission_policies(system_namespace: str) -> list[Json]:
     found = sorted(files(__name__).iterdir(), key=lambda file: file.name)
-    texts = [file.read_bytes() for file in found if file.name.endswith(".yaml")]
+    texts = [file.read_text("utf-8") for file in found if file.name.endswith(".yaml")]
+    texts = [text.replace("$(SYSTEM_NAMESPACE)", system_namespace) for text in texts]
     return [manifest for text in texts for manifest in yaml.safe_load_all(text)]
 
 
-async def install_admission_policies(api: Api) -> list[str]:
+async def install_admission_policies(api: Api, system_namespace: str) -> list[str]:
     """Returns the lines to print."""
     served = {kind.resource.kind: kind.resource for kind in await served_kinds(api, _API_VERSION)}
-    manifests = load_admission_policies()
+    manifests = load_admission_policies(system_namespace)
     if any(manifest["kind"] not in served for manifest in manifests):
         return [_UNSUPPORTED]
     lines = []

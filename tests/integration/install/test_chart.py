@@ -111,7 +111,7 @@ def test_the_install_job_may_write_exactly_what_we_ship(helm):
     rules = one(helm.template(BUNDLED), "ClusterRole", "install")["rules"]
     allowed = {name for rule in rules for name in rule.get("resourceNames", ())}
     assert allowed == {
-        manifest["metadata"]["name"] for manifest in (*load_crds(), *load_admission_policies())
+        manifest["metadata"]["name"] for manifest in (*load_crds(), *load_admission_policies("edge"))
     }
     assert [rule["verbs"] for rule in rules if "resourceNames" not in rule] == [["list"]]
 

@@ -56,6 +56,7 @@ rules:
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
     verbs: [get, create, patch]
     resourceNames:
+      - node-annotations.kubetether.io
       - secret-readers.kubetether.io
   # Lets the command refuse to create a new CA while devices depend on a lost one.
   - apiGroups: [""]
