@@ -52,6 +52,6 @@ class Helm:
         flags = ["--install", "--wait", f"--timeout={timeout_seconds}s"]
         return self("upgrade", release, chart, *flags, check=False)
 
-    def template(self, values: Json) -> list[Json]:
-        text = self("template", "kubetether", CHART, values=values).stdout
+    def template(self, values: Json, chart: Path = CHART) -> list[Json]:
+        text = self("template", "kubetether", chart, values=values).stdout
         return [manifest for manifest in yaml.safe_load_all(text) if manifest]

@@ -1,10 +1,15 @@
 """Kubernetes' impersonation headers, for a kubeconfig's `as` fields and for calls made as a node."""
 
+from collections.abc import Awaitable, Callable
 from urllib.parse import quote
 
+from cloudcore.kube.errors import ApiError
 from proto.json_struct import Json
 
 Impersonation = dict[str, list[str]]  # the values of each header
+
+# Takes a node's name, and returns whether its impersonation may be allowed now. Raises ApiError.
+Grant = Callable[[str], Awaitable[bool]]
 
 NODES_GROUP = "system:nodes"
 
@@ -17,6 +22,11 @@ def node_user(name: str) -> str:
 
 def impersonate_node(name: str) -> Impersonation:
     return {"Impersonate-User": [node_user(name)], "Impersonate-Group": [NODES_GROUP]}
+
+
+def refuses_node(error: ApiError) -> bool:
+    """Whether the server refused to let the caller be the node, as opposed to refusing the node."""
+    return error.status == 403 and 'cannot impersonate resource "users"' in error.message
 
 
 def kubeconfig_impersonation(user: Json) -> Impersonation:

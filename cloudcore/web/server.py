@@ -46,7 +46,12 @@ async def serve_https(
 
 
 async def _bind(host: str, port: int) -> socket.socket:
-    """Binds one socket, so that port 0 means one port. A name with IPv4 and IPv6 addresses gets IPv4."""
+    """Binds one socket, so that port 0 means one port. A name with IPv4 and IPv6 addresses gets IPv4.
+
+    `::` means every address, so on a host without IPv6 it means every IPv4 address.
+    """
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)

@@ -196,13 +196,22 @@ class Cluster:
     def kubeconfig_for(self, user: str, *, groups: Sequence[str] = (), port: int | None = None) -> Path:
         """A kubeconfig for a user who may do what RBAC grants. `port` sends it through a relay."""
         pair = self._authority.issue(user, groups)
-        cluster = {
-            "server": f"https://{LOOPBACK}:{port or self.port}",
-            "certificate-authority-data": base64.b64encode(self._authority.certificate).decode(),
-        }
         credentials = {
             "client-certificate-data": base64.b64encode(pair.certificate).decode(),
             "client-key-data": base64.b64encode(pair.key).decode(),
+        }
+        return self._write_kubeconfig(user, credentials, port)
+
+    def kubeconfig_for_account(self, namespace: str, name: str) -> Path:
+        """A kubeconfig with a token of a ServiceAccount that exists."""
+        path = f"{self.api.path('ServiceAccount', name, namespace)}/token"
+        issued = self.api.request("POST", path, {"spec": {"expirationSeconds": 24 * 3600}})
+        return self._write_kubeconfig(f"{namespace}.{name}", {"token": issued["status"]["token"]}, None)
+
+    def _write_kubeconfig(self, user: str, credentials: Json, port: int | None) -> Path:
+        cluster = {
+            "server": f"https://{LOOPBACK}:{port or self.port}",
+            "certificate-authority-data": base64.b64encode(self._authority.certificate).decode(),
         }
         config = {
             "apiVersion": "v1",

@@ -11,17 +11,26 @@ advertise:
 # More names or IP addresses for the certificates of cloudcore and Mosquitto.
 certificateNames: []
 
-# The resources that policies and pins may sync. cloudcore may get, list and watch them, in all namespaces.
+# The only namespaces that cloudcore serves, and in which it may read Secrets or write workloads. They must exist.
+# With none listed it serves all.
+watchNamespaces: []
+
+# The resources that policies and pins may sync. cloudcore may get, list and watch them in the namespaces that it
+# serves. With watchNamespaces, an entry for cluster-scoped resources needs `clusterScoped: true`.
 syncedKinds:
   - apiGroup: ""
     resources: [configmaps, secrets]
 
 pods:
-  # Grants what cloudcore needs for devices with a kubelet: to read all pods and Secrets, patch pods, and
-  # impersonate users.
+  # Grants what cloudcore needs for devices with a kubelet: to read pods and Secrets in the namespaces that it
+  # serves, and to write for the kubelets.
   enabled: true
-  # The only nodes that cloudcore may impersonate. With none listed, it may impersonate any user.
+  # The only nodes that cloudcore may impersonate. With none listed, it keeps its own list of the edge nodes.
   nodeNames: []
+
+apps:
+  # Grants what cloudcore needs for EdgeApps: to write their Deployments, Services and Ingresses.
+  enabled: true
 
 image:
   repository: kubetether
@@ -44,6 +53,7 @@ cloudcore:
     type: ClusterIP
     port: 8443
     nodePort: 0  # 0 lets the cluster choose
+    ipFamilyPolicy: ""  # PreferDualStack gives a dual-stack cluster's Service both families
     annotations: {}
   disruptionBudget:
     enabled: true
@@ -53,7 +63,7 @@ mosquitto:
   enabled: true
   image:
     repository: eclipse-mosquitto
-    tag: 2.0.20
+    tag: 2.0.22
     pullPolicy: IfNotPresent
   podAnnotations: {}
   resources:
@@ -63,6 +73,7 @@ mosquitto:
     type: ClusterIP
     port: 8883
     nodePort: 0
+    ipFamilyPolicy: ""
     annotations: {}
 
 # Your own broker, with mosquitto.enabled=false.
@@ -102,5 +113,5 @@ podSecurityContext:
 imagePullSecrets: []
 nodeSelector: {}
 tolerations: []
-affinity: {}
+affinity: {}  # the chart adds a requirement that keeps its pods off edge Nodes
 priorityClassName: ""

@@ -28,11 +28,28 @@ namespace: {{ (first .).Release.Namespace | quote }}
 {{ include "kubetether.clusterMetadata" . }}
 {{- end }}
 
-{{/* The body of a binding: root, Role or ClusterRole, component. */}}
+{{/* The body of a binding: root, Role or ClusterRole, the role's name, and the account's if it differs. */}}
 {{- define "kubetether.binding" -}}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ index . 1 }}, name: kubetether-{{ last . }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ index . 1 }}, name: kubetether-{{ index . 2 }}}
 subjects:
   - {kind: ServiceAccount, name: kubetether-{{ last . }}, namespace: {{ (first .).Release.Namespace | quote }}}
+{{- end }}
+
+{{/*
+The user's affinity, narrowed to Nodes that are not edges: a device is never sent a pod of this namespace.
+A Node needs to match only one term, so each term gets the requirement.
+*/}}
+{{- define "kubetether.affinity" -}}
+{{- $affinity := deepCopy (.affinity | default dict) -}}
+{{- $nodes := $affinity.nodeAffinity | default dict -}}
+{{- $required := $nodes.requiredDuringSchedulingIgnoredDuringExecution | default dict -}}
+{{- $terms := $required.nodeSelectorTerms | default (list dict) -}}
+{{- $noEdge := dict "key" "node-role.kubernetes.io/edge" "operator" "DoesNotExist" -}}
+{{- range $terms }}
+{{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) $noEdge) }}
+{{- end }}
+{{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) -}}
+{{- toYaml (set $affinity "nodeAffinity" $nodes) }}
 {{- end }}
 
 {{- define "kubetether.pod" -}}
@@ -41,7 +58,8 @@ serviceAccountName: kubetether-{{ last . }}
 # The environment variables of a Service could be mistaken for CLOUDCORE_* settings.
 enableServiceLinks: false
 securityContext: {{- toYaml $values.podSecurityContext | nindent 2 }}
-{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+affinity: {{- include "kubetether.affinity" $values | nindent 2 }}
+{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "priorityClassName" }}
 {{- with get $values $field }}
 {{ $field }}: {{- toYaml . | nindent 2 }}
 {{- end }}
@@ -74,6 +92,9 @@ metadata:
   {{- end }}
 spec:
   type: {{ $service.type }}
+  {{- with $service.ipFamilyPolicy }}
+  ipFamilyPolicy: {{ . }}
+  {{- end }}
   selector: {{- include "kubetether.selector" $component | nindent 4 }}
   ports:
     - name: {{ last . }}

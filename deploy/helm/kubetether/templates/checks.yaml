@@ -22,3 +22,18 @@
 {{- if ne (empty $secret.cert) (empty $secret.key) }}
   {{- fail "broker.secret.cert and broker.secret.key go together" }}
 {{- end }}
+{{- range .Values.watchNamespaces }}
+  {{- if eq . $.Release.Namespace }}
+    {{- fail (printf "watchNamespaces cannot have %s, the release's namespace, which holds the CA: keep what you sync in another" .) }}
+  {{- else if hasPrefix "kube-" . }}
+    {{- fail (printf "watchNamespaces cannot have %s: the accounts of a kube-* namespace control the cluster, so keep what you sync in another" .) }}
+  {{- end }}
+{{- end }}
+{{- if and .Values.watchNamespaces .Values.pods.nodeNames }}
+  {{- fail "with watchNamespaces cloudcore impersonates no node: remove pods.nodeNames" }}
+{{- end }}
+{{- range .Values.syncedKinds }}
+  {{- if and .clusterScoped (not .apiGroup) (or (has "secrets" .resources) (has "configmaps" .resources)) }}
+    {{- fail "syncedKinds: secrets and configmaps are namespaced, so list them in an entry without clusterScoped" }}
+  {{- end }}
+{{- end }}

@@ -1,4 +1,9 @@
+{{- /* The admission policies in cloudcore/install/admission narrow the writes that RBAC grants here. */ -}}
+
 {{- $me := list . "cloudcore" }}
+{{- $apps := include "kubetether.appsEnabled" . }}
+{{- $impersonates := and .Values.pods.enabled (not .Values.watchNamespaces) }}
+{{- $namespacedRules := include "kubetether.namespacedRules" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "kubetether.metadata" $me | nindent 2 }}
@@ -21,7 +26,10 @@ rules:
     verbs: [list, watch]
   - apiGroups: [reliablesyncs.kubeedge.io]
     resources: [objectsyncs, clusterobjectsyncs]
-    verbs: [list, watch, create, delete]
+    verbs: [list, watch]
+  - apiGroups: [reliablesyncs.kubeedge.io]
+    resources: [clusterobjectsyncs]
+    verbs: [create, delete]
   - apiGroups: [reliablesyncs.kubeedge.io]
     resources: [objectsyncs/status, clusterobjectsyncs/status]
     verbs: [patch]
@@ -56,33 +64,27 @@ rules:
   - apiGroups: [kubetether.io]
     resources: [tasks/status]
     verbs: [patch]
-  # An EdgeApp, its children, and the job that pulls its next image.
   - apiGroups: [kubetether.io]
     resources: [edgeapps]
     verbs: [get, list, watch]
   - apiGroups: [kubetether.io]
     resources: [edgeapps/status]
     verbs: [patch]
-  - apiGroups: [apps]
-    resources: [deployments]
-    verbs: [get, list, watch, create, patch]
-  - apiGroups: [""]
-    resources: [services]
-    verbs: [get, list, watch, create, patch]
-  - apiGroups: [networking.k8s.io]
-    resources: [ingresses]
-    verbs: [get, list, watch, create, patch, delete]
+  {{- if $apps }}
+  # The job that pulls an EdgeApp's next image.
   - apiGroups: [operations.kubeedge.io]
     resources: [imageprepulljobs]
     verbs: [create, delete]
+  {{- end }}
   {{- if .Values.pods.enabled }}
-  # The resources that are synced to a node with a kubelet.
+  # In every namespace, so that a pod which is not served is told why, and a join sees the pods bound to its name.
   - apiGroups: [""]
-    resources: [pods, configmaps, secrets, persistentvolumeclaims, persistentvolumes, services]
-    verbs: [get, list, watch]
-  - apiGroups: [discovery.k8s.io]
-    resources: [endpointslices]
+    resources: [pods]
     verbs: [list, watch]
+  # The cluster-scoped resources that are synced to a node with a kubelet.
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get, list, watch]
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list, watch]
@@ -92,45 +94,76 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [csidrivers]
     verbs: [list, watch]
-  # To add the tolerations that prevent eviction.
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [patch]
+  {{- end }}
+  {{- if $impersonates }}
   # cloudcore impersonates the node for a kubelet's writes. RBAC cannot limit users to a prefix, only to a list.
-  - apiGroups: [""]
-    resources: [users]
-    {{- with .Values.pods.nodeNames }}
-    resourceNames:
-      {{- range . }}
-      - {{ printf "system:node:%s" . | quote }}
-      {{- end }}
-    {{- end }}
-    verbs: [impersonate]
   - apiGroups: [""]
     resources: [groups]
     resourceNames: ["system:nodes"]
     verbs: [impersonate]
+  {{- with .Values.pods.nodeNames }}
+  - apiGroups: [""]
+    resources: [users]
+    resourceNames:
+      {{- range . }}
+      - {{ printf "system:node:%s" . | quote }}
+      {{- end }}
+    verbs: [impersonate]
+  {{- else }}
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [kubetether-impersonation]
+    verbs: [get, patch, escalate]
   {{- end }}
-  # For `cloudcore logs`: to authenticate and authorize the caller, and to find the pod's node.
+  {{- end }}
+  # For `cloudcore logs` and the dashboard: to authenticate and authorize the caller.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
     verbs: [create]
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [get]
   {{- range .Values.syncedKinds }}
-  - apiGroups: [{{ quote .apiGroup }}]
-    resources: {{ toJson .resources }}
-    verbs: [get, list, watch]
+  {{- if .clusterScoped }}
+  {{- include "kubetether.syncRule" . | nindent 2 }}
+  {{- end }}
+  {{- end }}
+  {{- if not .Values.watchNamespaces }}
+  {{- $namespacedRules | nindent 2 }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {{- include "kubetether.clusterMetadata" $me | nindent 2 }}
 {{ include "kubetether.binding" (list . "ClusterRole" "cloudcore") }}
+{{- if and $impersonates (not .Values.pods.nodeNames) }}
+---
+# cloudcore lists the edge nodes here. The manifest has no `rules`, so that an upgrade leaves them alone.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "kubetether.clusterMetadata" (list . "impersonation") | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{- include "kubetether.clusterMetadata" (list . "impersonation") | nindent 2 }}
+{{ include "kubetether.binding" (list . "ClusterRole" "impersonation" "cloudcore") }}
+{{- end }}
+{{- if .Values.watchNamespaces }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "kubetether.clusterMetadata" (list . "watched") | nindent 2 }}
+rules: {{- $namespacedRules | nindent 2 }}
+{{- end }}
+{{- range .Values.watchNamespaces }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: {{ quote . }}
+  {{- include "kubetether.clusterMetadata" (list $ "watched") | nindent 2 }}
+{{ include "kubetether.binding" (list $ "ClusterRole" "watched" "cloudcore") }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -203,9 +236,7 @@ kind: RoleBinding
 metadata:
   namespace: kube-system
   {{- include "kubetether.clusterMetadata" (list . "client-ca") | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: kubetether-client-ca}
-subjects:
-  - {kind: ServiceAccount, name: kubetether-cloudcore, namespace: {{ .Release.Namespace | quote }}}
+{{ include "kubetether.binding" (list . "Role" "client-ca" "cloudcore") }}
 ---
 # Every user may read cloudcore's address and CA certificate.
 apiVersion: rbac.authorization.k8s.io/v1

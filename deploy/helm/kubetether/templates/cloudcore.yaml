@@ -27,7 +27,7 @@ spec:
           {{- include "kubetether.container" (list . .Values.image $own.resources) | nindent 10 }}
           command: [cloudcore, run]
           args:
-            - --listen=0.0.0.0:8443
+            - "--listen=[::]:8443"
             - --log-level={{ $own.logLevel }}
             - --log-format={{ $own.logFormat }}
             - --certificate-lifetime={{ $own.certificateLifetime }}
@@ -53,6 +53,9 @@ spec:
             {{- with get $secret $field }}
             - --broker-{{ $flag }}=/etc/kubetether/broker/{{ . }}
             {{- end }}
+            {{- end }}
+            {{- range .Values.watchNamespaces }}
+            - --watch-namespace={{ . }}
             {{- end }}
             {{- range $own.extraArgs }}
             - {{ quote . }}

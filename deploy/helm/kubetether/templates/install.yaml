@@ -56,6 +56,14 @@ rules:
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
     verbs: [get, create, patch]
     resourceNames:
+      - cloudcore-apps.kubetether.io
+      - cloudcore-impersonation.kubetether.io
+      - cloudcore-nodes.kubetether.io
+      - cloudcore-other-edges.kubetether.io
+      - cloudcore-pods.kubetether.io
+      - cloudcore-secrets.kubetether.io
+      - cloudcore-workers.kubetether.io
+      - impersonated-nodes.kubetether.io
       - node-annotations.kubetether.io
       - secret-readers.kubetether.io
   # Lets the command refuse to create a new CA while devices depend on a lost one.

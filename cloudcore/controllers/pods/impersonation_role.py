@@ -1,0 +1,113 @@
+"""Keeps the chart's ClusterRole for impersonation equal to the edge nodes that have a kubelet.
+
+RBAC can limit impersonation only to a list of names. So the chart makes a role without rules, which cloudcore may
+write, and admission policies keep every other right out of it. Where the role is absent or forbidden, as without
+the chart, nothing is written and nothing is logged.
+
+The leader writes when the nodes change. Any replica writes when its call for a kubelet is refused, which covers a
+role that was reset, and an upgrade during which an older release still leads.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from cloudcore.desired.nodes import Node, NodeCache
+from cloudcore.kube.api import Api
+from cloudcore.kube.errors import ApiError
+from cloudcore.kube.impersonation import node_user
+from cloudcore.kube.queue import WorkQueue
+from cloudcore.kube.resources import Resource
+from proto.json_struct import Json
+
+log = logging.getLogger(__name__)
+
+ROLE_NAME = "kubetether-impersonation"
+
+_PATH = Resource("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles", False).path(name=ROLE_NAME)
+_WRITES_PER_SECOND = 2  # each holds the whole list, and has every change since the last
+_RECHECK_SECONDS = 60
+_ABSENT_RECHECK_SECONDS = 5
+_WAIT_SECONDS = 5
+_AUTHORIZER_LAG_SECONDS = 0.05
+
+
+def impersonation_rules(nodes: set[str]) -> list[Json]:
+    """No rule for no nodes, because a rule without names covers every user."""
+    if not nodes:
+        return []
+    names = [node_user(name) for name in sorted(nodes)]
+    return [{"apiGroups": [""], "resources": ["users"], "verbs": ["impersonate"], "resourceNames": names}]
+
+
+class ImpersonationRole:
+    def __init__(self, api: Api, nodes: NodeCache, is_leader: Callable[[], bool]) -> None:
+        self._api = api
+        self._nodes = nodes
+        self._is_leader = is_leader
+        self._is_absent = False
+        self._kubelets: set[str] = set()
+        self._waiting: dict[str, asyncio.Event] = {}  # by node; set once the role is seen to list it
+        self._queue = WorkQueue("impersonation role", self._reconcile, per_second=_WRITES_PER_SECOND)
+
+    async def run(self) -> None:
+        if self._api.watch_namespaces:
+            return  # nothing is impersonated
+        await self._nodes.informer.loaded.wait()
+        self._queue.add(ROLE_NAME)
+        await self._queue.run()
+
+    def on_node(self, old: Node | None, new: Node | None) -> None:
+        if new and new.has_kubelet and new.name not in self._kubelets:
+            self._kubelets.add(new.name)
+            is_awaited = new.name in self._waiting
+        elif old and old.name in self._kubelets and not (new and new.has_kubelet):
+            self._kubelets.remove(old.name)
+            is_awaited = False
+        else:
+            return
+        if is_awaited or self._is_leader():
+            self._queue.add(ROLE_NAME, _ABSENT_RECHECK_SECONDS if self._is_absent else 0)
+
+    async def grant(self, node: str) -> bool:
+        """Waits until the role lists a node whose impersonation was refused. False if there is no role to write.
+
+        A kubelet's first events can arrive before its Node shows that it has a kubelet, so that is awaited too.
+        """
+        if self._is_absent:
+            self._queue.add(ROLE_NAME, _ABSENT_RECHECK_SECONDS)
+            return False
+        listed = self._waiting.setdefault(node, asyncio.Event())
+        if node in self._kubelets:
+            self._queue.add(ROLE_NAME)
+        try:
+            await asyncio.wait_for(listed.wait(), _WAIT_SECONDS)
+        except TimeoutError:
+            if self._waiting.get(node) is listed and node not in self._kubelets:
+                del self._waiting[node]
+            raise ApiError(503, "NotListed", f"ClusterRole {ROLE_NAME} does not list {node} yet") from None
+        await asyncio.sleep(_AUTHORIZER_LAG_SECONDS)
+        return not self._is_absent
+
+    async def _reconcile(self, _: str) -> None:
+        try:
+            role = await self._api.find(_PATH)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            role = None
+        self._is_absent = role is None
+        if role is None:
+            self._wake(set(self._waiting))
+            return
+        nodes = set(self._kubelets)
+        if (role.get("rules") or []) != (rules := impersonation_rules(nodes)):
+            version = {"resourceVersion": role["metadata"]["resourceVersion"]}
+            await self._api.patch(_PATH, {"metadata": version, "rules": rules})
+            log.debug("ClusterRole %s now lists %d nodes", ROLE_NAME, len(nodes))
+        self._wake(nodes)
+        self._queue.add(ROLE_NAME, _RECHECK_SECONDS)
+
+    def _wake(self, nodes: set[str]) -> None:
+        for node in nodes & self._waiting.keys():
+            self._waiting.pop(node).set()

@@ -1,0 +1,60 @@
+# The chart's account patches pods to set their tolerations. With `watchNamespaces` it also ends the deletion of
+# pods and requests their tokens, which it otherwise does as their node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: cloudcore-pods.kubetether.io
+  labels:
+    app.kubernetes.io/part-of: kubetether
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        resources: [pods]
+        operations: [UPDATE, DELETE]
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        resources: [serviceaccounts/token]
+        operations: [CREATE]
+  matchConditions:
+    - name: is-cloudcore
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:kubetether-cloudcore$')
+  validations:
+    - expression: >-
+        request.operation != 'UPDATE' || (
+          [object, oldObject].all(pod, dyn(pod).spec.all(field,
+            field == 'tolerations' || dyn(object).spec[?field] == dyn(oldObject).spec[?field]))
+          && ['labels', 'annotations', 'ownerReferences', 'finalizers'].all(field,
+            dyn(object).metadata[?field] == dyn(oldObject).metadata[?field]))
+      reason: Forbidden
+      message: cloudcore may change only the tolerations of a pod
+    # A policy cannot look up a pod's Node, but RBAC has the list of edge nodes, unless nothing is impersonated.
+    - expression: >-
+        request.operation != 'UPDATE'
+        || !authorizer.group('').resource('groups').name('system:nodes').check('impersonate').allowed()
+        || authorizer.group('').resource('users').name('system:node:' + dyn(oldObject).spec.?nodeName.orValue(''))
+          .check('impersonate').allowed()
+      reason: Forbidden
+      message: cloudcore may change only the pods of the edge nodes that it may impersonate
+    - expression: >-
+        request.operation != 'DELETE' || has(dyn(oldObject).metadata.deletionTimestamp)
+      reason: Forbidden
+      message: cloudcore may delete only a pod that is being deleted already
+    - expression: >-
+        request.operation != 'CREATE' || (
+          dyn(object).spec.?boundObjectRef.?kind.orValue('') == 'Pod'
+          && !request.namespace.startsWith('kube-') && request.namespace != request.userInfo.username.split(':')[2])
+      reason: Forbidden
+      message: cloudcore may request only tokens that are bound to a pod, and none in its own or a kube-* namespace
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: cloudcore-pods.kubetether.io
+  labels:
+    app.kubernetes.io/part-of: kubetether
+spec:
+  policyName: cloudcore-pods.kubetether.io
+  validationActions: [Deny]

@@ -1,0 +1,64 @@
+{{/* Not empty unless apps.enabled is false. `helm upgrade --reuse-values` from 0.1.0 gives no `apps` at all. */}}
+{{- define "kubetether.appsEnabled" -}}
+{{- if dig "enabled" true (.Values.apps | default dict) }}true{{ end }}
+{{- end }}
+
+{{/* The rule for an entry of syncedKinds. */}}
+{{- define "kubetether.syncRule" -}}
+- apiGroups: [{{ quote .apiGroup }}]
+  resources: {{ toJson .resources }}
+  verbs: [get, list, watch]
+{{- end }}
+
+{{/* cloudcore's rights in each namespace that it serves. */}}
+{{- define "kubetether.namespacedRules" -}}
+- apiGroups: [reliablesyncs.kubeedge.io]
+  resources: [objectsyncs]
+  verbs: [create, delete]
+# For `cloudcore logs`: to find the pod's node.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [get]
+{{- range .Values.syncedKinds }}
+{{- if not .clusterScoped }}
+{{ include "kubetether.syncRule" . }}
+{{- end }}
+{{- end }}
+{{- if include "kubetether.appsEnabled" . }}
+# An EdgeApp's children.
+- apiGroups: [apps]
+  resources: [deployments]
+  verbs: [get, list, watch, create, patch]
+- apiGroups: [""]
+  resources: [services]
+  verbs: [get, list, watch, create, patch]
+- apiGroups: [networking.k8s.io]
+  resources: [ingresses]
+  verbs: [get, list, watch, create, patch, delete]
+{{- end }}
+{{- if .Values.pods.enabled }}
+# The resources that are synced to a node with a kubelet.
+- apiGroups: [""]
+  resources: [configmaps, secrets, persistentvolumeclaims, services]
+  verbs: [get, list, watch]
+- apiGroups: [discovery.k8s.io]
+  resources: [endpointslices]
+  verbs: [list, watch]
+# To add the tolerations that prevent eviction.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [patch]
+{{- if .Values.watchNamespaces }}
+# A kubelet's writes. A node's identity could read the Secrets of any pod bound to it, so it is not impersonated.
+- apiGroups: [""]
+  resources: [pods/status]
+  verbs: [patch]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [delete]
+- apiGroups: [""]
+  resources: [serviceaccounts/token]
+  verbs: [create]
+{{- end }}
+{{- end }}
+{{- end }}
