@@ -8,6 +8,7 @@ import re
 from contextlib import ExitStack
 
 import pytest
+import yaml
 
 from kubetether import __version__
 from lab import manifests
@@ -29,7 +30,8 @@ after = pytest.mark.after
 
 def chart_values(world, address):
     world.registry.push(f"kubetether:{__version__}", [kubetether_files()], user="10001:10001")
-    world.registry.push("eclipse-mosquitto:2.0.20", [mosquitto_files()])
+    tag = yaml.safe_load((CHART / "values.yaml").read_text())["mosquitto"]["image"]["tag"]
+    world.registry.push(f"eclipse-mosquitto:{tag}", [mosquitto_files()])
     return {
         "advertise": {
             "join": f"https://{address}:{JOIN_PORT}",
@@ -127,7 +129,7 @@ def test_it_installs_in_a_restricted_namespace_and_removes_the_install_jobs_righ
 
 @after("test_it_installs_in_a_restricted_namespace_and_removes_the_install_jobs_rights")
 def test_a_device_joins_with_the_commands_in_the_notes(release):
-    make_token = re.search(r"kubectl (.* cloudcore token)", release.notes)[1].split()
+    make_token = re.search(r"kubectl (.* cloudcore token.*)", release.notes)[1].split()
     token = release.world.cluster.kubectl(*make_token).strip()
     join = re.search(r"edgecore (join .*)", release.notes)[1].replace("TOKEN", token).split()
     release.edgecore(*join, "--node=till", "--proxy=none")
@@ -195,10 +197,12 @@ def test_an_upgrade_updates_the_crds_the_pods_and_the_rights(release):
         {"apiGroup": "apps", "resources": ["statefulsets"]},
     ]
     release.values["certificateNames"] = ["edge.example.com"]
+    release.values["watchNamespaces"] = ["default"]
 
     release.deploy("upgrade")
 
     assert api.get("CustomResourceDefinition", crd_name)["spec"] == crd["spec"]
+    assert api.find("ClusterRole", "kubetether-impersonation") is None
     until(lambda: release.leader() not in (leader, "", None), "a new pod to lead")
     menu = api.patch("ConfigMap", "menu", {"data": {"tea": "3"}})
     until_equal(release.receipts, versions(menu), "a change to pass through the new pods")

@@ -31,6 +31,21 @@ from support.shop import (
 pytestmark = pytest.mark.isolated
 after = pytest.mark.after
 
+EITHER_NODE = {
+    "nodeAffinity": {
+        "requiredDuringSchedulingIgnoredDuringExecution": {
+            "nodeSelectorTerms": [
+                {
+                    "matchExpressions": [
+                        {"key": "kubernetes.io/hostname", "operator": "In", "values": ["till"]}
+                    ]
+                },
+                {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["spare"]}]},
+            ]
+        }
+    }
+}
+
 
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
@@ -51,6 +66,26 @@ def test_kubelets_are_noticed(shop):
         node.wait_schedulable()
     addresses = shop.api.get("Node", "till")["status"]["addresses"]
     assert {"type": "InternalIP", "address": machine.address} in addresses
+
+
+@after("test_kubelets_are_noticed")
+@pytest.mark.parametrize("own_affinity", [{}, EITHER_NODE], ids=["no affinity", "an affinity for the edges"])
+def test_the_charts_pods_are_not_scheduled_to_an_edge(shop, own_affinity):
+    values = {"affinity": own_affinity, "tolerations": [{"operator": "Exists"}]}
+    rendered = shop.helm.template(values | {"advertise": {"brokers": ["mqtts://edge.example.com"]}})
+    specs = [one["spec"]["template"]["spec"] for one in rendered if one["kind"] in ("Deployment", "Job")]
+
+    def scheduling(spec):
+        """Of a pod that is placed like one of the chart's."""
+        placement = {field: spec[field] for field in ("affinity", "tolerations")} | {"nodeSelector": {}}
+        pod = shop.pod_spec("true") | placement | {"terminationGracePeriodSeconds": 0}
+        shop.create("v1", "Pod", "placed", pod)
+        scheduled = until(lambda: condition(shop.api.get("Pod", "placed"), "PodScheduled"), "the scheduler")
+        shop.api.delete("Pod", "placed")
+        return scheduled.get("reason", "Scheduled")
+
+    assert [scheduling(spec) for spec in specs] == ["Unschedulable"] * 3
+    assert scheduling(values) == "Scheduled"
 
 
 @after("test_kubelets_are_noticed")
@@ -194,11 +229,9 @@ def test_pods_come_back_offline(shop):
     until_equal(lambda: shop.page(kiosk["status"]["podIP"], 8080), "two", "the app at its new address")
     until_equal(shop.kiosk, "two", "the app to answer on its node port")
     until_equal(lambda: shop.keepers_file("/settings/text"), "second", "the ConfigMap to be mounted")
-    spec = {"token": shop.keepers_file(TOKEN_PATH)}
-    review = shop.api.create(
-        {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "metadata": {}, "spec": spec}
-    )
-    assert review["status"]["user"]["extra"]["authentication.kubernetes.io/pod-name"] == ["keeper"]
+    assert shop.user_of(shop.keepers_file(TOKEN_PATH))["extra"]["authentication.kubernetes.io/pod-name"] == [
+        "keeper"
+    ]
 
 
 @after("test_kubelets_are_noticed")
@@ -317,6 +350,26 @@ def test_a_damaged_byte_stops_no_container(shop, link_restored_afterwards):
     assert containers <= machine.running_containers()
     until_equal(lambda: lasting_pods(shop.api), pods, "the status to be as it was")
     assert not (till.data_dir / "store.db.corrupt").exists()
+
+
+@after("test_kubelets_are_noticed")
+def test_a_pod_runs_and_ends_with_the_rights_of_watch_namespaces(shop):
+    shop.watch_only(shop.site.namespace)
+
+    shop.create("v1", "Pod", "watched", shop.pod_spec("trap exit TERM; httpd -f -p 8080 -h / & wait"))
+
+    shop.wait_pod_ready("watched")
+    address = shop.api.get("Pod", "watched")["status"]["podIP"]
+    token = until(lambda: shop.page(address, 8080, TOKEN_PATH), "the pod's token")
+    assert shop.user_of(token)["extra"]["authentication.kubernetes.io/pod-name"] == ["watched"]
+    until(lambda: shop.api.list("Event", fields="involvedObject.name=watched,reason=Started"), "its event")
+    shop.api.delete("Pod", "watched")
+    until(lambda: shop.api.find("Pod", "watched") is None, "the pod to leave the API")
+
+
+@after("test_kubelets_are_noticed")
+def test_cloudcore_never_lacked_a_right(shop):
+    assert not re.findall(".*(?:forbidden|impersonat).*", shop.site.cloud.log(), re.IGNORECASE)
 
 
 @after("test_kubelets_are_noticed")

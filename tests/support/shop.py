@@ -1,9 +1,13 @@
-"""The fixture of tests/e2e/test_workloads.py: a World, a site, and two edge nodes that can run pods."""
+"""The fixture of tests/e2e/test_workloads.py: a World, a site, and two edge nodes that can run pods.
+
+cloudcore runs under the account of the chart's default values.
+"""
 
 import http.client
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+from lab.chart_account import chart_account
 from lab.helm import Helm
 from lab.manifests import is_ready
 from lab.site import Installation, Site
@@ -28,6 +32,7 @@ class Shop:
     site: Site
     till: EdgeNode
     spare: EdgeNode
+    account: ExitStack
     keepers_first_log_line: str = ""  # before the power cut
 
     @property
@@ -37,6 +42,20 @@ class Shop:
     @property
     def helm(self):
         return Helm(self.site.folder / "helm", self.site.namespace, self.world.cluster.kubeconfig)
+
+    def watch_only(self, namespace):
+        """Restarts cloudcore with the rights and the flag that the chart's `watchNamespaces` gives it."""
+        cloud = self.site.cloud
+        assert cloud.stop() == 0
+        self.account.close()
+        values = {"watchNamespaces": [namespace]}
+        kubeconfig = self.account.enter_context(chart_account(self.world.cluster, values))
+        cloud.command = [*cloud.command, f"--kubeconfig={kubeconfig}", f"--watch-namespace={namespace}"]
+        cloud.start()
+
+    def user_of(self, token):
+        head = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "metadata": {}}
+        return self.api.create(head | {"spec": {"token": token}})["status"]["user"]
 
     def page(self, address, port, path="/"):
         """Fetched from the device's own network, so it also works with the link cut."""
@@ -100,6 +119,10 @@ def lasting_pods(api):
 def open_shop(folder):
     with (
         World(folder / "world", apiserver_flags=APISERVER_FLAGS, controller_flags=CONTROLLER_FLAGS) as world,
-        Site(Installation(world.cluster), folder / "site") as site,
+        ExitStack() as account,
     ):
-        yield Shop(world, site, *(add_edge_node(site, world, name) for name in ("till", "spare")))
+        installation = Installation(world.cluster)
+        kubeconfig = account.enter_context(chart_account(world.cluster))
+        with Site(installation, folder / "site", kubeconfig=kubeconfig) as site:
+            till, spare = (add_edge_node(site, world, name) for name in ("till", "spare"))
+            yield Shop(world, site, till, spare, account)

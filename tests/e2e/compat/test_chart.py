@@ -1,13 +1,21 @@
-"""No value of a released Helm chart is gone."""
+"""No value of a released Helm chart is gone, and either release of cloudcore works with the other's rights."""
 
 import json
+import re
 
 import pytest
 import yaml
 
+from cloudcore.controllers.pods.impersonation_role import ROLE_NAME, impersonation_rules
+from lab import manifests
+from lab.chart_account import chart_account
 from lab.helm import CHART, Helm
 from lab.releases import TODAY
+from lab.waiting import until, until_equal
+from support.account_attempts import pod
+from support.app_checks import CHILDREN
 from support.compat_breaks import schema_breaks
+from support.kubelet_calls import call_as_kubelet, wait_event
 
 CHART_PATH = CHART.relative_to(TODAY.source)
 
@@ -51,6 +59,41 @@ def test_todays_chart_makes_the_released_objects_from_the_released_values(releas
     old, new = selectors(released), selectors(TODAY)
     assert old
     assert {key: new.get(key) for key in old} == old
+
+
+@pytest.mark.parametrize(
+    "newer", ["only the policies", "the policies and the chart", "the policies and cloudcore"]
+)
+def test_a_mix_of_releases_joins_and_serves_a_kubelet_and_an_app(released, make_site, cluster, newer):
+    """The states of a rollback, of an upgrade, and of a new image in the released chart."""
+    chart = CHART if "chart" in newer else released.source / CHART_PATH
+    with chart_account(cluster, chart=chart) as kubeconfig, make_site(kubeconfig=kubeconfig) as site:
+        if "cloudcore" not in newer:
+            site.cloud.stop()
+            site.cloud.use_program(released.cloudcore)
+            site.cloud.start()
+        if "chart" in newer:  # the first new pod does this
+            site.api.patch("ClusterRole", ROLE_NAME, {"rules": impersonation_rules({"till"})})
+
+        call_as_kubelet(site.add_edge("till"), "started")
+        web = pod("web", site.namespace, "till")
+        site.api.create(web | {"spec": web["spec"] | {"tolerations": []}})
+        expose = {"mode": "Ingress", "ingressDomain": "shop.example"}
+        site.api.create(manifests.edge_app("kiosk", "kiosk:1", expose=expose))
+
+        wait_event(site, "started")
+        until(
+            lambda: any(
+                "tolerationSeconds" not in one for one in site.api.get("Pod", "web")["spec"]["tolerations"]
+            ),
+            "the pod's lasting toleration",
+        )
+        until_equal(
+            lambda: [site.api.names(kind) for kind in CHILDREN], [{"kiosk"}] * 3, "the app's children"
+        )
+        assert not re.findall(".*(?:forbidden|impersonat).*", site.cloud.log(), re.IGNORECASE)
+    for kind in CHILDREN:
+        site.api.delete_all(kind)
 
 
 def value(schema, *path):

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from cloudcore.controllers.pods.impersonation_role import ROLE_NAME, impersonation_rules
 from cloudcore.install.admission import load_admission_policies
 from cloudcore.install.crds import load_crds
 from lab import manifests
@@ -13,6 +14,7 @@ from lab.site import CLOUDCORE
 from lab.waiting import until
 
 BUNDLED = {"advertise": {"brokers": ["mqtts://edge.example.com:8883"]}}
+CLUSTER_SCOPED = {"apiGroup": "", "resources": ["namespaces"], "clusterScoped": True}
 OWN_BROKER = {
     "mosquitto": {"enabled": False},
     "broker": {
@@ -21,11 +23,16 @@ OWN_BROKER = {
         "secret": {"name": "login", "password": "pass", "ca": "ca.crt", "cert": "tls.crt", "key": "tls.key"},
     },
     "cloudcore": {
-        "service": {"type": "LoadBalancer", "annotations": {"example.com/public": "true"}},
+        "service": {
+            "type": "LoadBalancer",
+            "ipFamilyPolicy": "PreferDualStack",
+            "annotations": {"example.com/public": "true"},
+        },
         "extraEnv": [{"name": "NO_PROXY", "value": "*"}],
         "podAnnotations": {"example.com/note": "1"},
     },
     "syncedKinds": [],
+    "watchNamespaces": ["default"],
     "nodeSelector": {"pool": "system"},
     "tolerations": [{"operator": "Exists"}],
     "imagePullSecrets": [{"name": "registry"}],
@@ -66,6 +73,11 @@ def test_it_passes_lint(helm, values):
         (BUNDLED | {"syncedKinds": [{"apiGroup": "", "resources": ["ConfigMap"]}]}, "resources/0"),
         (BUNDLED | {"syncedKinds": [{"apiGroup": "", "resources": ["nodes/proxy"]}]}, "resources/0"),
         (BUNDLED | {"syncedKinds": [{"apiGroup": "", "resources": ["*"]}]}, "resources/0"),
+        (BUNDLED | {"watchNamespaces": ["shop", "kubetether"]}, "the release's namespace"),
+        (BUNDLED | {"watchNamespaces": ["kube-system"]}, "cannot have kube-system"),
+        (BUNDLED | {"watchNamespaces": [""]}, "watchNamespaces/0"),
+        (BUNDLED | {"watchNamespaces": ["shop"], "pods": {"nodeNames": ["till"]}}, "remove pods.nodeNames"),
+        (BUNDLED | {"syncedKinds": [CLUSTER_SCOPED | {"resources": ["secrets"]}]}, "are namespaced"),
         (OWN_BROKER | {"broker": {"urls": ["mqtt://b"], "secret": {"name": "s"}}}, "needs both a name"),
         (OWN_BROKER | {"broker": {"urls": ["mqtt://b"], "secret": {"name": "s", "key": "k"}}}, "go together"),
     ],
@@ -92,7 +104,7 @@ def test_an_own_broker_replaces_mosquitto(helm):
     rendered = helm.template(OWN_BROKER)
     assert "mosquitto" not in yaml.safe_dump(rendered)
     arguments = pod_of(rendered, "cloudcore")["containers"][0]["args"]
-    assert "--broker-username=cloud: 1" in arguments
+    assert {"--broker-username=cloud: 1", "--watch-namespace=default", "--listen=[::]:8443"} <= set(arguments)
     # The real program knows every flag, and gets as far as the first mounted file.
     result = run([*CLOUDCORE, "run", *arguments, "--kubeconfig=/nonexistent"], check=False)
     assert result.returncode == 1
@@ -107,13 +119,52 @@ def test_the_service_monitor_selects_cloudcore_s_service(helm):
     assert monitor["spec"]["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
 
 
+def resources_of(role, verb):
+    return {name for rule in role["rules"] if verb in rule["verbs"] for name in rule["resources"]}
+
+
+def test_without_apps_the_account_creates_no_workload(helm):
+    def created(enabled):
+        rendered = helm.template(BUNDLED | {"apps": {"enabled": enabled}})
+        return resources_of(one(rendered, "ClusterRole", "cloudcore"), "create")
+
+    assert created(True) - created(False) == {"deployments", "services", "ingresses", "imageprepulljobs"}
+    # As `helm upgrade --reuse-values` leaves it.
+    assert one(helm.template(BUNDLED | {"apps": None}), "ClusterRole", "cloudcore") == one(
+        helm.template(BUNDLED), "ClusterRole", "cloudcore"
+    )
+
+
+def test_with_watch_namespaces_only_cluster_scoped_kinds_are_synced_cluster_wide(helm):
+    kinds = [CLUSTER_SCOPED, {"apiGroup": "apps", "resources": ["statefulsets"]}]
+    rendered = helm.template(BUNDLED | {"watchNamespaces": ["shop"], "syncedKinds": kinds})
+    for role, expected in (("cloudcore", "namespaces"), ("watched", "statefulsets")):
+        listed = resources_of(one(rendered, "ClusterRole", role), "list")
+        assert listed & {"namespaces", "statefulsets"} == {expected}
+
+
+def test_the_users_own_affinity_is_kept(helm):
+    pool = {"key": "pool", "operator": "Exists"}
+    nodes = {
+        "requiredDuringSchedulingIgnoredDuringExecution": {
+            "nodeSelectorTerms": [{"matchExpressions": [pool]}]
+        },
+        "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": {}}],
+    }
+    affinity = {"nodeAffinity": nodes, "podAntiAffinity": {}}
+    rendered = helm.template(BUNDLED | {"affinity": affinity})
+    (term,) = nodes["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    term["matchExpressions"].append({"key": "node-role.kubernetes.io/edge", "operator": "DoesNotExist"})
+    assert [pod_of(rendered, name)["affinity"] for name in ("cloudcore", "mosquitto")] == [affinity] * 2
+
+
 def test_the_install_job_may_write_exactly_what_we_ship(helm):
     rules = one(helm.template(BUNDLED), "ClusterRole", "install")["rules"]
     allowed = {name for rule in rules for name in rule.get("resourceNames", ())}
     assert allowed == {
         manifest["metadata"]["name"] for manifest in (*load_crds(), *load_admission_policies("edge"))
     }
-    assert [rule["verbs"] for rule in rules if "resourceNames" not in rule] == [["list"]]
+    assert [rule["verbs"] for rule in rules if "resourceNames" not in rule] == [["get", "list"]]
 
 
 @pytest.mark.parametrize("values", [BUNDLED, OWN_BROKER])
@@ -195,6 +246,21 @@ def test_plain_manifests_grant_little_else(applied):
         ("install", "create customresourcedefinitions"),
     ]:
         assert not may(name, question), (name, question)
+
+
+def test_an_upgrade_and_an_apply_keep_the_list_of_nodes(cluster, namespace, tmp_path):
+    helm, values = Helm(tmp_path, namespace, cluster.kubeconfig), BUNDLED | {"installJob": {"enabled": False}}
+    rules = impersonation_rules({"till"})
+    helm("install", "kubetether", CHART, values=values)
+    try:
+        cluster.api.patch("ClusterRole", ROLE_NAME, {"rules": rules})
+        helm("upgrade", "kubetether", CHART, values=values | {"image": {"tag": "next"}})
+        role = yaml.safe_dump(one(helm.template(values), "ClusterRole", "impersonation"))
+        for flags in ([], [], ["--server-side", "--force-conflicts"]):
+            cluster.kubectl("apply", *flags, "-f", "-", stdin=role)
+        assert cluster.api.get("ClusterRole", ROLE_NAME)["rules"] == rules
+    finally:
+        helm("uninstall", "kubetether")
 
 
 def test_a_second_release_is_refused(cluster, namespace, tmp_path):

@@ -4,8 +4,8 @@ from cloudcore.controllers.pipelines.task_writer import TaskWriter, _TaskEntry
 from cloudcore.kube.api import connect
 from cloudcore.kube.events import EventRecorder
 from lab import manifests
+from lab.chart_account import chart_account
 from lab.waiting import until, until_equal
-from support.app_checks import chart_kubeconfig
 
 NOTHING = [{"name": "nothing", "module": {"name": "shell", "args": "true"}}]
 
@@ -20,9 +20,8 @@ def run_pipeline(site):
     return task
 
 
-async def test_an_ended_task_is_repaired_and_an_uncached_one_is_written(make_site, cluster, tmp_path):
-    kubeconfig = chart_kubeconfig(cluster, tmp_path)
-    with make_site(kubeconfig=kubeconfig) as site:
+async def test_an_ended_task_is_repaired_and_an_uncached_one_is_written(make_site, cluster):
+    with chart_account(cluster) as kubeconfig, make_site(kubeconfig=kubeconfig) as site:
         task = run_pipeline(site)
         name = task["metadata"]["name"]
 

@@ -66,10 +66,11 @@ rules:
       - impersonated-nodes.kubetether.io
       - node-annotations.kubetether.io
       - secret-readers.kubetether.io
-  # Lets the command refuse to create a new CA while devices depend on a lost one.
+  # Lets the command refuse to create a new CA while devices depend on a lost one. The API server also
+  # asks for `get` from whoever installs a policy that reads Nodes.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [list]
+    verbs: [get, list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
