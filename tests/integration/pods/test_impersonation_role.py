@@ -7,6 +7,7 @@ import pytest
 from cloudcore.controllers.pods.impersonation_role import ROLE_NAME, ImpersonationRole
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.desired.state import DesiredState
+from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.kube.api import connect
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.node_metadata import KUBELET_ANNOTATION
@@ -66,12 +67,13 @@ def test_no_event_is_lost_by_a_new_kubelet_or_after_a_reset_of_the_role(site, ku
     assert not re.search("impersonat|dropped", "".join(site.logs().values()))
 
 
-def start_role(api, start, *, is_leader):
+async def start_role(api, start, *, is_leader):
     nodes = NodeCache(api, DesiredState())
-    role = ImpersonationRole(api, nodes, lambda: is_leader)
+    role = ImpersonationRole(api, nodes, DeviceRegistry(), lambda: is_leader)
     nodes.changed.add(role.on_node)
     start(nodes.informer.run())
     start(role.run())
+    await nodes.informer.loaded.wait()
     return role
 
 
@@ -79,7 +81,7 @@ async def test_a_follower_lists_a_node_whose_call_is_refused(cluster, kubeconfig
     """As during an upgrade, while the leader is of a release that keeps no list."""
     add_kubelet_node(cluster.api, "old")
     async with connect(kubeconfig) as api:
-        role = start_role(api, start, is_leader=False)
+        role = await start_role(api, start, is_leader=False)
         await eventually(lambda: listed(cluster.api) == [["system:node:old"]], "the list of its start")
         add_kubelet_node(cluster.api, "new")
 
@@ -90,11 +92,22 @@ async def test_a_node_without_a_kubelet_is_never_listed(cluster, kubeconfig, sta
     monkeypatch.setattr("cloudcore.controllers.pods.impersonation_role._WAIT_SECONDS", 0.5)
     cluster.api.create(edge_node("sensor"))
     async with connect(kubeconfig) as api:
-        role = start_role(api, start, is_leader=True)
-        with pytest.raises(ApiError, match="does not list sensor") as refused:
+        role = await start_role(api, start, is_leader=True)
+        with pytest.raises(ApiError, match="cannot impersonate"):
             await api.granted_by(role.grant).as_node("sensor").get("/api")
-    assert refused.value.transient
     assert listed(cluster.api) == []
+
+
+async def test_a_call_fails_as_transient_while_the_role_cannot_be_written(
+    cluster, kubeconfig, start, monkeypatch
+):
+    monkeypatch.setattr("cloudcore.controllers.pods.impersonation_role._WAIT_SECONDS", 0.5)
+    add_kubelet_node(cluster.api, "till")
+    async with connect(kubeconfig) as api:
+        role = await start_role(api.writing_while(lambda: False), start, is_leader=True)
+        with pytest.raises(ApiError, match="does not list till yet") as refused:
+            await api.granted_by(role.grant).as_node("till").get("/api")
+    assert refused.value.transient
 
 
 async def test_a_fixed_list_is_left_alone_and_its_refusals_stand(make_site, cluster, start, caplog):
@@ -102,8 +115,25 @@ async def test_a_fixed_list_is_left_alone_and_its_refusals_stand(make_site, clus
         add_kubelet_node(cluster.api, name)
     with chart_account(cluster, {"pods": {"nodeNames": ["till"]}}) as kubeconfig:
         async with connect(kubeconfig) as api:
-            api = api.granted_by(start_role(api, start, is_leader=True).grant)
+            role = await start_role(api, start, is_leader=True)
+            api = api.granted_by(role.grant)
             await api.as_node("till").get("/api")
             with pytest.raises(ApiError, match="cannot impersonate"):
                 await api.as_node("other").get("/api")
             assert not caplog.messages
+
+
+async def test_a_role_that_comes_later_is_found_by_the_next_refused_call(
+    cluster, kubeconfig, start, monkeypatch
+):
+    monkeypatch.setattr("cloudcore.controllers.pods.impersonation_role._ABSENT_RECHECK_SECONDS", 0)
+    empty = cluster.api.get("ClusterRole", ROLE_NAME) | {"metadata": {"name": ROLE_NAME}}
+    cluster.api.delete("ClusterRole", ROLE_NAME)
+    add_kubelet_node(cluster.api, "till")
+    async with connect(kubeconfig) as api:
+        role = await start_role(api, start, is_leader=False)
+        assert not await role.grant("till")
+
+        cluster.api.create(empty)
+
+        await api.granted_by(role.grant).as_node("till").get("/api")
