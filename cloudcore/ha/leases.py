@@ -19,6 +19,7 @@ from cloudcore.kube.conditions import micro_timestamp
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import LEASES
+from cloudcore.kube.restores import is_older
 from kubetether.logs import WarnOnce
 from kubetether.waiting import wait_at_most
 from proto.json_struct import Json
@@ -107,6 +108,11 @@ class Leases:
     def relist_after_conflict(self) -> None:
         """Either a rival was quicker, or the informer is stale."""
         self.informer.list_again(time.monotonic() - _RENEW_SECONDS)
+
+    def check_for_restore(self, written: Lease, found: Lease) -> None:
+        """A Lease is written every few seconds, so a restore of etcd loses a renewal, whatever else it loses."""
+        if is_older(found.version, written.version):
+            self._api.restores.report(f"a renewal of the Lease {written.name} is gone", written.seen_at)
 
     async def read(self, name: str) -> Lease:
         async with asyncio.timeout(_CALL_SECONDS):
@@ -217,6 +223,7 @@ class LeaseHolder:
 
     async def _own_lease(self) -> Lease | None:
         lease = await self._leases.read(self.lease.name)
+        self._leases.check_for_restore(self.lease, lease)
         return lease if lease.term == self.lease.term else None
 
     async def _write(self, lease: Lease) -> None:

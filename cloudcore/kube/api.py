@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager
@@ -14,6 +13,7 @@ import msgspec
 
 from cloudcore.kube.credential import Credential
 from cloudcore.kube.errors import (
+    BAD_REPLY,
     CRD_ABSENT,
     UNTRUSTED_CERTIFICATE,
     ApiError,
@@ -23,13 +23,21 @@ from cloudcore.kube.errors import (
 from cloudcore.kube.impersonation import NODES_GROUP, impersonate_node, node_user
 from cloudcore.kube.kubeconfig import ClusterConfig, find_cluster
 from cloudcore.kube.list_body import ListBody
+from cloudcore.kube.outages import Outages
+from cloudcore.kube.replies import (
+    body_chunks,
+    body_lines,
+    decode_deep,
+    read_body,
+    retry_delay_seconds,
+    status_of,
+)
 from cloudcore.kube.resources import CRDS, own_crd_at
 from cloudcore.kube.resources import Resource as Resource
+from cloudcore.kube.restores import Restores
 from cloudcore.kube.server_clock import ServerClock
-from cloudcore.kube.transport import ApiRequest, Transport, body_chunks, open_transport, read_body
-from kubetether.backoff import backoff_seconds
+from cloudcore.kube.transport import ApiRequest, Transport, open_transport
 from kubetether.errors import UserError
-from kubetether.logs import printable
 from kubetether.network_errors import describe_network_error
 from proto.json_struct import Json
 
@@ -40,12 +48,11 @@ FIELD_MANAGER = "kubetether"
 _CONNECT_SECONDS = 5
 _CALL_TIMEOUT = aiohttp.ClientTimeout(total=20, sock_connect=_CONNECT_SECONDS)
 _PAGE_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=_CONNECT_SECONDS, sock_read=30)
+_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=_CONNECT_SECONDS)
+_ADMISSION_SECONDS = 20  # a request may wait 15 s in the server's fairness queue
 _PAGE_OBJECTS = 500
 _PAGE_BYTES = 16 << 20  # the API server builds a whole page in its memory
 _MAX_TRIES = 4
-_MAX_RETRY_AFTER_SECONDS = 10
-_MAX_LINE_BYTES = 64 << 20
-_MAX_SERVER_NESTING = 10_000
 _REVIEW_CACHE_SECONDS = 10
 _SELF_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _PATCH_TYPES = {
@@ -54,8 +61,6 @@ _PATCH_TYPES = {
     "json": "application/json-patch+json",
     "apply": "application/apply-patch+yaml",
 }
-
-_decoder = msgspec.json.Decoder(Json)
 
 
 class Api:
@@ -71,6 +76,8 @@ class Api:
         self.namespace = cluster.namespace
         self.watch_namespaces = watch_namespaces  # empty for all
         self.clock = ServerClock()
+        self.outages = Outages(self._is_ready)
+        self.restores = Restores()
         # The running list-and-watch loops, managed by `cloudcore.kube.reflector`. Views of one identity share them.
         self.reflectors: dict[Hashable, Any] = {}
         self._cluster = cluster
@@ -224,33 +231,26 @@ class Api:
     async def watch(
         self, path: str, params: Mapping[str, str | int], deadline_seconds: float
     ) -> AsyncIterator[AsyncIterator[Json]]:
-        """Enters once the server has accepted the watch. An ERROR event is raised as an ApiError."""
-        timeout = aiohttp.ClientTimeout(total=deadline_seconds, sock_connect=_CONNECT_SECONDS)
+        """Enters once the server has accepted the watch. An ERROR event is raised as an ApiError.
+
+        The deadline counts from then, as the server's `timeoutSeconds` does.
+        """
+        silence_seconds = max(_ADMISSION_SECONDS, deadline_seconds)
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silence_seconds)
         with self._network_errors_as_api_errors():
             response = await self._send(ApiRequest("GET", path, {**params, "watch": "true"}, timeout))
             try:
-                yield self._events(response)
+                async with asyncio.timeout(deadline_seconds):
+                    yield self._events(response)
             finally:
                 response.close()
 
     async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
-        # aiohttp's own readline gives up long before the 6 MiB that a valid ConfigMap can take.
-        partial = bytearray()
-        async for chunk in body_chunks(response):
-            *lines, rest = chunk.split(b"\n")
-            if lines and partial:
-                lines[0] = bytes(partial + lines[0])
-                partial.clear()
-            partial += rest
-            if len(partial) > _MAX_LINE_BYTES:
-                raise counted_error(
-                    0, "BadReply", f"a watch event is longer than {_MAX_LINE_BYTES >> 20} MiB"
-                )
-            for line in filter(None, lines):
-                event = self._decode(line)
-                if event.get("type") == "ERROR":
-                    raise error_from_status(event["object"].get("code", 500), event["object"])
-                yield event
+        async for line in body_lines(response):
+            event = self._decode(line)
+            if event.get("type") == "ERROR":
+                raise error_from_status(event["object"].get("code", 500), event["object"])
+            yield event
 
     async def _call(
         self,
@@ -287,15 +287,24 @@ class Api:
                 self.clock.observe(response.headers.get("Date", ""))
                 return response
             async with response:
-                error = error_from_status(response.status, _status_of(await read_body(response)))
+                error = error_from_status(response.status, status_of(await read_body(response)))
             if error.status == 401 and rejected is None:
                 rejected = credential
             elif error.status == 429 and tries < _MAX_TRIES:
-                await asyncio.sleep(_retry_delay_seconds(response, tries))
+                await asyncio.sleep(retry_delay_seconds(response, tries))
             elif error.status == 404 and not error.gone and (crd := own_crd_at(request.path)):
                 raise await self._explain_404(*crd)
             else:
                 raise error
+
+    async def _is_ready(self) -> bool:
+        """A refusal counts as ready, since the server answers."""
+        try:
+            with self._network_errors_as_api_errors():
+                async with await self._send(ApiRequest("GET", "/readyz", None, _PROBE_TIMEOUT)):
+                    return True
+        except ApiError as error:
+            return 400 <= error.status < 500
 
     def _as_kubeconfig_user(self) -> "Api":
         view = copy.copy(self)
@@ -359,10 +368,10 @@ class Api:
 
     def _decode(self, data: bytes) -> Json:
         try:
-            return _decode_deep(data)
+            return decode_deep(data)
         except (ValueError, RecursionError) as error:
             message = f"cannot read the reply of the API server at {self.server}: {error}"
-            raise counted_error(0, "BadReply", message) from error
+            raise counted_error(0, BAD_REPLY, message) from error
 
 
 @asynccontextmanager
@@ -373,30 +382,3 @@ async def connect(
     cluster = find_cluster(kubeconfig)
     async with open_transport(cluster) as transport:
         yield Api(cluster, transport, watch_namespaces)
-
-
-def _retry_delay_seconds(response: aiohttp.ClientResponse, failures: int) -> float:
-    retry_after = response.headers.get("Retry-After", "")
-    if retry_after.isdecimal():
-        return min(int(retry_after), _MAX_RETRY_AFTER_SECONDS)
-    return backoff_seconds(failures, 0.5, 2)
-
-
-def _decode_deep(data: bytes) -> Json:
-    """The server accepts deeper nesting than Python does, and one such object must not hide a whole list."""
-    try:
-        return _decoder.decode(data)
-    except RecursionError:
-        limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(limit + _MAX_SERVER_NESTING)
-        try:
-            return _decoder.decode(data)
-        finally:
-            sys.setrecursionlimit(limit)
-
-
-def _status_of(body: bytes) -> Json:
-    try:
-        return _decoder.decode(body)
-    except (ValueError, RecursionError):
-        return {"message": printable(body[:1000].decode(errors="replace").strip())}

@@ -12,6 +12,7 @@ from proto.json_struct import Json
 # Reasons that cloudcore sets itself. Most others come from the server's Status object.
 UNTRUSTED_CERTIFICATE = "UntrustedCertificate"
 CRD_ABSENT = "CrdAbsent"
+BAD_REPLY = "BadReply"
 
 _errors = Counter(
     "kubetether_api_errors_total", "Failed calls to the API server. Status 0 is no answer.", ["status"]

@@ -16,9 +16,10 @@ from typing import Generic, TypeVar
 
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
-from cloudcore.kube.reflector import Name as Name
-from cloudcore.kube.reflector import Query, Reflector, Version
+from cloudcore.kube.reflector import Reflector
 from cloudcore.kube.resources import Resource
+from cloudcore.kube.subscription import Name as Name
+from cloudcore.kube.subscription import Query, Version
 from kubetether.handlers import report_failure
 from kubetether.logs import WarnOnce, printable
 from proto.json_struct import Json

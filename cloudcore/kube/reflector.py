@@ -1,6 +1,7 @@
 """The list-and-watch loop behind informers. A connection runs one for each resource, namespace and selectors.
 
-A reflector lists, watches from the list's resourceVersion, and relists after any error or early end of a watch.
+A reflector lists once, and then watches from the last resourceVersion that it saw, however the previous watch ended.
+It lists again only if the server cannot continue from there, or has lost that history: see `position`.
 Watches are short and the server ends them, so one that outlives its timeout shows a stall that nothing else would.
 
 Unlike client-go's shared informer, it keeps no objects: each store keeps only its own parsed form. A store that
@@ -12,139 +13,22 @@ import math
 import random
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from cloudcore.kube.api import Api
-from cloudcore.kube.errors import ApiError
-from cloudcore.kube.resources import Resource
-from kubetether.backoff import Backoff
-from kubetether.waiting import wait_at_most
-from proto.json_struct import Json
+from cloudcore.kube.errors import BAD_REPLY, ApiError
+from cloudcore.kube.outages import RetryDelay
+from cloudcore.kube.position import Position
+from cloudcore.kube.restores import is_older
+from cloudcore.kube.subscription import Listing, Query, ReflectorStore, Subscription
 from proto.selectors import Selector
-
-Name = tuple[str, str]  # namespace and name
-Version = tuple[str, str]  # UID and resourceVersion
 
 _PAGE_OBJECTS = 500
 _WATCH_GRACE_SECONDS = 3
 _STABLE_WATCH_SECONDS = 2  # a watch that lasts this long resets the back-off
-
-
-class Query(NamedTuple):
-    """What a reflector lists and watches."""
-
-    resource: Resource
-    namespace: str
-    label_selector: str
-    field_selector: str
-
-    @property
-    def path(self) -> str:
-        return self.resource.path(self.namespace)
-
-    @property
-    def params(self) -> dict[str, str | int]:
-        selectors = {"labelSelector": self.label_selector, "fieldSelector": self.field_selector}
-        return {name: text for name, text in selectors.items() if text}
-
-
-class ReflectorStore(Protocol):
-    """What a reflector writes to. No method may raise. A store may change or keep an object that it is given."""
-
-    versions: dict[Name, Version]  # of the objects that it has seen
-
-    def parse_into(self, objects: dict[Name, Any], name: Name, obj: Json) -> None: ...
-
-    def replace(
-        self, versions: dict[Name, Version], changed: dict[Name, Any], listed_at: float, *, can_watch: bool
-    ) -> None: ...
-
-    def update(self, name: Name, version: Version, parsed: dict[Name, Any]) -> None: ...
-
-    def delete(self, name: Name) -> None: ...
-
-    def watch_started(self) -> None: ...
-
-    def read_failed(self, error: ApiError) -> None: ...
-
-
-class _Change(NamedTuple):
-    """A watch event in the form that its store keeps, which may be far smaller than the object."""
-
-    name: Name
-    version: Version
-    parsed: dict[Name, Any] | None  # None if the object is gone, and empty if it cannot be parsed
-
-
-class _Subscription:
-    """One store's place in a reflector."""
-
-    def __init__(self, store: ReflectorStore, query: Query, labels: Selector | None) -> None:
-        self.store = store
-        self.query = query
-        self.labels = labels  # set if the reflector's query lacks the store's label selector
-        # Cancelling the subscriber's task cancels this at once, so the store gets no call afterwards.
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        # Until the store has a list: each object's latest change during that list, oldest first.
-        self.backlog: dict[Name, _Change] | None = {}
-        self.own_list: asyncio.Task[None] | None = None
-        self.own_list_version = 0  # events up to this resourceVersion are already in the store's own list
-
-    def selects(self, obj: Json) -> bool:
-        return self.labels is None or self.labels.matches(obj["metadata"].get("labels") or {})
-
-    def deliver(self, deleted: bool, obj: Json, *, shared: bool) -> None:
-        """`shared` means that another store needs the object after this one."""
-        if self.ended.done():
-            return
-        change = _Change(*_identify(obj), None if deleted or not self.selects(obj) else {})
-        if change.parsed is not None:
-            self.store.parse_into(change.parsed, change.name, _copy(obj) if shared else obj)
-        if self.backlog is None:
-            self.apply(change)
-        else:
-            self.backlog.pop(change.name, None)
-            self.backlog[change.name] = change
-
-    def apply(self, change: _Change) -> None:
-        name, version, parsed = change
-        if self.ended.done():
-            return
-        if self.own_list_version:
-            if version[1].isdecimal() and int(version[1]) <= self.own_list_version:
-                return
-            self.own_list_version = 0
-        if parsed is None:
-            self.store.delete(name)
-        else:
-            self.store.update(name, version, parsed)
-
-    def fail(self, error: Exception) -> None:
-        """Raises an unexpected exception in the subscriber's task."""
-        if not self.ended.done():
-            self.ended.set_exception(error)
-
-
-class _Listing:
-    """A list that is being read for one store. The store is not touched until the list is complete."""
-
-    def __init__(self, subscription: _Subscription) -> None:
-        self.subscription = subscription
-        self.versions: dict[Name, Version] = {}
-        self.changed: dict[Name, Any] = {}
-
-    def add(self, obj: Json, *, shared: bool) -> None:
-        subscription, store = self.subscription, self.subscription.store
-        if not subscription.ended.done() and subscription.selects(obj):
-            name, version = _identify(obj)
-            self.versions[name] = version
-            if version != store.versions.get(name):
-                store.parse_into(self.changed, name, _copy(obj) if shared else obj)
-
-    def commit(self, listed_at: float, *, can_watch: bool) -> None:
-        self.subscription.backlog, self.subscription.own_list_version = None, 0
-        if not self.subscription.ended.done():
-            self.subscription.store.replace(self.versions, self.changed, listed_at, can_watch=can_watch)
+# A restore ends no watch unless the API server restarts, so the position is also checked after this many.
+_WATCHES_PER_CHECK = 10
+_STALE_CACHE = "the API server's watch cache is from before the restore of etcd: restart every API server"
 
 
 class Reflector:
@@ -154,12 +38,13 @@ class Reflector:
         self._api = api
         self._query = query
         self._watch_seconds = watch_seconds
-        self._subscriptions: list[_Subscription] = []
-        self._subscribed = asyncio.Event()
-        self._round: asyncio.Timeout | None = None  # one list and the watches that follow it
-        self._round_began_at = -math.inf
-        self._watching_since: float | None = None
-        self._can_watch = True  # whether the server accepted the latest watch
+        self._subscriptions: list[Subscription] = []
+        self._wake = asyncio.Event()  # ends the back-off
+        self._delay = RetryDelay(api.outages)
+        self._attempt: asyncio.Timeout | None = None  # a list or a check, and the watches that follow it
+        self._position: Position | None = None  # None if the next attempt must list
+        self._list_began_at = -math.inf
+        self._can_watch = True  # false from a watch's failure until the server accepts another
         self._task = asyncio.create_task(self._run(), name=f"{query.resource} reflector")
 
     @classmethod
@@ -177,9 +62,9 @@ class Reflector:
     async def feed(self, store: ReflectorStore, query: Query) -> None:
         """Keeps the store up to date until this call is cancelled."""
         labels = None if query == self._query else Selector.parse(query.label_selector)
-        subscription = _Subscription(store, query, labels)
+        subscription = Subscription(store, query, labels)
         self._subscriptions.append(subscription)
-        self._subscribed.set()
+        self._wake.set()
         try:
             self._start_own_lists()
             await subscription.ended
@@ -194,124 +79,165 @@ class Reflector:
 
     def list_again(self, newer_than: float) -> None:
         """Drops the watch and relists, unless the last list began after that monotonic time."""
-        if self._round and self._round_began_at <= newer_than:
-            self._round.reschedule(0)
-            self._round = None
+        if self._list_began_at > newer_than:
+            return
+        if self._position:
+            self._wake.set()
+            self._forget_position()
+        if self._attempt:
+            self._attempt.reschedule(0)
+            self._attempt = None
+
+    def _forget_position(self) -> None:
+        """The next list serves all stores, so none needs its own."""
+        self._position = None
+        for subscription in self._subscriptions:
+            if subscription.own_list:
+                subscription.own_list.cancel()
+                subscription.own_list = None
 
     def _unregister(self) -> None:
         if self._api.reflectors.get(self._query) is self:
             del self._api.reflectors[self._query]
 
     async def _run(self) -> None:
+        self._api.restores.listeners.add(self.list_again)
         try:
             await self._retry_forever()
         except Exception as error:
             self._unregister()
             for subscription in self._subscriptions:
                 subscription.fail(error)
+        finally:
+            self._api.restores.listeners.remove(self.list_again)
 
     async def _retry_forever(self) -> None:
-        backoff, refused_backoff = Backoff(0.1, 2), Backoff(1, 5)
         while True:
-            refused = False
-            self._round_began_at = time.monotonic()
-            self._subscribed.clear()
+            failure, listed = None, self._position is not None
+            self._wake.clear()
             try:
-                async with asyncio.timeout(None) as self._round:
-                    await self._list_and_watch()
+                async with asyncio.timeout(None) as self._attempt:
+                    if position := await self._check() if self._position else await self._relist():
+                        listed = True
+                        await self._follow(position)
             except TimeoutError:
                 continue
             except ApiError as error:
-                refused = error.status in (401, 403)
+                failure = error
+                if not _allows_resuming(error):
+                    self._forget_position()
+                elif self._position:
+                    self._can_watch = False
                 for subscription in self._subscriptions:
-                    if error.status != 410 and not subscription.ended.done():
-                        subscription.store.read_failed(error)
+                    subscription.read_failed(error)
             finally:
-                watching_since, self._watching_since, self._round = self._watching_since, None, None
-                for subscription in self._subscriptions:
-                    if subscription.own_list:
-                        subscription.own_list.cancel()
-                        subscription.own_list = None
-            if watching_since is not None and time.monotonic() - watching_since > _STABLE_WATCH_SECONDS:
-                backoff.reset()
-                refused_backoff.reset()
-            # A new store does not wait out the back-off of the others.
-            await wait_at_most(self._subscribed, (refused_backoff if refused else backoff).next())
+                self._attempt = None
+            await self._delay.wait(self._wake, None if listed else failure)
 
-    async def _list_and_watch(self) -> None:
-        version: str | None = await self._relist()
-        self._watching_since = time.monotonic()
-        self._start_own_lists()
-        while version is not None:
-            version = await self._watch(version)
+    async def _check(self) -> Position | None:
+        if self._position and not await self._position.still_exists():
+            self._forget_position()
+        return self._position
 
-    async def _relist(self) -> str:
-        listings = [_Listing(subscription) for subscription in self._subscriptions]
-        version = await self._list(self._query, listings)
+    async def _relist(self) -> Position | None:
+        self._list_began_at = time.monotonic()
+        position = Position(self._api, self._query)
+        listings = [Listing(subscription) for subscription in self._subscriptions]
+        # An API server that ran through a restore would replay the lost history on a watch.
+        cached = await position.cached_version() if self._api.restores.noticed_at > -math.inf else ""
+        position.version = await self._list(self._query, listings, position)
+        if stale := is_older(position.version, cached):
+            self._can_watch = False
         for listing in listings:
-            listing.commit(self._round_began_at, can_watch=self._can_watch)
-        return version
+            listing.commit(self._list_began_at, can_watch=self._can_watch)
+        if stale:
+            raise ApiError(0, "StaleWatchCache", _STALE_CACHE)
+        if self._attempt:  # or `list_again` has just been called
+            self._position = position
+            self._start_own_lists()
+        return self._position
 
-    async def _list(self, query: Query, listings: list[_Listing]) -> str:
+    async def _list(self, query: Query, listings: list[Listing], position: Position | None = None) -> str:
         """Returns the list's resourceVersion."""
         # The request names no resourceVersion: any other list may come from a cache that is behind ours.
         async for page in self._api.list_pages(query.path, limit=_PAGE_OBJECTS, **query.params):
             for obj in page.get("items") or ():
+                if position:
+                    position.note(obj)
                 for listing in listings:
                     listing.add(obj, shared=listing is not listings[-1])
         return str(page["metadata"].get("resourceVersion", ""))
 
-    async def _watch(self, version: str) -> str | None:
-        """Returns the resourceVersion to resume from, or None if the server ended the watch early."""
+    async def _follow(self, position: Position) -> None:
+        """Returns when a watch ends early, or the position is lost."""
+        while True:
+            for _ in range(_WATCHES_PER_CHECK):
+                if not await self._watch(position):
+                    return
+            if position.version.isdecimal() and not await self._check():
+                return
+
+    async def _watch(self, position: Position) -> bool:
+        """Returns whether the watch lasted for its whole timeout."""
         seconds = max(1, round(self._watch_seconds * random.uniform(0.8, 1.1)))
         params: dict[str, str | int] = {
             **self._query.params,
-            "resourceVersion": version,
+            "resourceVersion": position.version,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": seconds,
         }
-        started, subscriptions = time.monotonic(), self._subscriptions
+        subscriptions, accepted_at = self._subscriptions, math.inf
         self._can_watch = False
-        async with self._api.watch(self._query.path, params, seconds + _WATCH_GRACE_SECONDS) as events:
-            self._can_watch = True
-            for subscription in subscriptions:
-                if subscription.backlog is None and not subscription.ended.done():
-                    subscription.store.watch_started()
-            async for event in events:
-                obj = event["object"]
-                version = obj["metadata"].get("resourceVersion", version)
-                if event["type"] != "BOOKMARK":
-                    deleted = event["type"] == "DELETED"
-                    for subscription in subscriptions:
-                        subscription.deliver(deleted, obj, shared=subscription is not subscriptions[-1])
-        return version if time.monotonic() - started >= seconds * 0.9 else None
+        try:
+            async with self._api.watch(self._query.path, params, seconds + _WATCH_GRACE_SECONDS) as events:
+                self._can_watch, accepted_at = True, time.monotonic()
+                for subscription in subscriptions:
+                    if subscription.backlog is None and not subscription.ended.done():
+                        subscription.store.watch_started()
+                async for event in events:
+                    obj = event["object"]
+                    position.version = obj["metadata"].get("resourceVersion", position.version)
+                    if event["type"] != "BOOKMARK":
+                        deleted = event["type"] == "DELETED"
+                        position.note(obj, deleted=deleted)
+                        for subscription in subscriptions:
+                            subscription.deliver(deleted, obj, shared=subscription is not subscriptions[-1])
+        except ApiError as error:
+            if self._can_watch and error.status == 500:
+                self._forget_position()  # a change that the server cannot send would end every later watch
+            raise
+        finally:
+            lasted_seconds = time.monotonic() - accepted_at
+            if lasted_seconds >= min(_STABLE_WATCH_SECONDS, seconds * 0.9):
+                self._delay.reset()
+        return lasted_seconds >= seconds * 0.9
 
     def _start_own_lists(self) -> None:
-        """Lists for each store that missed this round's list. Between rounds, the next relist serves all."""
-        if self._watching_since is None:
+        """Lists for each store that missed the reflector's list, unless another is due that serves all."""
+        if self._position is None:
             return
-        self._subscribed.clear()
         for subscription in self._subscriptions:
             if subscription.backlog is not None and subscription.own_list is None:
                 name = f"{self._query.resource} list"
                 subscription.own_list = asyncio.create_task(self._retry_own_list(subscription), name=name)
+        if self._attempt:
+            self._wake.clear()
 
-    async def _retry_own_list(self, subscription: _Subscription) -> None:
-        backoff = Backoff(0.5, 5)
+    async def _retry_own_list(self, subscription: Subscription) -> None:
+        delay = RetryDelay(self._api.outages)
         while not subscription.ended.done():
             try:
                 await self._list_for(subscription)
                 return
             except ApiError as error:
-                if error.status != 410 and not subscription.ended.done():
-                    subscription.store.read_failed(error)
+                subscription.read_failed(error)
+                await delay.wait(asyncio.Event(), error)
             except Exception as error:
                 subscription.fail(error)
-            await asyncio.sleep(backoff.next())
 
-    async def _list_for(self, subscription: _Subscription) -> None:
+    async def _list_for(self, subscription: Subscription) -> None:
         """Lists for one store, and then gives it only the watch events that are newer than that list."""
-        began_at, listing = time.monotonic(), _Listing(subscription)
+        began_at, listing = time.monotonic(), Listing(subscription)
         backlog = subscription.backlog = {}
         version = await self._list(subscription.query, [listing])
         if not version.isdecimal():
@@ -324,20 +250,8 @@ class Reflector:
             subscription.apply(change)
 
 
-def _identify(obj: Json) -> tuple[Name, Version]:
-    metadata = obj["metadata"]
-    name = (metadata.get("namespace", ""), metadata["name"])
-    return name, (metadata.get("uid", ""), metadata.get("resourceVersion", ""))
-
-
-def _copy(obj: Json) -> Json:
-    """A deep copy without recursion, because the API server admits deeper nesting than Python's stack does."""
-    root = obj.copy()
-    pending: list[Any] = [root]
-    while pending:
-        container = pending.pop()
-        for key, value in container.items() if type(container) is dict else enumerate(container):
-            if type(value) is dict or type(value) is list:
-                container[key] = copied = value.copy()
-                pending.append(copied)
-    return root
+def _allows_resuming(error: ApiError) -> bool:
+    """Whether the error says nothing against the version that was asked for, or against the kind."""
+    if error.reason == BAD_REPLY or "too large resource version" in error.message.lower():
+        return False
+    return error.status == 401 or (error.transient and error.status != 404)

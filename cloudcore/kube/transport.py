@@ -7,7 +7,6 @@ blocks the pool nor inherits a connection that has gone silent. Replies are retu
 import asyncio
 import ssl
 import time
-import zlib
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
@@ -28,7 +27,6 @@ from kubetether.errors import UserError
 _KEEP_IDLE_SECONDS = 10
 _POOL_CONNECTIONS = 64
 _RELOAD_RETRY_SECONDS = 5
-_CHUNK_BYTES = 256 << 10
 _DEFAULT_HEADERS = {
     "Accept": "application/json",
     "Accept-Encoding": "gzip",
@@ -113,26 +111,6 @@ async def open_transport(cluster: ClusterConfig) -> AsyncIterator[Transport]:
         _new_session(limit=0, force_close=True) as unpooled,
     ):
         yield Transport(cluster, credential, pooled, unpooled)
-
-
-async def body_chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """The body in small chunks. aiohttp would inflate each read at once, to as much as 1,000 times its size."""
-    if response.headers.get("Content-Encoding", "").lower() != "gzip":
-        async for chunk in response.content.iter_any():
-            yield chunk
-        return
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 16)
-    async for compressed in response.content.iter_any():
-        try:
-            while chunk := inflater.decompress(compressed, _CHUNK_BYTES):
-                compressed = inflater.unconsumed_tail
-                yield chunk
-        except zlib.error as error:
-            raise counted_error(0, "BadReply", f"cannot inflate the API server's reply: {error}") from error
-
-
-async def read_body(response: aiohttp.ClientResponse) -> bytes:
-    return b"".join([chunk async for chunk in body_chunks(response)])
 
 
 def _new_session(**connector_options: Any) -> aiohttp.ClientSession:

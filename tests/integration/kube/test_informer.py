@@ -1,11 +1,6 @@
-import asyncio
-import logging
-from contextlib import asynccontextmanager, suppress
-
 from prometheus_client import REGISTRY
 
 from cloudcore.kube import reflector
-from cloudcore.kube.api import connect
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import CONFIG_MAPS
 from kubetether.handlers import FAILURE_PREFIX
@@ -13,53 +8,7 @@ from lab.manifests import config_map
 from lab.servers.cluster import Cluster
 from lab.servers.relay import Relay
 from lab.waiting import eventually
-
-
-def value_of(obj):
-    return obj["data"]["value"]
-
-
-@asynccontextmanager
-async def running_informer(kubeconfig, namespace, parse=value_of, **options):
-    """An informer of ConfigMaps, which notes its changes and states."""
-    async with connect(kubeconfig) as api:
-        informer = Informer(
-            api,
-            CONFIG_MAPS,
-            parse,
-            lambda old, new: informer.changes.append((old, new)),
-            on_state=lambda: informer.states.append(informer.problem and informer.problem.status),
-            namespace=namespace,
-            **options,
-        )
-        informer.changes, informer.states = [], []
-        task = asyncio.create_task(informer.run(), name="informer")
-        try:
-            yield informer
-        finally:
-            task.cancel()
-            with suppress(asyncio.CancelledError):
-                await task
-
-
-def warnings(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-
-
-def fill(client):
-    for name in ("kept", "edited", "deleted", "reborn"):
-        client.create(config_map(name, {"value": name}))
-
-
-def rearrange(client):
-    client.patch("ConfigMap", "edited", {"data": {"value": "edited again"}})
-    client.delete("ConfigMap", "deleted")
-    client.delete("ConfigMap", "reborn")
-    client.create(config_map("reborn", {"value": "reborn"}))
-    client.create(config_map("new", {"value": "new"}))
-
-
-DIFFERENCES = {("edited", "edited again"), ("deleted", None), ("reborn", "reborn"), (None, "new")}
+from support.informers import DIFFERENCES, EVENTS, fill, rearrange, running_informer, value_of, warnings
 
 
 async def test_it_lists_in_pages_then_follows_changes(cluster, namespace, monkeypatch, caplog):
@@ -72,13 +21,7 @@ async def test_it_lists_in_pages_then_follows_changes(cluster, namespace, monkey
         informer.changes.clear()
         rearrange(client)
         await eventually(lambda: (None, "new") in informer.changes)
-        assert informer.changes == [
-            ("edited", "edited again"),
-            ("deleted", None),
-            ("reborn", None),
-            (None, "reborn"),
-            (None, "new"),
-        ]
+        assert informer.changes == EVENTS
         informer.changes.clear()
         informer.replay()
         assert informer.changes == [(value, value) for value in informer.objects.values()]
@@ -121,6 +64,8 @@ async def test_a_silent_stall_is_found_and_made_up_for(cluster, namespace):
         kubeconfig = cluster.kubeconfig_for("far", groups=["system:masters"], port=relay.port)
         async with running_informer(kubeconfig, namespace, watch_seconds=1) as informer:
             await eventually(informer.loaded.is_set)
+            client.patch("ConfigMap", "kept", {"data": {"value": "seen on the watch"}})
+            await eventually(lambda: ("kept", "seen on the watch") in informer.changes)
             informer.changes.clear()
             relay.stall()
             rearrange(client)
@@ -128,8 +73,8 @@ async def test_a_silent_stall_is_found_and_made_up_for(cluster, namespace):
             assert informer.problem.status == 0
             assert len(informer.objects) == 4
             relay.restore()
-            await eventually(lambda: informer.problem is None)
-    assert sorted(informer.changes, key=str) == sorted(DIFFERENCES, key=str)
+            await eventually(lambda: (None, "new") in informer.changes)
+    assert (informer.changes, informer.problem) == (EVENTS, None)
 
 
 async def test_an_expired_watch_lists_again_quietly(tmp_path, caplog):

@@ -9,9 +9,14 @@ import pytest
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.informer import Informer
+from cloudcore.kube.outages import Outages
 from cloudcore.kube.resources import CONFIG_MAPS
+from cloudcore.kube.restores import Restores
 from kubetether.handlers import FAILURE_PREFIX
 from lab.waiting import eventually
+
+CLOSE = object()
+CUT = ApiError(0, "Unreachable", "cut")
 
 
 def config_map(name, version, **labels):
@@ -31,9 +36,23 @@ class ScriptedApi:
     def __init__(self):
         self.watch_namespaces = frozenset()
         self.reflectors = {}
+        self.restores = Restores()
+        self.outages = Outages(self._is_ready)
+        self.ready = True
+        self.reads = []  # the answers to the next checks of a position; by default it has not changed
+        self.watched_from = []
         self.lists = []  # (parameters, future) of those not answered yet
         self.watches_opened = self.watches_open = 0
         self._events = asyncio.Queue()
+
+    async def _is_ready(self):
+        return self.ready
+
+    async def get(self, path, **params):
+        version, *items = self.reads.pop(0) if self.reads else (99, self.newest)
+        if isinstance(version, Exception):
+            raise version
+        return {"metadata": {"resourceVersion": str(version)}, "items": items}
 
     async def list_pages(self, path, **params):
         self.lists.append(request := (params, asyncio.get_running_loop().create_future()))
@@ -51,8 +70,13 @@ class ScriptedApi:
                 self._events.task_done()
                 if isinstance(event, Exception):
                     raise event
+                if event is CLOSE:
+                    return
+                if event["type"] != "BOOKMARK":
+                    self.newest = event["object"]
                 yield event
 
+        self.watched_from.append(params["resourceVersion"])
         self.watches_opened += 1
         self.watches_open += 1
         try:
@@ -66,6 +90,7 @@ class ScriptedApi:
         if isinstance(version, Exception):
             future.set_exception(version)
         else:
+            self.newest = items[-1] if items else config_map("none", 0)
             future.set_result({"metadata": {"resourceVersion": str(version)}, "items": list(items)})
         await asyncio.sleep(0)
 
@@ -195,12 +220,74 @@ async def test_a_late_informers_failed_list_is_its_own_problem(server, follow, f
 
 async def test_a_broken_watch_is_a_problem_for_all_and_one_relist_serves_all(server, follow, first):
     second = await late(server, follow)
-    await server.send(ApiError(0, "Unreachable", "cut"))
+    await server.send(ApiError(500, "InternalError", "cannot decode"))
     assert first.problem is second.problem and first.objects
     await asyncio.sleep(0)
     await server.answer(2, config_map("b", 2))
     assert first.objects == second.objects == {("", "b"): 2}
     assert first.problem is second.problem is None
+
+
+@pytest.mark.parametrize(
+    "end", [CLOSE, CUT, ApiError(429, "TooManyRequests", "later"), ApiError(401, "Unauthorized", "expired")]
+)
+async def test_a_watch_resumes_from_its_last_bookmark(server, first, end):
+    await server.send("BOOKMARK", {"metadata": {"resourceVersion": "7"}})
+    await server.send(end)
+    await server.send("MODIFIED", config_map("a", 8))
+    assert (server.watched_from, first.objects, first.problem) == (["1", "7"], {("", "a"): 8}, None)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ApiError(504, "Timeout", "Timeout: Too large resource version: 7, current: 5"),
+        ApiError(0, "BadReply", "not JSON"),
+        ApiError(404, "NotFound", "the server could not find the requested resource"),
+    ],
+)
+async def test_a_watch_that_cannot_resume_lists_again(server, first, error):
+    await server.send(error)
+    await server.answer(5, config_map("b", 5))
+    await eventually(lambda: server.watched_from == ["1", "5"])
+
+
+async def test_a_late_informers_list_outlasts_a_cut_watch(server, follow, first):
+    second = await late(server, follow)
+    await server.send(CUT)
+    await server.send("MODIFIED", config_map("a", 2))
+    await server.answer(1, config_map("a", 1))
+    assert (second.objects, second.problem) == ({("", "a"): 2}, None)
+
+
+async def test_list_again_during_a_back_off_is_not_lost(server, first):
+    await server.send(CUT)
+    first.list_again(asked_at := time.monotonic())
+    await server.answer(2, config_map("a", 2))
+    assert first.listed_at > asked_at
+
+
+async def test_a_position_that_was_compacted_away_lists_again_without_a_restore(server, first):
+    server.reads = [(9, config_map("a", 9)), (ApiError(410, "Expired", "too old"),)]
+    await server.send(CUT)
+    await server.answer(9, config_map("a", 9))
+    assert first.objects == {("", "a"): 9} and server.restores.noticed_at < 0
+
+
+async def test_a_deleted_object_that_is_back_at_an_older_version_shows_a_restore(server, first):
+    await server.send("DELETED", config_map("a", 5))
+    server.reads = [(9, config_map("a", 1)), (5, config_map("a", 1)), (9,)]
+    await server.send(CUT)
+    await server.answer(9, config_map("a", 1))
+    assert first.objects == {("", "a"): 1} and server.restores.noticed_at > 0
+
+
+async def test_a_restore_that_one_reflector_notices_relists_the_others(server, follow, first):
+    other = await follow(namespace="shop")
+    await server.answer(1)
+    server.restores.report("a change is gone", time.monotonic())
+    await eventually(lambda: len(server.lists) == 2)
+    assert other.loaded.is_set()
 
 
 async def test_list_again_counts_from_the_informers_own_list(server, follow, first):
