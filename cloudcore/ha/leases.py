@@ -81,7 +81,7 @@ class Leases:
         self.informer = Informer(
             api, LEASES, _parse, self._changed, on_state=self._state_changed, namespace=namespace
         )
-        self._api = api
+        self._api = api.with_pool("replica leases")
         self._known: dict[str, Lease] = {}  # those that were asked for
         self._change_events: list[asyncio.Event] = []
         self._unreachable = False

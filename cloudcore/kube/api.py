@@ -36,7 +36,7 @@ from cloudcore.kube.resources import CRDS, own_crd_at
 from cloudcore.kube.resources import Resource as Resource
 from cloudcore.kube.restores import Restores
 from cloudcore.kube.server_clock import ServerClock
-from cloudcore.kube.transport import ApiRequest, Transport, open_transport
+from cloudcore.kube.transport import ApiRequest, Pool, Transport, open_transport
 from kubetether.errors import UserError
 from kubetether.network_errors import describe_network_error
 from proto.json_struct import Json
@@ -66,7 +66,7 @@ _PATCH_TYPES = {
 class Api:
     """`server` is the API server's address, and `namespace` that of the kubeconfig's context.
 
-    `writing_while` and `as_node` return views: shallow copies that share the connections and the credential.
+    `writing_while`, `with_pool` and `as_node` return views: shallow copies that share all connections.
     """
 
     def __init__(
@@ -82,6 +82,7 @@ class Api:
         self.reflectors: dict[Hashable, Any] = {}
         self._cluster = cluster
         self._transport = transport
+        self._pool: Pool = "calls"
         self._node: str | None = None
         self._node_reviewed_at: dict[str, float] = {}  # oldest first
         self._may_write: Callable[[], bool] = lambda: True
@@ -109,6 +110,12 @@ class Api:
         """A view on which a write fails with a transient error unless `may_write` returns True."""
         view = copy.copy(self)
         view._may_write = may_write
+        return view
+
+    def with_pool(self, pool: Pool) -> "Api":
+        """A view whose calls do not wait for the connections that other calls hold."""
+        view = copy.copy(self)
+        view._pool = pool
         return view
 
     def as_node(self, name: str) -> "Api":
@@ -263,7 +270,7 @@ class Api:
         data = None if body is None else msgspec.json.encode(body)
         with self._network_errors_as_api_errors():
             response = await self._send(
-                ApiRequest(method, path, params, _CALL_TIMEOUT, True, data, content_type)
+                ApiRequest(method, path, params, _CALL_TIMEOUT, self._pool, data, content_type)
             )
             async with response:
                 return self._decode(await read_body(response))

@@ -1,15 +1,16 @@
 """Sends requests through kubernetes-asyncio's ApiClient, and keeps their credential fresh.
 
 Short calls share a pool of connections. A watch or a long list gets a connection of its own, so it neither
-blocks the pool nor inherits a connection that has gone silent. Replies are returned unread and unparsed.
+blocks the pool nor inherits a connection that has gone silent. Leases have pools of their own, because a late
+renewal costs a replica its shards, or a node its Ready condition. Replies are returned unread and unparsed.
 """
 
 import asyncio
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Mapping
-from contextlib import asynccontextmanager
-from typing import Any, NamedTuple
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, Literal, NamedTuple, get_args
 
 import aiohttp
 from yarl import URL
@@ -22,6 +23,8 @@ from cloudcore.kube.library import ApiClient, RESTClientObject
 from cloudcore.kube.proxy import ApiProxy
 from kubetether import __version__
 from kubetether.errors import UserError
+
+Pool = Literal["calls", "replica leases", "node leases"]
 
 # Shorter than a call's time-out: by the time one stalled connection is found, the idle ones are closed too.
 _KEEP_IDLE_SECONDS = 10
@@ -40,7 +43,7 @@ class ApiRequest(NamedTuple):
     path: str  # already percent-encoded
     params: Mapping[str, str | int] | None
     timeout: aiohttp.ClientTimeout
-    pooled: bool = False
+    pool: Pool | None = None  # None for a connection of its own
     body: bytes | None = None
     content_type: str = "application/json"
 
@@ -52,11 +55,10 @@ class Transport:
         self,
         cluster: ClusterConfig,
         credential: Credential,
-        pooled: aiohttp.ClientSession,
-        unpooled: aiohttp.ClientSession,
+        sessions: Mapping[Pool | None, aiohttp.ClientSession],
     ) -> None:
         self._cluster = cluster
-        self._sessions = pooled, unpooled
+        self._sessions = sessions
         self._base_url = str(URL(cluster.server)).rstrip("/")
         self._reloading = asyncio.Lock()
         self._use(credential)
@@ -79,7 +81,7 @@ class Transport:
 
     async def send(self, request: ApiRequest, impersonation: Impersonation) -> aiohttp.ClientResponse:
         """Sends the request once, with the current credential, and returns the response whatever its status."""
-        client: Any = self._pooled if request.pooled else self._unpooled
+        client: Any = self._clients[request.pool]
         headers = {"Content-Type": "application/octet-stream", _MEDIA_TYPE_HEADER: request.content_type}
         response: aiohttp.ClientResponse = await client.call_api(
             request.path,
@@ -98,19 +100,22 @@ class Transport:
     def _use(self, credential: Credential) -> None:
         self.credential = credential
         self._reload_at = time.monotonic() + credential.good_for_seconds
-        self._pooled, self._unpooled = (
-            _ApiClient(credential, self._cluster.proxy, session) for session in self._sessions
-        )
+        self._clients = {
+            pool: _ApiClient(credential, self._cluster.proxy, session)
+            for pool, session in self._sessions.items()
+        }
 
 
 @asynccontextmanager
 async def open_transport(cluster: ClusterConfig) -> AsyncIterator[Transport]:
     credential = await cluster.credential()
-    async with (
-        _new_session(limit=_POOL_CONNECTIONS, keepalive_timeout=_KEEP_IDLE_SECONDS) as pooled,
-        _new_session(limit=0, force_close=True) as unpooled,
-    ):
-        yield Transport(cluster, credential, pooled, unpooled)
+    sessions: dict[Pool | None, aiohttp.ClientSession] = {None: _new_session(limit=0, force_close=True)}
+    for pool in get_args(Pool):
+        sessions[pool] = _new_session(limit=_POOL_CONNECTIONS, keepalive_timeout=_KEEP_IDLE_SECONDS)
+    async with AsyncExitStack() as stack:
+        for session in sessions.values():
+            await stack.enter_async_context(session)
+        yield Transport(cluster, credential, sessions)
 
 
 def _new_session(**connector_options: Any) -> aiohttp.ClientSession:
