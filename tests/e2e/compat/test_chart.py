@@ -77,7 +77,7 @@ def test_a_mix_of_releases_joins_and_serves_a_kubelet_and_an_app(released, make_
 
         call_as_kubelet(site.add_edge("till"), "started")
         web = pod("web", site.namespace, "till")
-        site.api.create(web | {"spec": web["spec"] | {"tolerations": []}})
+        site.api.create(web | {"spec": web["spec"] | {"tolerations": [], "terminationGracePeriodSeconds": 0}})
         expose = {"mode": "Ingress", "ingressDomain": "shop.example"}
         site.api.create(manifests.edge_app("kiosk", "kiosk:1", expose=expose))
 
