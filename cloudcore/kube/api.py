@@ -22,6 +22,7 @@ from cloudcore.kube.errors import (
 )
 from cloudcore.kube.impersonation import NODES_GROUP, impersonate_node, node_user
 from cloudcore.kube.kubeconfig import ClusterConfig, find_cluster
+from cloudcore.kube.kubeconfig_faults import kubeconfig_fault
 from cloudcore.kube.list_body import ListBody
 from cloudcore.kube.outages import Outages
 from cloudcore.kube.replies import (
@@ -32,12 +33,11 @@ from cloudcore.kube.replies import (
     retry_delay_seconds,
     status_of,
 )
-from cloudcore.kube.resources import CRDS, own_crd_at
+from cloudcore.kube.resources import CRDS, SELF_ACCESS_REVIEWS, own_crd_at
 from cloudcore.kube.resources import Resource as Resource
 from cloudcore.kube.restores import Restores
 from cloudcore.kube.server_clock import ServerClock
 from cloudcore.kube.transport import ApiRequest, Pool, Transport, open_transport
-from kubetether.errors import UserError
 from kubetether.network_errors import describe_network_error
 from proto.json_struct import Json
 
@@ -54,7 +54,6 @@ _PAGE_OBJECTS = 500
 _PAGE_BYTES = 16 << 20  # the API server builds a whole page in its memory
 _MAX_TRIES = 4
 _REVIEW_CACHE_SECONDS = 10
-_SELF_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _PATCH_TYPES = {
     "merge": "application/merge-patch+json",
     "strategic": "application/strategic-merge-patch+json",
@@ -66,7 +65,7 @@ _PATCH_TYPES = {
 class Api:
     """`server` is the API server's address, and `namespace` that of the kubeconfig's context.
 
-    `writing_while`, `with_pool` and `as_node` return views: shallow copies that share all connections.
+    Some methods return views: shallow copies that share the connections and the credential.
     """
 
     def __init__(
@@ -105,6 +104,12 @@ class Api:
         if not resource.namespaced:
             return [""]
         return [namespace] if namespace or not self.watch_namespaces else sorted(self.watch_namespaces)
+
+    def watching(self, namespaces: frozenset[str]) -> "Api":
+        """A view with other `watch_namespaces`."""
+        view = copy.copy(self)
+        view.watch_namespaces = namespaces
+        return view
 
     def writing_while(self, may_write: Callable[[], bool]) -> "Api":
         """A view on which a write fails with a transient error unless `may_write` returns True."""
@@ -167,26 +172,8 @@ class Api:
             # Unlike /version, this is closed to anonymous callers and open to every known one.
             await self.get("/api")
         except ApiError as error:
-            source = self._cluster.source
-            if error.status == 403 and self.impersonating:
-                raise UserError(
-                    f"the API server at {self.server} refuses the impersonation in {source}: {error.message}",
-                    "remove its `as` fields, or ask an administrator for that right",
-                ) from error
-            if error.status in (401, 403):
-                raise UserError(
-                    f"the API server at {self.server} rejects the credentials of {source}",
-                    "renew them, or pass another kubeconfig with --kubeconfig",
-                ) from error
-            if error.reason == UNTRUSTED_CERTIFICATE:
-                raise UserError(
-                    error.message, f"correct the server or certificate-authority in {source}"
-                ) from error
-            if error.status == 404 or not error.transient:
-                raise UserError(
-                    f"{self.server} does not answer as a Kubernetes API server: {error.message}",
-                    f"correct the server in {source}",
-                ) from error
+            if fault := kubeconfig_fault(self._cluster, error):
+                raise fault from error
             raise
 
     async def list_page(
@@ -334,7 +321,7 @@ class Api:
             return
         for resource, name in (("users", node_user(node)), ("groups", NODES_GROUP)):
             spec = {"resourceAttributes": {"verb": "impersonate", "resource": resource, "name": name}}
-            review = await self._as_kubeconfig_user().create(_SELF_ACCESS_REVIEWS, {"spec": spec})
+            review = await self._as_kubeconfig_user().create(SELF_ACCESS_REVIEWS.path(), {"spec": spec})
             if not review["status"]["allowed"]:
                 user = self._cluster.impersonation["Impersonate-User"][0]
                 raise counted_error(403, "Forbidden", f'User "{user}" cannot impersonate {resource} "{name}"')

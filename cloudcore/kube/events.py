@@ -71,18 +71,26 @@ class EventRecorder:
         namespace = event.involved.namespace or "default"
         name = _name(event)
         try:
-            if existing := await self._api.find(EVENTS.path(namespace, name)):
-                again = {"count": existing.get("count", 1) + 1, "lastTimestamp": timestamp()}
-                await self._api.patch(EVENTS.path(namespace, name), again)
-            else:
-                await self._api.create(EVENTS.path(namespace), _body(event, name))
+            await self._create_or_repeat(namespace, name, event)
         except ApiError as error:
             if error.transient or error.status == 409:
                 raise
-            if not error.gone and "being terminated" not in error.message:
+            # cloudcore needs no right in a namespace that it does not watch.
+            expected = error.gone or (error.status == 403 and not self._api.watches(namespace))
+            if not expected and "being terminated" not in error.message:
                 self._warnings.report(
                     f"cannot write Events: {printable(error.message.replace(name, '...'), 600)}"
                 )
+
+    async def _create_or_repeat(self, namespace: str, name: str, event: _Event) -> None:
+        """Needs no right to read Events, because a patch returns the count."""
+        try:
+            await self._api.create(EVENTS.path(namespace), _body(event, name))
+        except ApiError as error:
+            if error.status != 409:
+                raise
+            existing = await self._api.patch(EVENTS.path(namespace, name), {"lastTimestamp": timestamp()})
+            await self._api.patch(EVENTS.path(namespace, name), {"count": existing.get("count", 1) + 1})
 
 
 def _name(event: _Event) -> str:

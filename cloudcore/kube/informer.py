@@ -38,6 +38,7 @@ class Informer(Generic[T]):
     """Calls `on_change(old, new)` after a change to `objects`, and `on_state` after one to `loaded` or `problem`.
 
     An exception in `parse` or in a handler is logged, and affects no other object or informer.
+    `keep` is a filter that no selector can express. What it rejects costs no memory. It must not raise.
     `watch_seconds` applies only if this informer is the one that starts the shared watch.
     """
 
@@ -52,6 +53,7 @@ class Informer(Generic[T]):
         namespace: str = "",
         label_selector: str = "",
         field_selector: str = "",
+        keep: Callable[[Json], bool] | None = None,
         watch_seconds: float = 25,
     ) -> None:
         self.resource = resource
@@ -61,6 +63,7 @@ class Informer(Generic[T]):
         self.relisting = False  # true while `on_change` gets changes from a list, and not from the watch
         self.on_state = on_state
         self._api = api
+        self._keep = keep
         self._parse = parse
         self._on_change = on_change
         self._stores = [
@@ -179,6 +182,9 @@ class _Store(Generic[T]):
         self.reflector: Reflector | None = None
         self._informer = informer
         self._watched_namespace = query.namespace if one_of_many else ""
+
+    def keeps(self, obj: Json) -> bool:
+        return self._informer._keep is None or self._informer._keep(obj)
 
     def parse_into(self, objects: dict[Name, T], name: Name, obj: Json) -> None:
         """An object that cannot be parsed is left out. It keeps its last good form, and does not look deleted."""

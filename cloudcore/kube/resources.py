@@ -45,6 +45,9 @@ PODS = Resource("v1", "Pod", "pods", True)
 SECRETS = Resource("v1", "Secret", "secrets", True)
 LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases", True)
 CRDS = Resource("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions", False)
+SELF_ACCESS_REVIEWS = Resource(
+    "authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews", False
+)
 
 OBJECT_SYNCS = Resource("reliablesyncs.kubeedge.io/v1alpha1", "ObjectSync", "objectsyncs", True)
 CLUSTER_OBJECT_SYNCS = Resource(OBJECT_SYNCS.api_version, "ClusterObjectSync", "clusterobjectsyncs", False)

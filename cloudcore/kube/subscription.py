@@ -35,6 +35,8 @@ class ReflectorStore(Protocol):
 
     versions: dict[Name, Version]  # of the objects that it has seen
 
+    def keeps(self, obj: Json) -> bool: ...
+
     def parse_into(self, objects: dict[Name, Any], name: Name, obj: Json) -> None: ...
 
     def replace(
@@ -73,7 +75,8 @@ class Subscription:
         self.own_list_version = 0  # events up to this resourceVersion are already in the store's own list
 
     def selects(self, obj: Json) -> bool:
-        return self.labels is None or self.labels.matches(obj["metadata"].get("labels") or {})
+        matches = self.labels is None or self.labels.matches(obj["metadata"].get("labels") or {})
+        return matches and self.store.keeps(obj)
 
     def deliver(self, deleted: bool, obj: Json, *, shared: bool) -> None:
         """`shared` means that another store needs the object after this one."""

@@ -1,11 +1,12 @@
 """A rule is one entry of a policy's `resources`. This parses, matches and serializes it. No I/O."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from cloudcore.desired.kind_source import is_withheld, withheld_problem
 from cloudcore.desired.kinds import KindRef, Problem
 from cloudcore.kube.resources import Resource
+from cloudcore.kube.watch_namespaces import NOT_WATCHED, not_watched_message
 from proto.items import Key
 from proto.json_struct import Json
 from proto.selectors import Selector
@@ -34,6 +35,11 @@ class ResourceRule(NamedTuple):
         if is_withheld(Key(resource.item_kind, namespace, ""), system_namespace):
             return withheld_problem(system_namespace)
         return None
+
+    def not_watched(self, namespace: str, watches: Callable[[str], bool]) -> Problem | None:
+        """Names the rule's namespaces that cloudcore does not watch. It still applies to its other ones."""
+        names = [name for name in self.namespaces or [namespace] if not watches(name)]
+        return Problem(NOT_WATCHED, not_watched_message(names)) if names else None
 
 
 def whole_kind(kind_ref: KindRef) -> ResourceRule:

@@ -354,6 +354,14 @@ async def test_a_label_selector_is_applied_to_a_watch_that_has_none(server, foll
     assert len(server.reflectors) == 1
 
 
+async def test_an_object_that_is_not_kept_counts_as_absent(server, follow):
+    informer = await follow(keep=lambda obj: value_of(obj) % 2)
+    await server.answer(2, config_map("a", 1), config_map("b", 2))
+    await server.send("MODIFIED", config_map("b", 3))
+    await server.send("MODIFIED", config_map("a", 4))
+    assert informer.changes == [(None, 1), (None, 3), (1, None)]
+
+
 @pytest.mark.parametrize("options", [{"namespace": "shop"}, {"field_selector": "metadata.name=a"}])
 async def test_another_namespace_or_field_selector_has_its_own_watch(server, follow, first, options):
     await follow(**options)
