@@ -22,6 +22,7 @@ WATCHED, OTHER = "watching-account", "watching-account-not"
 
 def attempts(namespace):
     return {
+        "get the Namespace": lambda client: client.get("Namespace", namespace),
         "get a Secret": lambda client: client.get("Secret", "login", namespace),
         "list Secrets": lambda client: client.list("Secret", namespace),
         "list ConfigMaps": lambda client: client.list("ConfigMap", namespace),

@@ -19,6 +19,12 @@
 - apiGroups: [""]
   resources: [pods]
   verbs: [get]
+{{- if .Values.watchNamespaces }}
+# To see that the namespace exists. A RoleBinding grants this for its own namespace only.
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
+{{- end }}
 {{- range .Values.syncedKinds }}
 {{- if not .clusterScoped }}
 {{ include "kubetether.syncRule" . }}
