@@ -69,6 +69,7 @@ class Startup:
             await replica.election.decided.wait()
             self._starts_as_leader = not replica.election.is_follower
             tasks.create_task(replica.events.run(), name="events")
+            tasks.create_task(replica.impersonation_role.run(), name="impersonation role")
             tasks.create_task(self.run_sync(), name="sync")
             tasks.create_task(self._serve_nodes(), name="serving")
             await replica.balancer.run(self._relist_for_new_shards)

@@ -28,6 +28,7 @@ from cloudcore.controllers.pipelines.task_writer import TaskWriter
 from cloudcore.controllers.pods.dependencies import PodDependencies
 from cloudcore.controllers.pods.events import KubeletEventWriter
 from cloudcore.controllers.pods.eviction import TolerationWriter
+from cloudcore.controllers.pods.impersonation_role import ImpersonationRole
 from cloudcore.controllers.pods.ownership import Ownership
 from cloudcore.controllers.pods.status_writer import KubeletStatusWriter
 from cloudcore.controllers.pods.tokens import PodTokens
@@ -140,6 +141,8 @@ class Replica:
         self.node_leases = NodeLeaseWriter(api, nodes, devices, served, self.vitals)
         self.node_status = NodeStatusWriter(api, nodes, devices, served, self.node_leases)
 
+        self.impersonation_role = ImpersonationRole(api, nodes, devices, self.election.is_leader)
+        api = api.granted_by(self.impersonation_role.grant)
         self.withheld_pods = WithheldPods(api, served, events)
         self.pods = PodDependencies(api, desired, sources, self.withheld_pods, namespace)
         self.tolerations = TolerationWriter(api, served, self.pods, events)
@@ -265,6 +268,7 @@ class Replica:
             self.policies.on_node,
             self.object_sync_index.on_node,
             self.pods.on_node,
+            self.impersonation_role.on_node,
             self.vitals.on_node,
             self.node_leases.on_node,
             self.node_status.on_node,

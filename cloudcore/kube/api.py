@@ -20,7 +20,7 @@ from cloudcore.kube.errors import (
     counted_error,
     error_from_status,
 )
-from cloudcore.kube.impersonation import NODES_GROUP, impersonate_node, node_user
+from cloudcore.kube.impersonation import NODES_GROUP, Grant, impersonate_node, node_user, refuses_node
 from cloudcore.kube.kubeconfig import ClusterConfig, find_cluster
 from cloudcore.kube.kubeconfig_faults import kubeconfig_fault
 from cloudcore.kube.list_body import ListBody
@@ -83,6 +83,7 @@ class Api:
         self._transport = transport
         self._pool: Pool = "calls"
         self._node: str | None = None
+        self._grant: Grant | None = None
         self._node_reviewed_at: dict[str, float] = {}  # oldest first
         self._may_write: Callable[[], bool] = lambda: True
 
@@ -121,6 +122,12 @@ class Api:
         """A view whose calls do not wait for the connections that other calls hold."""
         view = copy.copy(self)
         view._pool = pool
+        return view
+
+    def granted_by(self, grant: Grant) -> "Api":
+        """A view on which a call that may not impersonate its node waits for `grant`, and is then repeated."""
+        view = copy.copy(self)
+        view._grant = grant
         return view
 
     def as_node(self, name: str) -> "Api":
@@ -286,6 +293,9 @@ class Api:
                 rejected = credential
             elif error.status == 429 and tries < _MAX_TRIES:
                 await asyncio.sleep(retry_delay_seconds(response, tries))
+            elif self._node and self._grant and refuses_node(error) and tries < _MAX_TRIES:
+                if not await self._grant(self._node):
+                    raise error
             elif error.status == 404 and not error.gone and (crd := own_crd_at(request.path)):
                 raise await self._explain_404(*crd)
             else:

@@ -1,18 +1,9 @@
 """What the tests of EdgeApp share. Their app is named kiosk."""
 
-from lab.helm import Helm
 from lab.manifests import condition
 from lab.waiting import until_equal
 
 CHILDREN = ("Deployment", "Service", "Ingress")
-
-
-def chart_kubeconfig(cluster, folder):
-    """A kubeconfig with only the rights that the chart gives cloudcore."""
-    chart = Helm(folder, "kubetether").template({"advertise": {"brokers": ["mqtts://b.example"]}})
-    roles = [m for m in chart if m["metadata"]["name"] == "kubetether-cloudcore" and "rules" in m]
-    cluster.grant("apps", [rule for role in roles for rule in role["rules"]])
-    return cluster.kubeconfig_for("apps")
 
 
 def edit(site, **spec):

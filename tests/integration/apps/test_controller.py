@@ -6,10 +6,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lab import argocd
+from lab.chart_account import chart_account
 from lab.manifests import condition, edge_app
 from lab.site import Site
 from lab.waiting import until, until_equal
-from support.app_checks import CHILDREN, chart_kubeconfig, container_of, edit, roll_out, spec_of, wait_reasons
+from support.app_checks import CHILDREN, container_of, edit, roll_out, spec_of, wait_reasons
 
 EDGE = "node-role.kubernetes.io/edge"
 ENV = [
@@ -23,8 +24,10 @@ ENV = [
 @pytest.fixture(scope="module")
 def cloud(installation, tmp_path_factory):
     folder = tmp_path_factory.mktemp("apps")
-    kubeconfig = chart_kubeconfig(installation.cluster, folder)
-    with Site(installation, folder / "site", kubeconfig=kubeconfig) as site:
+    with (
+        chart_account(installation.cluster) as kubeconfig,
+        Site(installation, folder / "site", kubeconfig=kubeconfig) as site,
+    ):
         yield site.cloud
 
 

@@ -6,10 +6,11 @@ import json
 import pytest
 
 from lab import manifests
+from lab.chart_account import chart_account
 from lab.manifests import condition, edge_app
 from lab.servers.registry import Registry
 from lab.waiting import until, until_equal
-from support.app_checks import CHILDREN, chart_kubeconfig, container_of, edit, roll_out, wait_reasons
+from support.app_checks import CHILDREN, container_of, edit, roll_out, wait_reasons
 from support.kubelet_checks import announce_kubelet
 
 JOB = "ImagePrePullJob"
@@ -18,8 +19,8 @@ ANY_DISK = "--max-used-percent=100"
 
 
 @pytest.fixture
-def site(make_site, cluster, namespace, tmp_path):
-    with make_site(kubeconfig=chart_kubeconfig(cluster, tmp_path)) as site:
+def site(make_site, cluster, namespace):
+    with chart_account(cluster) as kubeconfig, make_site(kubeconfig=kubeconfig) as site:
         yield site
     for kind in CHILDREN:
         cluster.api.delete_all(kind, namespace)

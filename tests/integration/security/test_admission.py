@@ -6,6 +6,7 @@ import pytest
 
 from cloudcore.controllers.annotations import NODE_ANNOTATION
 from cloudcore.controllers.objectsync.resource import RECEIPT_LABEL
+from cloudcore.install.admission import load_admission_policies
 from lab import manifests
 from lab.client import ApiError, Client
 from lab.servers.cluster import Cluster
@@ -169,7 +170,7 @@ def test_an_apps_status_cannot_name_another_image_to_run_with_its_secrets(author
 
 def test_a_second_install_changes_no_policy(installation):
     lines = [line for line in installation.cloudcore("install").stdout.splitlines() if "Admission" in line]
-    assert [line.split()[-1] for line in lines] == ["unchanged"] * 4
+    assert [line.split()[-1] for line in lines] == ["unchanged"] * len(load_admission_policies("kubetether"))
 
 
 def test_install_goes_on_where_the_cluster_has_no_admission_policies(tmp_path):
