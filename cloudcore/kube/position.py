@@ -8,12 +8,14 @@ import re
 import time
 
 from cloudcore.kube.api import Api
+from cloudcore.kube.errors import ApiError
 from cloudcore.kube.restores import is_older
 from cloudcore.kube.subscription import Name, Query, identify
 from kubetether.logs import printable
 from proto.json_struct import Json
 
 _BY_NAME = "metadata.name="
+_NOT_SUPPORTED = (400, 422)
 
 
 class Position:
@@ -38,6 +40,8 @@ class Position:
             return False
         began_at = time.monotonic()
         latest, found = await self._read()
+        if not latest:
+            return False
         if is_older(latest, self.version):
             return self._lost(f"the resourceVersion of {self._query.resource} went back from {self.version}")
         if not self._agrees_with(found):
@@ -70,13 +74,19 @@ class Position:
         """The resourceVersions of the kind, and of the newest object if it exists.
 
         A list of one name in one namespace reads one key of etcd, and needs only the right to list.
+        The first is empty if the server does not support the request, as an aggregated one may not.
         """
         query = self._query
         namespace, name = self._newest or (query.namespace or "default", "none")
         selector = _BY_NAME + re.sub(r"([\\,=])", r"\\\1", name)
         if query.field_selector.startswith(_BY_NAME):
             selector = query.field_selector  # the account may have rights to this name only
-        page = await self._api.get(query.resource.path(namespace), fieldSelector=selector, **params)
+        try:
+            page = await self._api.get(query.resource.path(namespace), fieldSelector=selector, **params)
+        except ApiError as error:
+            if error.status in _NOT_SUPPORTED:
+                return "", None
+            raise
         versions = dict(map(identify, page.get("items") or ()))
         found = versions.get((namespace, name))
         return str(page["metadata"].get("resourceVersion", "")), found[1] if found else None

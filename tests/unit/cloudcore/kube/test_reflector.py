@@ -274,6 +274,13 @@ async def test_a_position_that_was_compacted_away_lists_again_without_a_restore(
     assert first.objects == {("", "a"): 9} and server.restores.noticed_at < 0
 
 
+async def test_a_server_that_does_not_support_the_check_is_listed_again(server, first):
+    server.reads = [(ApiError(400, "BadRequest", "no such field"),)]
+    await server.send(CLOSE)
+    await eventually(lambda: server.lists)
+    assert first.problem is None
+
+
 async def test_a_deleted_object_that_is_back_at_an_older_version_shows_a_restore(server, first):
     await server.send("DELETED", config_map("a", 5))
     server.reads = [(9, config_map("a", 1)), (5, config_map("a", 1)), (9,)]
