@@ -132,6 +132,7 @@ class Startup:
                 tasks.create_task(controller.run(), name="work controller")
             await _all_set([replica.nodes.informer.loaded, *self._work_caches()])
             tasks.create_task(replica.apps.run(), name="apps")
+            tasks.create_task(replica.unwatched.run(), name="unwatched namespaces")
             tasks.create_task(replica.policy_status.lead(replica.leader_api), name="policy status writer")
             await replica.replica_link.lead(replica.leader)
 
@@ -160,6 +161,8 @@ class Startup:
     def _why_not_ready(self) -> str | None:
         replica = self._replica
         loading = None if all(cache.is_set() for cache in self._caches()) else "the caches are not loaded"
+        if loading and (error := next(filter(None, (one.problem for one in self._sync_informers())), None)):
+            loading += f": {error.message}"
         problems = replica.member.problem, replica.election.problem, loading, replica.transport.problem
         return next(filter(None, problems), replica.balancer.problem)
 

@@ -37,6 +37,7 @@ from cloudcore.controllers.prepull.kind import PrePullKind
 from cloudcore.controllers.syncpolicy.controller import PolicyController
 from cloudcore.controllers.syncpolicy.retention import PolicyRetention
 from cloudcore.controllers.syncpolicy.status import PolicyStatusWriter
+from cloudcore.controllers.unwatched.controller import UnwatchedController
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.desired.source_manager import SourceManager
 from cloudcore.desired.state import DesiredState
@@ -138,7 +139,7 @@ class Replica:
         )
 
         self.vitals = VitalsTracker(nodes, devices, pause, self.traffic, desired)
-        self.node_leases = NodeLeaseWriter(api, nodes, devices, served, self.vitals)
+        self.node_leases = NodeLeaseWriter(api.with_pool("node leases"), nodes, devices, served, self.vitals)
         self.node_status = NodeStatusWriter(api, nodes, devices, served, self.node_leases)
 
         self.impersonation_role = ImpersonationRole(api, nodes, devices, self.election.is_leader)
@@ -166,6 +167,7 @@ class Replica:
             MachineController(api, nodes, pause, presence, work, events),
         ]
         self.apps = AppController(api, nodes, pause, presence, events)
+        self.unwatched = UnwatchedController(api, nodes, events)
 
     def _build_hub(self, settings: Settings) -> None:
         nodes, devices, keyring = self.nodes, self.devices, self.keyring

@@ -43,6 +43,7 @@ def why(
     if not is_name(node):
         raise UserError(f"{node!r} is not a Node's name", "see `kubectl get nodes`")
 
+    from cloudcore.cli.views.watched import as_cloudcore_watches
     from cloudcore.cli.views.why import Explainer
     from cloudcore.cli.views.why_text import explanation_lines
     from cloudcore.kube.api import connect
@@ -57,7 +58,8 @@ def why(
                 raise UserError(f"the cluster has no kind {kind_ref!r}", "see `kubectl api-resources`")
             resource = kind.resource
             key = Key(resource.item_kind, (namespace or api.namespace) if resource.namespaced else "", name)
-            return key, await Explainer(api, resource, key, system_namespace).explain(node)
+            watched = await as_cloudcore_watches(api, system_namespace)
+            return key, await Explainer(watched, resource, key, system_namespace).explain(node)
 
     key, explanation = asyncio.run(work())
     if output is Output.json:

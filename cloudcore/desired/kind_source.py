@@ -39,11 +39,12 @@ def withheld_problem(system_namespace: str) -> Problem:
     return Problem("SecretWithheld", message)
 
 
-def missing_permission(verbs: str, resource: Resource) -> Problem:
+def missing_permission(verbs: str, resource: Resource, namespace: str = "") -> Problem:
+    where = f"in the namespace {namespace}" if namespace else "cluster-wide"
     return Problem(
         FORBIDDEN,
         f"cloudcore is forbidden to read {resource}: grant it {verbs} on the resource "
-        f'"{resource.plural}" in the API group "{resource.group}", cluster-wide',
+        f'"{resource.plural}" in the API group "{resource.group}", {where}',
     )
 
 
@@ -188,7 +189,7 @@ class InformerSource(KindSource):
         if error is None:
             self.problem = None
         elif error.status == 403:
-            self.problem = missing_permission("get, list and watch", self.resource)
+            self.problem = missing_permission("get, list and watch", self.resource, error.namespace)
         elif error.transient and error.status != 404 and self.informer.loaded.is_set():
             return  # an outage neither freezes nor unfreezes a kind that has been listed
         else:

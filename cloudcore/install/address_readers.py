@@ -6,6 +6,7 @@ from cloudcore.kube.resources import Resource
 from proto.json_struct import Json
 
 ADDRESS_MAP = "kubetether-address"
+WATCH_NAMESPACES_KEY = "watchNamespaces"  # absent if all are watched
 
 _READERS = "kubetether-address-readers"
 _RBAC = "rbac.authorization.k8s.io"

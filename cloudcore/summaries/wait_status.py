@@ -10,6 +10,7 @@ from cloudcore.controllers.jobs.options import is_continuous
 from cloudcore.controllers.machines.machine import MachinePhase
 from cloudcore.kube.conditions import read_readiness
 from cloudcore.kube.resources import EDGE_APPS, EDGE_MACHINES, PRE_PULL_JOBS, Resource
+from cloudcore.kube.watch_namespaces import NOT_WATCHED
 from cloudcore.summaries.job_status import JOB_READERS, JobStatus, NodeFailure, read_job_status, task_error
 from proto.json_struct import Json
 
@@ -117,6 +118,8 @@ def _machine(status: Json) -> WaitStatus:
 
 
 def _app(status: Json) -> WaitStatus:
+    if status.get("reason") == NOT_WATCHED:
+        return WaitStatus(WaitState.FAILED, status.get("message", ""))
     parts = [one for one in status.get("conditions") or () if one["type"] in PARTS]
     unmet = [part for part in parts if part["status"] != "True"]
     failures = tuple(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from yarl import URL
 
-from cloudcore.install.address_readers import ADDRESS_MAP
+from cloudcore.install.address_readers import ADDRESS_MAP, WATCH_NAMESPACES_KEY
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.resources import CONFIG_MAPS
@@ -54,6 +54,8 @@ class AddressPublisher:
         while True:
             self._outdated.clear()
             data = {"bundle.crt": self._keyring.authority.bundle.decode(), "urls": "\n".join(urls)}
+            if self._api.watch_namespaces:
+                data[WATCH_NAMESPACES_KEY] = "\n".join(sorted(self._api.watch_namespaces))
             try:
                 if (await self._api.find(self._path) or {}).get("data") != data:
                     head = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": ADDRESS_MAP}}

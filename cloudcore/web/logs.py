@@ -20,6 +20,7 @@ from cloudcore.hub.streams import LogStream, LogStreams, offline_error
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.resources import PODS
+from cloudcore.kube.watch_namespaces import NOT_WATCHED, REMEDY, not_watched_cause
 from cloudcore.trust.delegated_auth import DelegatedAuth, ResourceAttributes
 from cloudcore.trust.https_client import call_cloud, read_error_reply
 from cloudcore.trust.keyring import Keyring
@@ -154,6 +155,8 @@ class LogRoute:
             yield answer.content.readany
 
     async def _find_pod(self, namespace: str, name: str) -> Json:
+        if not self._api.watches(namespace):
+            raise RequestRefused(404, NOT_WATCHED, not_watched_cause([namespace]), REMEDY)
         try:
             pod = await self._api.find(PODS.path(namespace, name))
         except ApiError as error:

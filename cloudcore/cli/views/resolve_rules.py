@@ -34,4 +34,5 @@ class RuleResolver:
                 problems.append(refusal)
             else:
                 rules.setdefault(resource, []).append(rule)
+                problems += filter(None, [rule.not_watched(namespace, self._api.watches)])
         return rules, list(dict.fromkeys(problems))

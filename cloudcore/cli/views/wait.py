@@ -6,6 +6,7 @@ from typing import Any
 
 from cloudcore.cli.views.resolve_rules import RuleResolver
 from cloudcore.cli.views.selection_history import SelectionHistory
+from cloudcore.cli.views.watched import as_cloudcore_watches
 from cloudcore.controllers.syncpolicy.policy import parse_manifest
 from cloudcore.desired.kinds import Problem
 from cloudcore.kube.api import Api
@@ -13,6 +14,7 @@ from cloudcore.kube.discovery import ServedKind, find_kind, match_kind
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, SYNC_POLICIES, Resource
+from cloudcore.kube.watch_namespaces import NOT_WATCHED
 from cloudcore.summaries.job_status import NodeFailure
 from cloudcore.summaries.wait_status import (
     NOT_OBSERVED,
@@ -114,16 +116,15 @@ class Waiter:
         if self._history is None or self._generation != manifest.generation:
             self._stop_history()
             namespace = manifest.reference.namespace
-            rules, problems = await RuleResolver(self._api, self._system_namespace).rules(
-                namespace, manifest.spec
-            )
+            api = await as_cloudcore_watches(self._api, self._system_namespace)
+            rules, problems = await RuleResolver(api, self._system_namespace).rules(namespace, manifest.spec)
             if problems:
                 # A kind can be missing from discovery for a moment, so cloudcore must agree.
                 agreed = find_condition(status, "Synced").get("reason") in {one.reason for one in problems}
                 return _failed(problems) if agreed else WaitStatus(WaitState.WAITING, problems[0].message)
             self._generation = manifest.generation
             self._history = SelectionHistory(
-                self._api, namespace, manifest.spec.nodes, rules, self._system_namespace, self._changed.set
+                api, namespace, manifest.spec.nodes, rules, self._system_namespace, self._changed.set
             )
             self._history_tasks = [
                 tasks.create_task(one.run(), name=f"{part} informer")
@@ -164,6 +165,6 @@ class Waiter:
 
 
 def _failed(problems: list[Problem]) -> WaitStatus:
-    return WaitStatus(
-        WaitState.FAILED, "the policy must be corrected", failures=tuple(NodeFailure(*p) for p in problems)
-    )
+    unwatched = all(problem.reason == NOT_WATCHED for problem in problems)
+    message = "the policy is not served in full" if unwatched else "the policy must be corrected"
+    return WaitStatus(WaitState.FAILED, message, failures=tuple(NodeFailure(*p) for p in problems))

@@ -43,6 +43,7 @@ from cloudcore.kube.resources import (
     SYNC_POLICIES,
     Resource,
 )
+from cloudcore.kube.watch_namespaces import not_watched_message
 from cloudcore.summaries.delivery import delivery_of, known_state
 from cloudcore.summaries.wait_status import current_status, find_condition
 from proto.items import Key, split_kind
@@ -94,6 +95,8 @@ class Explainer:
             explanation.obstacles.append(f"there is no {key}")
         if is_withheld(key, self._system_namespace):
             explanation.obstacles.append(withheld_problem(self._system_namespace).message)
+        if not self._api.watches(key.namespace):
+            explanation.obstacles.append(not_watched_message([key.namespace]))
         if node is None:
             explanation.obstacles.append(f"there is no Node {node_name}")
         elif not node.fingerprint:
@@ -261,7 +264,7 @@ class Explainer:
         explanation.delivery = "; ".join(filter(None, notes))
 
     async def _list(self, resource: Resource, namespace: str, **selectors: str) -> list[Json]:
-        return [obj async for obj in self._api.list_all(resource.path(namespace), **selectors)]
+        return [obj async for obj in self._api.list_watched(resource, namespace, **selectors)]
 
 
 def _title(resource: Resource, namespace: str, name: str) -> str:

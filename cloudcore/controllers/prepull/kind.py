@@ -12,6 +12,7 @@ from cloudcore.controllers.prepull.spec import PullSpec, read_spec
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.resources import PRE_PULL_JOBS, SECRETS
+from cloudcore.kube.watch_namespaces import not_watched_message
 from proto.json_struct import Json
 from proto.messages import Report
 from proto.work.image_names import parse_reference
@@ -52,6 +53,8 @@ class PrePullKind(JobKind[PullSpec, PullProgress]):
     async def _secret(self, namespace: str, name: str) -> Json:
         if namespace == self._system_namespace:
             raise ValueError("is in cloudcore's own namespace, whose Secrets never leave the cluster")
+        if not self._api.watches(namespace):
+            raise ValueError(f"is not read, because {not_watched_message([namespace])}")
         try:
             return await self._api.get(SECRETS.path(namespace, name))
         except ApiError as error:

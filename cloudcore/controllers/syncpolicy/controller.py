@@ -47,6 +47,7 @@ class PolicyController:
             )
             for resource in (SYNC_POLICIES, CLUSTER_SYNC_POLICIES)
         ]
+        self._watches = api.watches
         self._retention = retention
         self._nodes = nodes
         self._desired = desired
@@ -163,6 +164,7 @@ class PolicyController:
                 refusal := rule.refusal(policy.namespace, source.resource, self._system_namespace)
             ):
                 source, problem = None, refusal
+            problem = problem or rule.not_watched(policy.namespace, self._watches)
             if problem and problem not in policy.problems:
                 policy.problems.append(problem)
             if source:

@@ -127,7 +127,7 @@ async def test_a_kind_stays_frozen_if_a_handler_fails_to_assign_its_objects(
     replica.sources.use(kind_ref)
     assert "v1/ConfigMap" in replica.desired.frozen
     replica.sources.lookup_changed.add(lambda _: 1 / (not fails))
-    replica.sources.lookup(kind_ref).source.informer.watch_started()
+    replica.sources.lookup(kind_ref).source.informer._stores[0].replace({}, {}, 0, can_watch=True)
     assert ("v1/ConfigMap" in replica.desired.frozen) == fails
     caplog.clear()
 
