@@ -1,6 +1,7 @@
-"""Our admission policies and their bindings: every YAML file in this folder, applied as it is.
+"""Our admission policies and their bindings: every YAML file in this folder.
 
 Only the API server knows who writes an object, so it must check the author's rights.
+`$(SYSTEM_NAMESPACE)` in a file stands for cloudcore's namespace.
 """
 
 from importlib.resources import files
@@ -15,20 +16,22 @@ _API_VERSION = "admissionregistration.k8s.io/v1"
 _UNSUPPORTED = (
     "Admission policies: skipped, as this cluster has no ValidatingAdmissionPolicy (Kubernetes 1.30 has). "
     "Whoever may write an ObjectSync, a sync policy, an ImagePrePullJob or an EdgeApp "
-    "can send Secrets to a node."
+    "can send Secrets to a node. Nothing but RBAC limits the Helm chart's account: "
+    "unless watchNamespaces is set, it is as good as cluster-admin."
 )
 
 
-def load_admission_policies() -> list[Json]:
+def load_admission_policies(system_namespace: str) -> list[Json]:
     found = sorted(files(__name__).iterdir(), key=lambda file: file.name)
-    texts = [file.read_bytes() for file in found if file.name.endswith(".yaml")]
+    texts = [file.read_text("utf-8") for file in found if file.name.endswith(".yaml")]
+    texts = [text.replace("$(SYSTEM_NAMESPACE)", system_namespace) for text in texts]
     return [manifest for text in texts for manifest in yaml.safe_load_all(text)]
 
 
-async def install_admission_policies(api: Api) -> list[str]:
+async def install_admission_policies(api: Api, system_namespace: str) -> list[str]:
     """Returns the lines to print."""
     served = {kind.resource.kind: kind.resource for kind in await served_kinds(api, _API_VERSION)}
-    manifests = load_admission_policies()
+    manifests = load_admission_policies(system_namespace)
     if any(manifest["kind"] not in served for manifest in manifests):
         return [_UNSUPPORTED]
     lines = []
