@@ -6,6 +6,7 @@ Each command imports what it needs when it runs, so that `--help` is quick.
 from cloudcore.cli import (
     broker_config,
     ca,
+    check,
     dashboard,
     describe,
     install,
@@ -27,6 +28,7 @@ Every flag can also be set as CLOUDCORE_<FLAG>, or in a YAML file given with --c
 
 Example:
   cloudcore install
+  cloudcore check
   cloudcore run --broker mqtt://broker.example.com --listen 0.0.0.0:8443
   cloudcore token
 """
@@ -36,6 +38,7 @@ def main() -> None:
     app = make_app("cloudcore", _HELP)
     for command in (install.install, broker_config.broker_config, run.run, token.token, pin.pin, logs.logs):
         app.command()(command)
+    app.command()(check.check)
     app.command()(status.status)
     app.command()(describe.describe)
     app.command()(why.why)

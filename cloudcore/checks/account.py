@@ -1,0 +1,99 @@
+"""Finds the account that cloudcore runs as, and asks the API server what it may do."""
+
+import asyncio
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+from cloudcore.checks.survey import DEPLOYMENTS, Survey, command_words, flag_values
+from cloudcore.kube.api import Api
+from cloudcore.kube.resources import Resource
+from proto.json_struct import Json
+
+NO_ACCOUNT = "cloudcore's account was not found in this cluster. Name it with --user."
+
+_SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts", True)
+_REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+_CHART_ACCOUNT = "kubetether-cloudcore"
+_SERVICE_ACCOUNT_PREFIX = "system:serviceaccount:"
+_PARALLEL_REVIEWS = 8
+
+
+class Right(NamedTuple):
+    verb: str
+    resource: str  # as kubectl writes it, such as `edgeapps.kubetether.io/status`
+    namespace: str = ""  # empty for all, or for a cluster-scoped resource
+    name: str = ""  # empty for all
+
+    def attributes(self) -> Json:
+        qualified, _, subresource = self.resource.partition("/")
+        plural, _, group = qualified.partition(".")
+        return {
+            "verb": self.verb,
+            "group": group,
+            "resource": plural,
+            "subresource": subresource,
+            "namespace": self.namespace,
+            "name": self.name,
+        }
+
+
+class Account(NamedTuple):
+    user: str
+    groups: tuple[str, ...]
+    watch_namespaces: frozenset[str]
+
+    async def lacks(self, api: Api, rights: Iterable[Right]) -> list[Right]:
+        """Those of the rights that the API server denies, in their order."""
+        asked = list(dict.fromkeys(rights))
+        pending, denied = iter(asked), set()
+
+        async def review() -> None:
+            for right in pending:
+                if not await self.has(api, right):
+                    denied.add(right)
+
+        # The first review runs alone, so that a caller who may make none gets one plain error.
+        if (first := next(pending, None)) and not await self.has(api, first):
+            denied.add(first)
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(_PARALLEL_REVIEWS):
+                tasks.create_task(review(), name="access reviews")
+        return [right for right in asked if right in denied]
+
+    async def has(self, api: Api, right: Right) -> bool:
+        spec = {"user": self.user, "groups": self.groups, "resourceAttributes": right.attributes()}
+        return bool((await api.create(_REVIEWS, {"spec": spec}))["status"]["allowed"])
+
+
+async def find_account(survey: Survey) -> Account | None:
+    """The flags come first, then cloudcore's Deployment, and then the chart's ServiceAccount."""
+    user, watched = survey.user, survey.watch_namespaces
+    if not user:
+        namespace = survey.system_namespace
+        if found := await _find_deployment(survey.api, namespace):
+            name, watched = found[0], watched or found[1]
+        elif await survey.api.find(_SERVICE_ACCOUNTS.path(namespace, _CHART_ACCOUNT)):
+            name = _CHART_ACCOUNT
+        else:
+            return None
+        user = f"{_SERVICE_ACCOUNT_PREFIX}{namespace}:{name}"
+    groups = ["system:authenticated", *survey.groups]
+    if user.startswith(_SERVICE_ACCOUNT_PREFIX):
+        groups += ["system:serviceaccounts", f"system:serviceaccounts:{user.split(':')[2]}"]
+    return Account(user, tuple(groups), watched)
+
+
+async def _find_deployment(api: Api, namespace: str) -> tuple[str, frozenset[str]] | None:
+    """The ServiceAccount and the watched namespaces of the Deployment that runs `cloudcore run`."""
+    async for deployment in api.list_all(DEPLOYMENTS.path(namespace)):
+        pod_spec = deployment["spec"]["template"]["spec"]
+        for container in pod_spec["containers"]:
+            words = command_words(container)
+            if ("cloudcore", "run") not in pairwise(word.rpartition("/")[2] for word in words):
+                continue
+            variables = {entry["name"]: entry.get("value", "") for entry in container.get("env") or ()}
+            watched = flag_values(words, "--watch-namespace")
+            watched = watched or variables.get("CLOUDCORE_WATCH_NAMESPACE", "").split()
+            return pod_spec.get("serviceAccountName") or "default", frozenset(watched)
+    return None

@@ -1,0 +1,100 @@
+"""The rights that cloudcore needs, by feature. A test checks that the Helm chart grants them."""
+
+from collections.abc import Iterable, Mapping
+
+from cloudcore.checks.account import Right
+from cloudcore.checks.survey import KUBE_SYSTEM
+from cloudcore.install.address_readers import ADDRESS_MAP
+
+_Table = Mapping[str, str]  # the verbs of each resource
+
+_SYNCS = "reliablesyncs.kubeedge.io"
+_JOBS = "imageprepulljobs.operations.kubeedge.io"
+_LEASES = "leases.coordination.k8s.io"
+
+_BASIC = {
+    "nodes": "get list watch create patch",
+    "nodes/status": "patch",
+    "events": "get create patch",
+    "customresourcedefinitions.apiextensions.k8s.io": "list watch",
+    f"objectsyncs.{_SYNCS}": "list watch",
+    f"objectsyncs.{_SYNCS}/status": "patch",
+    f"clusterobjectsyncs.{_SYNCS}": "list watch create delete",
+    f"clusterobjectsyncs.{_SYNCS}/status": "patch",
+    "syncpolicies.kubetether.io": "list watch",
+    "syncpolicies.kubetether.io/status": "patch",
+    "clustersyncpolicies.kubetether.io": "list watch",
+    "clustersyncpolicies.kubetether.io/status": "patch",
+    _JOBS: "list watch",
+    f"{_JOBS}/status": "get patch",
+    "edgemachines.kubetether.io": "get list watch patch",
+    "edgemachines.kubetether.io/status": "patch",
+    "pipelines.kubetether.io": "list watch",
+    "pipelines.kubetether.io/status": "get patch",
+    "tasks.kubetether.io": "list watch create patch",
+    "tasks.kubetether.io/status": "patch",
+    "edgeapps.kubetether.io": "get list watch",
+    "edgeapps.kubetether.io/status": "patch",
+    "tokenreviews.authentication.k8s.io": "create",
+    "subjectaccessreviews.authorization.k8s.io": "create",
+}
+_BASIC_WHERE_SERVED = {f"objectsyncs.{_SYNCS}": "create delete", "pods": "get"}
+_IN_OWN_NAMESPACE = {"secrets": "get list watch create patch delete", _LEASES: "create list watch"}
+
+_KUBELETS = {
+    "pods": "list watch",
+    "persistentvolumes": "get list watch",
+    "servicecidrs.networking.k8s.io": "list watch",
+    "runtimeclasses.node.k8s.io": "list watch",
+    "csidrivers.storage.k8s.io": "list watch",
+}
+_KUBELETS_WHERE_SERVED = {
+    "pods": "patch",
+    "configmaps": "get list watch",
+    "secrets": "get list watch",
+    "persistentvolumeclaims": "get list watch",
+    "services": "get list watch",
+    "endpointslices.discovery.k8s.io": "list watch",
+}
+_INSTEAD_OF_IMPERSONATION = {"pods": "delete", "pods/status": "patch", "serviceaccounts/token": "create"}
+
+_APPS_WHERE_SERVED = {
+    "deployments.apps": "get list watch create patch",
+    "services": "get list watch create patch",
+    "ingresses.networking.k8s.io": "get list watch create patch delete",
+}
+
+
+def basic_rights(system_namespace: str, watched: frozenset[str]) -> list[Right]:
+    return [
+        *rights_in(_BASIC),
+        *rights_in(_BASIC_WHERE_SERVED, watched),
+        *rights_in(_IN_OWN_NAMESPACE, [system_namespace]),
+        *rights_in({_LEASES: "get update"}, [system_namespace], "cloudcore"),
+        *rights_in({"configmaps": "get patch"}, [system_namespace], ADDRESS_MAP),
+        *rights_in({_LEASES: "list watch create patch"}, ["kube-node-lease"]),
+        *rights_in({"configmaps": "list watch"}, [KUBE_SYSTEM], "extension-apiserver-authentication"),
+    ]
+
+
+def kubelet_rights(watched: frozenset[str]) -> list[Right]:
+    """Without `watched`, cloudcore must also impersonate the nodes."""
+    return [
+        *rights_in(_KUBELETS),
+        *rights_in(_KUBELETS_WHERE_SERVED, watched),
+        *(rights_in(_INSTEAD_OF_IMPERSONATION, watched) if watched else ()),
+    ]
+
+
+def app_rights(watched: frozenset[str]) -> list[Right]:
+    return [*rights_in({_JOBS: "create delete"}), *rights_in(_APPS_WHERE_SERVED, watched)]
+
+
+def rights_in(table: _Table, namespaces: Iterable[str] = (), name: str = "") -> list[Right]:
+    """With no namespaces, in the whole cluster."""
+    return [
+        Right(verb, resource, namespace, name)
+        for namespace in sorted(namespaces) or [""]
+        for resource, verbs in table.items()
+        for verb in verbs.split()
+    ]

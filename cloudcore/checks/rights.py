@@ -1,0 +1,166 @@
+"""Whether cloudcore's account has the rights that it needs, and whether it may impersonate too much."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator
+
+from cloudcore.checks.account import NO_ACCOUNT, Account, Right, find_account
+from cloudcore.checks.needed_rights import app_rights, basic_rights, kubelet_rights, rights_in
+from cloudcore.checks.result import Finding, Result, some_of
+from cloudcore.checks.survey import Survey
+from cloudcore.controllers.pods.impersonation_role import ROLE_NAME
+from cloudcore.kube.api import Api
+from cloudcore.kube.discovery import ServedKind, match_kind, served_kinds
+from cloudcore.kube.errors import ApiError
+from cloudcore.kube.impersonation import NODES_GROUP, node_user
+from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, EDGE_APPS, SYNC_POLICIES, Resource
+from cloudcore.summaries.wait_status import plural
+from proto.json_struct import Json
+
+_CLUSTER_ROLES = Resource("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles", False)
+_RESOURCES_SHOWN = 10
+_TOO_WIDE = {
+    Right("impersonate", "users"): "any user",
+    Right("impersonate", "serviceaccounts"): "any ServiceAccount",
+    Right("impersonate", "groups", name="system:masters"): "the group system:masters",
+}
+
+
+async def check(survey: Survey, result: Result) -> None:
+    api = survey.api
+    if (account := await find_account(survey)) is None:
+        result.skip(NO_ACCOUNT)
+        return
+    watched = account.watch_namespaces
+
+    async def require(rights: list[Right], purpose: str, remedy: str) -> None:
+        if lacking := await account.lacks(api, rights):
+            lines = _described(lacking)
+            message = f"{account.user} lacks rights that {purpose}: {some_of(lines, _RESOURCES_SHOWN)}."
+            result.findings.append(Finding(message, remedy, lines))
+
+    await require(
+        basic_rights(survey.system_namespace, watched),
+        "cloudcore always needs",
+        "Upgrade the Helm chart, or grant them. If cloudcore runs with --watch-namespace, give that flag here too.",
+    )
+    # The chart can leave out the rights for a feature. They are needed if it is in use, or was meant to be granted.
+    unused = []
+    if await _serves_kubelets(survey, account):
+        await require(
+            kubelet_rights(watched), "kubelets need", "Set the chart's pods.enabled, or grant them."
+        )
+    else:
+        unused.append("kubelets")
+    if await _serves_apps(api, account):
+        await require(app_rights(watched), "EdgeApps need", "Set the chart's apps.enabled, or grant them.")
+    else:
+        unused.append("EdgeApps")
+    for resource, policies in (await _synced_kinds(api, watched)).items():
+        await require(
+            rights_in({str(resource): "list watch"}, watched if resource.namespaced else ()),
+            f"are needed by {some_of(policies)}",
+            f"Add {resource.plural} to the chart's syncedKinds"
+            + (", with `clusterScoped: true`." if watched and not resource.namespaced else "."),
+        )
+    if not result.findings:
+        but = f" It has none for {' or '.join(unused)}, which are not in use." if unused else ""
+        result.summary = f"{account.user} has the rights that it needs.{but}"
+
+
+async def check_impersonation(survey: Survey, result: Result) -> None:
+    api = survey.api
+    if (account := await find_account(survey)) is None:
+        result.skip(NO_ACCOUNT)
+        return
+    denied = await account.lacks(api, _TOO_WIDE)
+    if allowed := [whom for right, whom in _TOO_WIDE.items() if right not in denied]:
+        message = (
+            f"{account.user} may impersonate {' and '.join(allowed)}, so it is as good as cluster-admin."
+        )
+        remedy = "Upgrade the Helm chart, whose account may impersonate only edge nodes, or set its watchNamespaces."
+        result.findings.append(Finding(message, remedy))
+    if not account.watch_namespaces and await _serves_kubelets(survey, account):
+        await _check_node_impersonation(survey, account, result)
+    if not result.findings:
+        result.summary = (
+            f"{account.user} may not impersonate everyone, and lacks no impersonation that it needs."
+        )
+
+
+async def _check_node_impersonation(survey: Survey, account: Account, result: Result) -> None:
+    api = survey.api
+    remedy = (
+        "Check that cloudcore is running, and that the chart's pods.nodeNames is empty or lists these nodes. "
+        "Where the cluster forbids impersonation, as GKE Autopilot does, set watchNamespaces."
+    )
+    users = {
+        Right("impersonate", "users", name=node_user(node.name)): node.name
+        for node in await survey.edges()
+        if node.has_kubelet
+    }
+    if names := [users[right] for right in await account.lacks(api, users)]:
+        message = (
+            f"{account.user} may not impersonate {plural(len(names), 'node')} with a kubelet ({some_of(names)}), "
+            "so their pods get no status and no tokens."
+        )
+        result.findings.append(Finding(message, remedy, names))
+    needed = [Right("impersonate", "groups", name=NODES_GROUP)]
+    if await api.find(_CLUSTER_ROLES.path(name=ROLE_NAME)):
+        needed += rights_in({str(_CLUSTER_ROLES): "get patch escalate"}, name=ROLE_NAME)
+    if lines := _described(await account.lacks(api, needed)):
+        message = f"{account.user} lacks rights that it needs to impersonate nodes: {', '.join(lines)}."
+        result.findings.append(Finding(message, remedy, lines))
+
+
+async def _serves_kubelets(survey: Survey, account: Account) -> bool:
+    has_kubelets = any(node.has_kubelet for node in await survey.edges())
+    return has_kubelets or await _has_anywhere(survey.api, account, "patch", "pods")
+
+
+async def _serves_apps(api: Api, account: Account) -> bool:
+    if await _has_anywhere(api, account, "create", "deployments.apps"):
+        return True
+    return bool([app async for app in _served_objects(api, EDGE_APPS, account.watch_namespaces)])
+
+
+async def _has_anywhere(api: Api, account: Account, verb: str, resource: str) -> bool:
+    rights = rights_in({resource: verb}, account.watch_namespaces)
+    return await account.lacks(api, rights) != rights
+
+
+async def _synced_kinds(api: Api, watched: frozenset[str]) -> dict[Resource, list[str]]:
+    """The policies that name each kind. A kind that the cluster lacks is left to the policy's own status."""
+    kinds: dict[str, list[ServedKind]] = {}
+    policies: dict[Resource, dict[str, None]] = defaultdict(dict)
+    for resource in (SYNC_POLICIES, CLUSTER_SYNC_POLICIES):
+        async for policy in _served_objects(api, resource, watched):
+            metadata = policy["metadata"]
+            name = f"{resource.kind} {metadata.get('namespace', '')}{'/' * resource.namespaced}{metadata['name']}"
+            for entry in policy["spec"]["resources"]:
+                if (version := entry["apiVersion"]) not in kinds:
+                    kinds[version] = await served_kinds(api, version)
+                if (kind := match_kind(kinds[version], entry["kind"])) and kind.watchable:
+                    policies[kind.resource][name] = None
+    return {resource: list(names) for resource, names in policies.items()}
+
+
+async def _served_objects(api: Api, resource: Resource, watched: frozenset[str]) -> AsyncIterator[Json]:
+    """There are none before `cloudcore install`."""
+    try:
+        for namespace in sorted(watched) if watched and resource.namespaced else [""]:
+            async for found in api.list_all(resource.path(namespace)):
+                yield found
+    except ApiError as error:
+        if not error.gone:
+            raise
+
+
+def _described(rights: list[Right]) -> list[str]:
+    """One phrase for each resource and namespace, such as `get+list secrets in shop`."""
+    verbs = defaultdict(list)
+    for right in rights:
+        name = f" named {right.name}" if right.name else ""
+        verbs[f"{right.resource}{name}{f' in {right.namespace}' if right.namespace else ''}"].append(
+            right.verb
+        )
+    return [f"{'+'.join(listed)} {target}" for target, listed in verbs.items()]
