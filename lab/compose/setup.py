@@ -26,7 +26,7 @@ def main() -> None:
         print("Wrote Mosquitto's configuration")
         # The edges can read the token, so it allows no more joins than are needed.
         if missing := set(NODES) - api.names("Node"):
-            Path("/token/token").write_text(cloudcore("token", f"--uses={len(missing)}"))
+            Path("/token/token").write_text(cloudcore("token", "--no-kubelet", f"--uses={len(missing)}"))
             print(f"Made a join token for {', '.join(sorted(missing))}")
 
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from subprocess import CompletedProcess
 
 from rich.console import Console
 
@@ -47,6 +48,9 @@ class ComposeEnvironment:
     def __init__(self, api: Client) -> None:
         self.api = api.within(NAMESPACE)
         self.nodes: Sequence[str] = NODES
+
+    def cloudcore(self, *arguments: str) -> CompletedProcess[str]:
+        return run(["cloudcore", *arguments, f"--kubeconfig={KUBECONFIG}"], check=False)
 
     def stored(self, node: str, kind: str) -> list[Json]:
         return list(json.loads(_edgecore(node, "get", kind, "-n", NAMESPACE, "-o", "json"))["items"])
@@ -86,7 +90,7 @@ class ComposeEnvironment:
         for node in self.nodes:
             self.reconnect(node)
             if not self.api.find("Node", node):
-                token = cloudcore("token", f"--node={node}", "--uses=1", "--ttl=10m").strip()
+                token = cloudcore("token", "--no-kubelet", f"--node={node}", "--uses=1", "--ttl=10m").strip()
                 join = ("join", "https://cloudcore:8443", f"--node={node}", f"--data-dir={EDGES / node}")
                 run(["edgecore", *join], environment={"EDGECORE_TOKEN": token})
         until(lambda: all(map(manifests.is_ready, self.api.list("Node"))), "every edge to be Ready", 120)

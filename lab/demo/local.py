@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from subprocess import CompletedProcess
 
 from rich.console import Console
 
@@ -32,6 +33,10 @@ class LocalEnvironment:
         self.api = site.api
         self.nodes: Sequence[str] = list(site.edges)
         self._edges = site.edges
+        self._site = site
+
+    def cloudcore(self, *arguments: str) -> CompletedProcess[str]:
+        return self._site.cloudcore(*arguments, check=False)
 
     def stored(self, node: str, kind: str) -> list[Json]:
         return self._edges[node].api.list(kind)
@@ -80,6 +85,7 @@ def _show(folder: Path, console: Console) -> None:
             Site(Installation(cluster), folder, namespace=NAMESPACE) as site,
         ):
             console.print(f"Joining {', '.join(NODES)}")
+            site.installation.token = site.cloudcore("token", "--no-kubelet").stdout.strip()
             site.add_edges(*NODES, relay=True, flags=["--allow-tasks"])
             take_tour(LocalEnvironment(site, registry), console)
             console.print("\nThe tour passed.", style="bold green")
@@ -121,6 +127,7 @@ Everything is still running. In another terminal:
   edgectl get configmaps
   edgectl get configmap hello -o yaml
   cloudcore status
+  cloudcore check
   cloudcore why configmap/hello --node {NODES[0]} -n {NAMESPACE}
   edgecore doctor
 

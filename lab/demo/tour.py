@@ -5,13 +5,15 @@ write a function whose docstring's first line is its title, and list it in STEPS
 """
 
 import inspect
+import json
 import time
 from collections.abc import Callable, Sequence
+from subprocess import CompletedProcess
 from typing import Protocol
 
 from rich.console import Console
 
-from lab import manifests
+from lab import busy_cluster, manifests
 from lab.client import Client, Json
 from lab.waiting import LabError, until, until_equal
 
@@ -29,6 +31,9 @@ class TourEnvironment(Protocol):
     @property
     def nodes(self) -> Sequence[str]:
         """Three or more edges that have joined, and allow tasks."""
+
+    def cloudcore(self, *arguments: str) -> CompletedProcess[str]:
+        """Runs a command as the administrator. The caller checks the exit code."""
 
     def stored(self, node: str, kind: str) -> list[Json]:
         """The objects of that kind in NAMESPACE that the device stores. It also works while disconnected."""
@@ -58,6 +63,29 @@ def nodes_are_ready(env: TourEnvironment, say: Say) -> None:
         "the edges to be Ready",
     )
     say(f"{', '.join(env.nodes)} are Ready")
+
+
+def cluster_is_checked(env: TourEnvironment, say: Say) -> None:
+    """Other teams' DaemonSets are kept off the devices"""
+    name = f"{busy_cluster.SYSTEM_NAMESPACE}/cloud-cni"
+
+    def is_named(*flags: str) -> bool:
+        done = env.cloudcore("check", "--output=json", *flags)
+        if done.returncode not in (0, 3):
+            raise LabError(done.stderr)
+        checks = json.loads(done.stdout)["checks"]
+        return any(name in finding["objects"] for check in checks for finding in check["findings"])
+
+    busy_cluster.remove(env.api)  # an interrupted tour may have left it
+    busy_cluster.add_system_daemon_set(env.api, "cloud-cni")
+    say(f"DaemonSet {name} tolerates every taint, so its Pending pods on the edges would stall its updates")
+    if not is_named():
+        raise LabError(f"`cloudcore check` should name {name}")
+    say("`cloudcore check` names it")
+    if is_named("--fix"):
+        raise LabError(f"`cloudcore check --fix` should keep {name} off the edges")
+    say("`cloudcore check --fix` gives it a node affinity that leaves the edges out")
+    busy_cluster.remove(env.api)
 
 
 def object_arrives(env: TourEnvironment, say: Say) -> None:
@@ -182,6 +210,7 @@ def node_is_deleted(env: TourEnvironment, say: Say) -> None:
 
 STEPS = (
     nodes_are_ready,
+    cluster_is_checked,
     object_arrives,
     object_changes,
     object_is_deleted,
