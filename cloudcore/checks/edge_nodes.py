@@ -60,7 +60,7 @@ async def check_cloud_provider(survey: Survey, result: Result) -> None:
     if names := [node.name for node in edges if not node.provider_id]:
         message = (
             f"The providerID is missing on {plural(len(names), 'edge Node')} ({some_of(names)}), "
-            "so a cloud's node controller may delete them when they are offline."
+            "so a cloud's node controller may delete such a Node when it is offline."
         )
         remedy = "Run this version of cloudcore, which sets spec.providerID to kubetether://NAME."
         result.findings.append(Finding(message, remedy, names))

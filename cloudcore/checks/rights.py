@@ -101,7 +101,7 @@ async def _check_node_impersonation(survey: Survey, account: Account, result: Re
     if names := [users[right] for right in await account.lacks(api, users)]:
         message = (
             f"{account.user} may not impersonate {plural(len(names), 'node')} with a kubelet ({some_of(names)}), "
-            "so their pods get no status and no tokens."
+            "so the pods there get no status and no tokens."
         )
         result.findings.append(Finding(message, remedy, names))
     needed = [Right("impersonate", "groups", name=NODES_GROUP)]
