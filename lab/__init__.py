@@ -8,7 +8,7 @@ It may import any of the product's packages, and none of them imports it. Each r
     demo/                                        the tour
     world/ dashboard                             machines with real kubelets; the dashboard as a process
     site                                         a broker, cloudcore and edges, as processes
-    servers/                                     etcd, kube-apiserver, Mosquitto, registries, relays
+    servers/ busy_cluster                        etcd, kube-apiserver, Mosquitto, registries, relays; other teams
     manifests helm argocd namespaces             test objects, deployment tools, private Linux namespaces
     client process programs ports images clocks  a Kubernetes client, child processes, downloads, and so on
     waiting unit_guard                           the one polling loop; the guard of tests/unit

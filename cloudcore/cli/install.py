@@ -30,3 +30,6 @@ def install(
             print(*await install_admission_policies(api, system_namespace), sep="\n")
 
     asyncio.run(work())
+    print(
+        "Next, run `cloudcore check`: it finds what in this cluster would harm devices, or be harmed by them."
+    )

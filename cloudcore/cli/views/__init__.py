@@ -1,4 +1,4 @@
-"""The logic and output of the longer commands: `why`, `wait`, `status -w` and `resume --dry-run`.
+"""The logic and output of the longer commands: `check`, `why`, `wait`, `status -w` and `resume --dry-run`.
 
-Only `cloudcore.cli` imports it. It may import `summaries` and the layers below.
+Only `cloudcore.cli` imports it. It may import `checks`, `summaries` and the layers below.
 """
