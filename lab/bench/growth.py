@@ -6,7 +6,7 @@ import json
 import statistics
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ _OBJECT_BYTES = 256
 _CHANGES = 100
 _PAUSE_SECONDS = 0.02
 _SETTLE_SECONDS = 2.0  # for the policy's status and the nodes' vitals
+_CACHE_SECONDS = 300
 _PUTS_PER_TRANSACTION = 128  # etcd's limit
 
 
@@ -126,30 +127,39 @@ def objects(fixture: Fixture, most: int = MAX_OBJECTS) -> Iterator[Figure]:
 
 
 def _store(fixture: Fixture, numbers: range) -> None:
-    """Puts ConfigMaps straight into the lab's etcd, which takes seconds where the API server would take minutes."""
+    config_maps = [
+        manifests.config_map(f"{SYNCED}-{number}", {"text": random_text(_OBJECT_BYTES)}, {SET_LABEL: SYNCED})
+        for number in numbers
+    ]
+    store_in_etcd(fixture, "ConfigMap", config_maps)
 
-    def put(number: int) -> Json:
-        name = f"{SYNCED}-{number}"
-        body = manifests.config_map(name, {"text": random_text(_OBJECT_BYTES)}, {SET_LABEL: SYNCED})
+
+def store_in_etcd(fixture: Fixture, kind: str, bodies: Sequence[Json]) -> None:
+    """Puts objects straight into the lab's etcd, which takes seconds where the API server would take minutes."""
+
+    def put(body: Json) -> Json:
         body["metadata"] |= {
             "namespace": fixture.namespace,
             "uid": str(uuid.uuid4()),
             "creationTimestamp": now,
         }
-        pair = {"key": f"/registry/configmaps/{fixture.namespace}/{name}", "value": json.dumps(body)}
+        pair = {"key": f"{folder}/{fixture.namespace}/{body['metadata']['name']}", "value": json.dumps(body)}
         return {"requestPut": {part: base64.b64encode(text.encode()).decode() for part, text in pair.items()}}
 
+    group = bodies[0]["apiVersion"].rpartition("/")[0]
+    folder = "/".join(filter(None, ("/registry", group, f"{kind.lower()}s")))
     now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     with closing(http.client.HTTPConnection(LOOPBACK, fixture.site.cluster.etcd.port, timeout=60)) as etcd:
-        for start in range(0, len(numbers), _PUTS_PER_TRANSACTION):
-            puts = [put(number) for number in numbers[start : start + _PUTS_PER_TRANSACTION]]
+        for start in range(0, len(bodies), _PUTS_PER_TRANSACTION):
+            puts = [put(body) for body in bodies[start : start + _PUTS_PER_TRANSACTION]]
             etcd.request("POST", "/v3/kv/txn", json.dumps({"success": puts}))
             if not (reply := json.load(etcd.getresponse())).get("succeeded"):
-                raise LabError(f"etcd refused the ConfigMaps: {reply}")
-    last = fixture.api.path("ConfigMap", f"{SYNCED}-{numbers[-1]}")
+                raise LabError(f"etcd refused the {kind}s: {reply}")
+    last = fixture.api.path(kind, bodies[-1]["metadata"]["name"])
     until(
         lambda: fixture.api.request("GET", f"{last}?resourceVersion=0"),
         "the API server's cache to have them all",
+        _CACHE_SECONDS,
     )
 
 

@@ -8,14 +8,14 @@ from lab.bench.figures import COUNT, MEBIBYTES, SECONDS, Figure
 from lab.bench.fixture import Fixture, random_text
 from lab.bench.meters import CpuMeter, resident_mebibytes
 from lab.bench.node_pool import NodePool
+from lab.bench.stalls import RenewalWatcher, read_losses
 from proto.limits import KIB
 
 HOLD_SECONDS = 600.0
 NODES = 5000
+NODES_PER_PROCESS = 1250
+LEASE_SECONDS = 40
 
-_NODES_PER_PROCESS = 1250
-_LEASE_SECONDS = 40
-_SAMPLE_SECONDS = 18.0  # shorter than the time between two renewals, so that each is seen
 _AFTERMATH_SECONDS = 12.0  # longer than cloudcore waits before it gives up on a session
 
 
@@ -31,7 +31,7 @@ def _measure(fixture: Fixture, node_count: int, objects: int, hold_seconds: floa
     empty = resident_mebibytes(cloud)
     names = fixture.create(range(objects), KIB)
     fixture.add_policy(receipts=False)
-    with NodePool(fixture, math.ceil(node_count / _NODES_PER_PROCESS)) as pool:
+    with NodePool(fixture, math.ceil(node_count / NODES_PER_PROCESS)) as pool:
         filling = CpuMeter(pool.processes)
         with filling.running():
             started = time.monotonic()
@@ -60,16 +60,8 @@ def _measure(fixture: Fixture, node_count: int, objects: int, hold_seconds: floa
 def _hold(fixture: Fixture, pool: NodePool, seconds: float) -> Iterator[Figure]:
     cpu, has_target = CpuMeter(pool.processes), seconds >= HOLD_SECONDS
     sessions, disconnects = pool.counters().sessions, _disconnects(fixture)
-    renewals, longest_seconds = pool.renewals(), 0.0
-    with cpu.running():
-        sampled_at = time.monotonic()
-        ends_at = sampled_at + seconds
-        while sampled_at < ends_at:
-            sampled_at = min(sampled_at + _SAMPLE_SECONDS, ends_at)
-            time.sleep(max(sampled_at - time.monotonic(), 0))
-            now, former, renewals = time.time(), renewals, pool.renewals()
-            gaps = (max(renewed_at - former[name], now - renewed_at) for name, renewed_at in renewals.items())
-            longest_seconds = max(longest_seconds, *gaps)
+    with cpu.running(), RenewalWatcher(pool) as renewals:
+        time.sleep(seconds)
     sessions, disconnects = pool.counters().sessions - sessions, _disconnects(fixture) - disconnects
     yield Figure(
         f"Nodes that dropped out in {seconds:g} s",
@@ -81,8 +73,8 @@ def _hold(fixture: Fixture, pool: NodePool, seconds: float) -> Iterator[Figure]:
     )
     yield Figure(
         "The longest that a node's Lease went without renewal",
-        longest_seconds,
-        _LEASE_SECONDS if has_target else None,
+        renewals.longest_seconds,
+        LEASE_SECONDS if has_target else None,
         SECONDS,
         "one is due every 20 s",
     )
@@ -137,4 +129,4 @@ def _caches_alone(fixture: Fixture, node_count: int, empty: float) -> Figure:
 
 
 def _disconnects(fixture: Fixture) -> int:
-    return fixture.site.cloud.log().count(" is disconnected: ")
+    return read_losses([fixture.site.cloud]).sessions
