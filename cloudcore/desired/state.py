@@ -1,42 +1,28 @@
 """The objects that can be synced, and the assignments that say which nodes should hold which of them.
 
-A key is desired on a node while its object exists and an assignment covers that (node, key) pair. The cost of
-a change is proportional to the pairs that it touches, and handlers are notified of only those pairs.
+A key is desired on a node while its object exists and an assignment covers that (node, key) pair. Nothing is
+kept for a pair: assignments are indexed by key and by node, and handlers are notified of many pairs at once. So
+the cost of a change follows the number of its nodes plus the number of its keys.
+
+The index by node covers only some shards. Questions about any other node get the same answers, more slowly.
 
 No method awaits, and the hub builds batches only between turns of the event loop. So whatever a controller
 does in one synchronous pass reaches the nodes as one change.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 
+from cloudcore.desired.assignment import Assignment as Assignment
 from kubetether.handlers import Handlers
 from proto.items import Item, Key, KindInfo
+from proto.names import SHARDS, shard_of_name
 from proto.sync.packing import Packer
 
-
-class Assignment:
-    """The reason that some nodes hold some keys: a pin, a policy, a pod or a work item.
-
-    Change it only through `DesiredState`.
-    """
-
-    __slots__ = ("as_tuple", "keys", "kinds", "last", "nodes", "owner", "receipts", "uid")
-
-    def __init__(
-        self, owner: str, *, uid: str | None = None, receipts: bool = False, last: Key | None = None
-    ) -> None:
-        self.owner = owner  # for people, such as "SyncPolicy shop/tills"
-        self.uid = uid  # a pin assigns only the object with this UID
-        self.receipts = receipts
-        self.last = last  # this key is stored no earlier than the assignment's other keys
-        self.keys: set[Key] = set()
-        self.nodes: set[str] = set()
-        self.kinds: frozenset[str] = frozenset()
-        self.as_tuple = (self,)  # shared by all pairs with no other assignment, which saves memory
+_ByKind = dict[str, dict[Assignment, None]]  # one node's assignments, under each kind that they have keys of
 
 
 class DesiredState:
-    def __init__(self) -> None:
+    def __init__(self, indexed_shards: frozenset[int] = frozenset(range(SHARDS))) -> None:
         self.items: dict[Key, Item] = {}
         self.kinds: dict[str, KindInfo] = {}
         self.frozen: frozenset[str] = frozenset()
@@ -44,7 +30,8 @@ class DesiredState:
         self.packer = Packer()
         # By node and kind: the kinds whose objects can refer to that kind, as pods do to Secrets.
         self.referrers: dict[str, Mapping[str, tuple[str, ...]]] = {}
-        self.key_changed = Handlers[str, Key]()  # the desired state of this node and key may differ
+        # The desired state of each of these keys may differ on each of these nodes. Handlers may keep both.
+        self.keys_changed = Handlers[Collection[str], Collection[Key]]()
         self.assignment_changed = Handlers[Key]()  # the key got its first assignment, or lost its last
         self.kinds_changed = Handlers[Iterable[str]]()  # these nodes' kinds, or `frozen`, differ
         self.retention_changed = Handlers[str | None, Key | None]()  # see `recheck_retained`
@@ -52,16 +39,31 @@ class DesiredState:
         # object.
         self.retainers: list[Callable[[str, Key, str], bool]] = []
         self._unloaded: dict[str, Set[str]] = {}
-        self._by_key: dict[Key, set[Assignment]] = {}
-        self._by_node: dict[str, dict[str, dict[Key, tuple[Assignment, ...]]]] = {}
+        self._by_key: dict[Key, dict[Assignment, None]] = {}
+        self._indexed_shards = indexed_shards
+        self._by_node: dict[str, _ByKind] = {}
+        self._with_keys: dict[Assignment, None] = {}
         self._declaring_kinds: set[Assignment] = set()
+
+    def index_shards(self, shards: frozenset[int]) -> None:
+        """Makes the index by node cover these shards. It changes no answer."""
+        gained, self._indexed_shards = shards - self._indexed_shards, shards
+        self._by_node = {node: kinds for node, kinds in self._by_node.items() if self._is_indexed(node)}
+        for assignment in self._with_keys if gained else ():
+            for node in assignment.nodes:
+                if shard_of_name(node) in gained:
+                    self._index(assignment, (node,), assignment.by_kind)
 
     def get(self, node: str, key: Key) -> Item | None:
         """The object, if it is desired on the node."""
         item = self.items.get(key)
         if item is not None:
-            for assignment in self._pair_assignments(node, key):
-                if assignment.uid is None or assignment.uid == item.object_version.uid:
+            for assignment in self._candidates(node, key):
+                if (
+                    node in assignment.nodes
+                    and key in assignment.keys
+                    and (assignment.uid is None or assignment.uid == item.object_version.uid)
+                ):
                     return item
         return None
 
@@ -84,8 +86,13 @@ class DesiredState:
                 return sorted(assignment.keys - {key})
         return ()
 
-    def keys_of(self, node: str, kind: str) -> Iterable[Key]:
-        return self._by_node.get(node, {}).get(kind, ())
+    def keys_of(self, node: str, kind: str) -> Collection[Key]:
+        parts = [assignment.by_kind[kind] for assignment in self._assignments_on(node).get(kind, ())]
+        return parts[0] if len(parts) == 1 else {key: None for part in parts for key in part}
+
+    def receipt_assignments(self, node: str) -> Iterator[Assignment]:
+        """The node's assignments that ask for receipts. One may come twice."""
+        return (one for some in self._assignments_on(node).values() for one in some if one.receipts)
 
     def kinds_of(self, node: str) -> set[str]:
         declared = (
@@ -94,7 +101,7 @@ class DesiredState:
             if node in assignment.nodes
             for kind in assignment.kinds
         )
-        return {*self._by_node.get(node, ()), *declared}
+        return {*self._assignments_on(node), *declared}
 
     def register_kind(self, info: KindInfo) -> None:
         """Call this before putting an item of the kind."""
@@ -138,48 +145,55 @@ class DesiredState:
         self.kinds_changed.notify(assignment.nodes)
 
     def add_key(self, assignment: Assignment, key: Key) -> None:
-        if key not in assignment.keys:
-            assignment.keys.add(key)
-            self._by_key.setdefault(key, set()).add(assignment)
-            for node in assignment.nodes:
-                self._add_pair(assignment, node, key)
-            if len(self._by_key[key]) == 1:
-                self.assignment_changed.notify(key)
+        if key in assignment.keys:
+            return
+        assignment.keys.add(key)
+        assignment.shared_keys = None
+        if key.kind not in assignment.by_kind:
+            assignment.by_kind[key.kind] = {}
+            self._with_keys[assignment] = None
+            self._index(assignment, assignment.nodes, (key.kind,))
+        assignment.by_kind[key.kind][key] = None
+        self._by_key.setdefault(key, {})[assignment] = None
+        self._notify_key(assignment, key)
+        if len(self._by_key[key]) == 1:
+            self.assignment_changed.notify(key)
 
     def remove_key(self, assignment: Assignment, key: Key) -> None:
-        if key in assignment.keys:
-            assignment.keys.remove(key)
-            self._by_key[key].remove(assignment)
-            if not self._by_key[key]:
-                del self._by_key[key]
-                self.assignment_changed.notify(key)
-            for node in assignment.nodes:
-                self._remove_pair(assignment, node, key)
+        if key not in assignment.keys:
+            return
+        assignment.keys.remove(key)
+        assignment.shared_keys = None
+        del assignment.by_kind[key.kind][key]
+        if not assignment.by_kind[key.kind]:
+            del assignment.by_kind[key.kind]
+            self._unindex(assignment, assignment.nodes, (key.kind,))
+        if not assignment.keys:
+            del self._with_keys[assignment]
+        del self._by_key[key][assignment]
+        if not self._by_key[key]:
+            del self._by_key[key]
+            self.assignment_changed.notify(key)
+        self._notify_key(assignment, key)
 
     def add_node(self, assignment: Assignment, node: str) -> None:
         if node not in assignment.nodes:
-            assignment.nodes.add(node)
-            for key in assignment.keys:
-                self._add_pair(assignment, node, key)
-            if assignment.kinds:
-                self.kinds_changed.notify([node])
+            self._add_nodes(assignment, (node,))
 
     def remove_node(self, assignment: Assignment, node: str) -> None:
         if node in assignment.nodes:
-            assignment.nodes.remove(node)
-            for key in assignment.keys:
-                self._remove_pair(assignment, node, key)
+            self._remove_nodes(assignment, (node,))
 
     def assign(self, assignment: Assignment, nodes: Set[str], keys: Set[Key]) -> None:
-        """Makes the assignment cover exactly these, touching only the pairs that differ."""
-        for node in assignment.nodes - nodes:
-            self.remove_node(assignment, node)
+        """Makes the assignment cover exactly these. Handlers are notified of only the pairs that differ."""
+        if removed := assignment.nodes - nodes:
+            self._remove_nodes(assignment, frozenset(removed))
         for key in assignment.keys - keys:
             self.remove_key(assignment, key)
         for key in keys - assignment.keys:
             self.add_key(assignment, key)
-        for node in nodes - assignment.nodes:
-            self.add_node(assignment, node)
+        if added := nodes - assignment.nodes:
+            self._add_nodes(assignment, frozenset(added))
 
     def release(self, assignment: Assignment) -> None:
         self.assign(assignment, frozenset(), frozenset())
@@ -189,34 +203,73 @@ class DesiredState:
         """Call this when a retainer's answer may have changed. None stands for all nodes, or all keys."""
         self.retention_changed.notify(node, key)
 
-    def _pair_assignments(self, node: str, key: Key) -> tuple[Assignment, ...]:
-        try:
-            return self._by_node[node][key.kind][key]
-        except KeyError:
-            return ()
+    def _candidates(self, node: str, key: Key) -> Collection[Assignment]:
+        """The assignments of the key, or those of the node if they are fewer. They may not cover the pair."""
+        of_key = self._by_key.get(key, ())
+        if len(of_key) > 1 and self._is_indexed(node):
+            of_node = self._by_node.get(node, {}).get(key.kind, ())
+            if len(of_node) <= 1:
+                return of_node
+            # Many pins, or many pods that share a Secret.
+            fewer, more = (of_node, of_key) if len(of_node) < len(of_key) else (of_key, of_node)
+            return list(filter(more.__contains__, fewer))
+        return of_key
 
-    def _add_pair(self, assignment: Assignment, node: str, key: Key) -> None:
-        keys = self._by_node.setdefault(node, {}).setdefault(key.kind, {})
-        keys[key] = keys[key] + assignment.as_tuple if key in keys else assignment.as_tuple
-        self.key_changed.notify(node, key)
+    def _pair_assignments(self, node: str, key: Key) -> list[Assignment]:
+        return [one for one in self._candidates(node, key) if node in one.nodes and key in one.keys]
 
-    def _remove_pair(self, assignment: Assignment, node: str, key: Key) -> None:
-        kinds = self._by_node[node]
-        keys = kinds[key.kind]
-        if others := tuple(other for other in keys[key] if other is not assignment):
-            keys[key] = others
-        else:
-            del keys[key]
-            if not keys:
-                del kinds[key.kind]
-            if not kinds:
+    def _is_indexed(self, node: str) -> bool:
+        return shard_of_name(node) in self._indexed_shards
+
+    def _assignments_on(self, node: str) -> _ByKind:
+        if self._is_indexed(node):
+            return self._by_node.get(node, {})
+        found: _ByKind = {}
+        for assignment in self._with_keys:
+            if node in assignment.nodes:
+                for kind in assignment.by_kind:
+                    found.setdefault(kind, {})[assignment] = None
+        return found
+
+    def _add_nodes(self, assignment: Assignment, nodes: Collection[str]) -> None:
+        assignment.nodes.update(nodes)
+        assignment.shared_nodes = None
+        if assignment.keys:
+            self._index(assignment, nodes, assignment.by_kind)
+            self.keys_changed.notify(nodes, assignment.snapshot_keys())
+        if assignment.kinds:
+            self.kinds_changed.notify(nodes)
+
+    def _remove_nodes(self, assignment: Assignment, nodes: Collection[str]) -> None:
+        assignment.nodes.difference_update(nodes)
+        assignment.shared_nodes = None
+        if assignment.keys:
+            self._unindex(assignment, nodes, assignment.by_kind)
+            self.keys_changed.notify(nodes, assignment.snapshot_keys())
+
+    def _index(self, assignment: Assignment, nodes: Iterable[str], kinds: Iterable[str]) -> None:
+        for node in filter(self._is_indexed, nodes):
+            by_kind = self._by_node.setdefault(node, {})
+            for kind in kinds:
+                by_kind.setdefault(kind, {})[assignment] = None
+
+    def _unindex(self, assignment: Assignment, nodes: Iterable[str], kinds: Iterable[str]) -> None:
+        for node in filter(self._is_indexed, nodes):
+            by_kind = self._by_node[node]
+            for kind in kinds:
+                del by_kind[kind][assignment]
+                if not by_kind[kind]:
+                    del by_kind[kind]
+            if not by_kind:
                 del self._by_node[node]
-        self.key_changed.notify(node, key)
+
+    def _notify_key(self, assignment: Assignment, key: Key) -> None:
+        if assignment.nodes:
+            self.keys_changed.notify(assignment.snapshot_nodes(), (key,))
 
     def _notify_assigned_nodes(self, key: Key) -> None:
         for assignment in self._by_key.get(key, ()):
-            for node in assignment.nodes:
-                self.key_changed.notify(node, key)
+            self._notify_key(assignment, key)
 
 
 class NodeView:

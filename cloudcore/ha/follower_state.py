@@ -6,6 +6,7 @@ here and repeated to each new leader.
 """
 
 import asyncio
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from cloudcore.desired.state import DesiredState
@@ -90,6 +91,7 @@ class FollowerState:
     def receive(self, message: ToFollower) -> None:
         if (work := message.work) and (work.snapshot or self.attached):
             self._subscriber.apply(work)
+            self._drop_withdrawn_reports(self._device_records if work.snapshot else work.nodes)
             if self._unloaded and self._unloaded - work.frozen:
                 self._repeat_reports()  # a controller that has just loaded may have missed them
             self._unloaded = work.frozen
@@ -107,9 +109,15 @@ class FollowerState:
         if frozen != self._frozen:
             self._frozen = frozen
             self._desired.freeze(frozen, "replica link")
-            for name, record in self._device_records.items():
-                for key in list(record.reports):
-                    self.on_key(name, key)
+            self._drop_withdrawn_reports(self._device_records)
+
+    def _drop_withdrawn_reports(self, names: Iterable[str]) -> None:
+        for name in names:
+            reports = record.reports if (record := self._device_records.get(name)) else {}
+            for key in list(reports):
+                if key.kind not in self._frozen and self._desired.get(name, key) is None:
+                    del reports[key]
+                    self._dirty_reports.discard((name, key))
 
     def _repeat_reports(self) -> None:
         self._dirty_reports = {
@@ -165,13 +173,6 @@ class FollowerState:
         record.reports[key] = report
         self._dirty_reports.add((name, key))
         self.due.set()
-
-    def on_key(self, name: str, key: Key) -> None:
-        if key.kind in WORK_KINDS and key.kind not in self._frozen:
-            record = self._device_records.get(name)
-            if record and self._desired.get(name, key) is None:
-                record.reports.pop(key, None)
-                self._dirty_reports.discard((name, key))
 
     def on_counts(self, uid: str) -> None:
         if self._remote:

@@ -7,7 +7,6 @@ from cloudcore.desired.state import DesiredState
 from cloudcore.ha.messages import ToFollower, ToLeader
 from cloudcore.ha.presence import DevicePresence, Follower
 from cloudcore.ha.work_replication import WorkPublisher
-from proto.items import Key
 
 
 class LeaderState:
@@ -17,8 +16,8 @@ class LeaderState:
         self.due = asyncio.Event()  # `flush` may have something
         self._publisher = WorkPublisher(planned_work)
 
-    def on_key(self, node: str, _key: Key) -> None:
-        self._publisher.mark(node)
+    def on_keys(self, nodes: Iterable[str], _keys: object) -> None:
+        self._publisher.mark(nodes)
         self.due.set()
 
     def on_kinds(self, _nodes: Iterable[str]) -> None:

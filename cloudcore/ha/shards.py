@@ -126,6 +126,7 @@ class ShardBalancer:
         # A replica that is restarting keeps its shards, and a new one gets none until it could serve them.
         eligible = [term for term in willing if term in ready or term in holders] or terms[:1]
         share = {shard for shard, term in enumerate(spread(holders, eligible)) if term == own}
+        self._served.expect(frozenset(share))
         self._leaving |= self._owned - share
         self._owned &= share
         (self._share_owned.set if self._owned == share else self._share_owned.clear)()

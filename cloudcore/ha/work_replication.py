@@ -5,6 +5,7 @@ leader serves its own nodes from a copy too, so a follower that becomes leader n
 """
 
 from collections import Counter
+from collections.abc import Iterable
 
 from cloudcore.desired.state import Assignment, DesiredState
 from cloudcore.ha.messages import WORK_KINDS, Placement, WorkUpdate
@@ -51,8 +52,8 @@ class WorkPublisher:
         changed, self._frozen = work != WorkUpdate(self._frozen), work.frozen
         return work if changed else None
 
-    def mark(self, node: str) -> None:
-        self._dirty_nodes.add(node)
+    def mark(self, nodes: Iterable[str]) -> None:
+        self._dirty_nodes.update(nodes)
 
     def _placements(self, node: str) -> list[Placement]:
         planned_work = self._planned_work

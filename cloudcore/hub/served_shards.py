@@ -10,12 +10,24 @@ class ServedShards:
     def __init__(self) -> None:
         self.current: frozenset[int] = frozenset()
         self.changed = Handlers[()]()
+        # Those too that it is about to serve. Their state can be loaded ahead.
+        self.expected: frozenset[int] = frozenset()
+        self.expected_changed = Handlers[frozenset[int]]()
+        self._share: frozenset[int] = frozenset()
         self._since: dict[int, float] = {}
 
     def update(self, shards: frozenset[int]) -> None:
         self._since = {shard: self._since.get(shard, time.monotonic()) for shard in shards}
         self.current = shards
+        self.expect(self._share)
         self.changed.notify()
+
+    def expect(self, shards: frozenset[int]) -> None:
+        """Sets the shards that this replica owns, or is acquiring."""
+        self._share = shards
+        if (expected := shards | self.current) != self.expected:
+            self.expected = expected
+            self.expected_changed.notify(expected)
 
     def serves(self, node: str) -> bool:
         """Only the replica that serves a node may send to it, or write its status."""

@@ -60,6 +60,11 @@ class WorkQueue(Generic[K]):
         """The number of running and pending reconciles. Zero means idle."""
         return len(self._due) + len(self._delayed) + len(self._running)
 
+    @property
+    def first_attempts(self) -> int:
+        """Like `len`, without the keys that are being retried."""
+        return len(self) - len(self._failures)
+
     def add(self, key: K, delay_seconds: float = 0) -> None:
         if key in self._due:
             return

@@ -18,7 +18,6 @@ from cloudcore.hub.served_shards import ServedShards
 from cloudcore.kube.api import Api
 from cloudcore.kube.conditions import micro_timestamp
 from cloudcore.kube.errors import ApiError
-from cloudcore.kube.metadata_list import list_metadata
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import LEASES
 from kubetether.backoff import Backoff
@@ -29,6 +28,7 @@ from proto.names import shard_of_name
 log = logging.getLogger(__name__)
 
 _DEBOUNCE_SECONDS = 1.0
+_PAGE_OBJECTS = 500
 _WORKERS = 4
 _WRITES_PER_SECOND = 100
 _RECONNECT_SECONDS = 15.0  # how long a node gets to reconnect after a restart or handover
@@ -114,6 +114,8 @@ class NodeLeaseWriter:
     def on_shards(self) -> None:
         for name in self._nodes.edges_in(self._restored_shards - self._served.current):
             self._stored.pop(name, None)
+            if name in self._write_locks and not self._write_locks[name].locked():
+                del self._write_locks[name]
         self._restored_shards &= self._served.current
         if self._restored_shards != self._served.current:
             self._restored.clear()
@@ -121,7 +123,7 @@ class NodeLeaseWriter:
 
     async def _restore_shards(self, shards: frozenset[int]) -> None:
         """Reads the vitals that the shards' previous replica wrote, and continues from them."""
-        found = await self._read_stored()
+        found = await self._read_stored(shards)
         shards &= self._served.current
         for name in self._nodes.edges_in(shards):
             if vitals := found.get(self._nodes.edges[name].uid):
@@ -135,11 +137,15 @@ class NodeLeaseWriter:
     def _may_write(self, name: str) -> bool:
         return name in self._nodes.edges and shard_of_name(name) in self._restored_shards
 
-    async def _read_stored(self) -> dict[str, Vitals]:
+    async def _read_stored(self, shards: frozenset[int]) -> dict[str, Vitals]:
         backoff = Backoff(0.2, 2.0)
         while True:
             try:
-                return vitals_by_uid(await list_metadata(self._api, LEASES.path(LEASE_NAMESPACE)))
+                found: dict[str, Vitals] = {}
+                async for lease in self._api.list_all(LEASES.path(LEASE_NAMESPACE), limit=_PAGE_OBJECTS):
+                    if shard_of_name(lease["metadata"]["name"]) in shards:
+                        found |= vitals_by_uid([lease])
+                return found
             except ApiError as error:
                 if not error.transient and error.status != 410:
                     log.warning(

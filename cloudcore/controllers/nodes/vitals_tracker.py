@@ -7,7 +7,7 @@ The handlers run on the delivery path, and cost one dictionary entry for each ke
 import heapq
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -16,8 +16,10 @@ from prometheus_client import Gauge, Histogram
 from cloudcore.controllers.nodes.vitals import FrozenObjects, PendingObject, PendingRemovals, Vitals, as_of
 from cloudcore.desired.nodes import Node, NodeCache
 from cloudcore.desired.state import DesiredState
+from cloudcore.hub.change_queue import ChangeQueue
 from cloudcore.hub.devices import Device, DeviceRegistry
 from cloudcore.hub.pause import PauseState
+from cloudcore.hub.served_shards import ServedShards
 from cloudcore.hub.traffic import TrafficMeter
 from kubetether.handlers import Handlers
 from kubetether.logs import printable
@@ -61,7 +63,11 @@ class VitalsTracker:
         pause: PauseState,
         traffic: TrafficMeter,
         desired: DesiredState,
+        served: ServedShards,
+        changes: ChangeQueue,
     ) -> None:
+        self._served = served
+        self._changes = changes
         self._nodes = nodes
         self._devices = devices
         self._pause = pause
@@ -89,6 +95,7 @@ class VitalsTracker:
         self._tracked.pop(name, None)
 
     def measure(self, name: str) -> Vitals:
+        self._changes.catch_up(name)
         tracked, now = self._track(name), time.time()
         tracked.changed = False
         if device := self._devices.by_name.get(name):
@@ -143,17 +150,20 @@ class VitalsTracker:
                 tracked.since_sent.clear()
             self._mark_changed(name)
 
-    def on_key(self, name: str, key: Key) -> None:
-        """Reads the node's sync state, so it follows `Hub.key_queued` and not the desired state itself."""
+    def on_keys(self, name: str, changed: Mapping[Key, float]) -> None:
+        """Reads the node's sync state, so it follows `ChangeQueue.applied` and not the desired state itself."""
         if (tracked := self._tracked.get(name)) is None:
             return
-        if (sync := tracked.sync) and sync.knows(key.kind):
-            if sync.is_in_flight(key):
-                tracked.since_sent.setdefault(key, time.time())
-            elif sync.is_pending(key):
-                tracked.since.setdefault(key, time.time())
-            else:
-                tracked.since.pop(key, None)
+        if sync := tracked.sync:
+            for key, changed_at in changed.items():
+                if not sync.knows(key.kind):
+                    continue
+                if sync.is_in_flight(key):
+                    tracked.since_sent.setdefault(key, changed_at)
+                elif sync.is_pending(key):
+                    tracked.since.setdefault(key, changed_at)
+                else:
+                    tracked.since.pop(key, None)
         if not tracked.changed:
             self._mark_changed(name)
 
@@ -169,7 +179,7 @@ class VitalsTracker:
         tracked.since_sent.clear()
 
     def on_error(self, name: str, error: str) -> None:
-        if name in self._nodes.edges:
+        if self._is_served(name):
             _set_last_error(self._track(name), error)
             self._mark_changed(name)
 
@@ -178,8 +188,11 @@ class VitalsTracker:
             self._tracked[name] = _TrackedNode(Vitals(_FORMAT, 0))
         return self._tracked[name]
 
+    def _is_served(self, name: str) -> bool:
+        return name in self._nodes.edges and self._served.serves(name)
+
     def _mark_changed(self, name: str) -> None:
-        if name in self._nodes.edges and not (tracked := self._track(name)).changed:
+        if self._is_served(name) and not (tracked := self._track(name)).changed:
             tracked.changed = True
             self.changed.notify(name)
 

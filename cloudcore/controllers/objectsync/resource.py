@@ -5,7 +5,9 @@ label.
 """
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from cloudcore.controllers.annotations import NODE_ANNOTATION
 from cloudcore.kube.events import ObjectReference
@@ -22,7 +24,9 @@ _MAX_NAME_LENGTH = 253
 Address = tuple[str, str]  # namespace (empty for a ClusterObjectSync) and name
 
 
-class ObjectSync(NamedTuple):
+class ObjectSync(msgspec.Struct, frozen=True, gc=False):
+    """It is in no reference cycle, so the garbage collector is spared a visit to each of a fleet's receipts."""
+
     namespace: str
     name: str
     uid: str
@@ -79,13 +83,21 @@ def new_object_sync(node: str, key: Key, uid: str, *, receipt: bool) -> dict[str
     }
 
 
+def is_receipt(metadata: dict[str, Any]) -> bool:
+    return RECEIPT_LABEL in (metadata.get("labels") or {})
+
+
+def node_and_uid(metadata: dict[str, Any]) -> tuple[str, str]:
+    """The node and the object's UID, from an ObjectSync's name."""
+    node, _, object_uid = metadata["name"].rpartition(".")
+    full_name = (metadata.get("annotations") or {}).get(NODE_ANNOTATION, "")
+    return full_name if is_node_name(full_name) and node_id(full_name) == node else node, object_uid
+
+
 def parse_object_sync(obj: dict[str, Any]) -> ObjectSync:
     """KubeEdge's schema requires no field, so every field of the spec and status may be missing."""
     metadata, spec, status = obj["metadata"], obj.get("spec") or {}, obj.get("status") or {}
-    node, _, object_uid = metadata["name"].rpartition(".")
-    full_name = (metadata.get("annotations") or {}).get(NODE_ANNOTATION, "")
-    if is_node_name(full_name) and node_id(full_name) == node:
-        node = full_name
+    node, object_uid = node_and_uid(metadata)
     # Strings are interned, because a fleet's ObjectSyncs repeat the same few many times.
     return ObjectSync(
         namespace=sys.intern(metadata.get("namespace", "")),
@@ -93,13 +105,13 @@ def parse_object_sync(obj: dict[str, Any]) -> ObjectSync:
         uid=metadata["uid"],
         version=metadata["resourceVersion"],
         created=sys.intern(metadata["creationTimestamp"]),
-        is_receipt=RECEIPT_LABEL in (metadata.get("labels") or {}),
+        is_receipt=is_receipt(metadata),
         node=sys.intern(node),
         object_uid=sys.intern(object_uid) if node else "",
         api_version=sys.intern(spec.get("objectAPIVersion") or ""),
         kind=sys.intern(spec.get("objectKind") or ""),
         object_name=sys.intern(spec.get("objectName") or ""),
-        stored_version=status.get("objectResourceVersion") or "",
+        stored_version=sys.intern(status.get("objectResourceVersion") or ""),
         generation=metadata.get("generation", 1),
         standard_fields={name: status[name] for name in STANDARD_FIELDS if name in status} or None,
     )

@@ -12,7 +12,7 @@ from cloudcore.controllers.annotations import with_annotation_warnings
 from cloudcore.controllers.syncpolicy.applied import read_applied
 from cloudcore.controllers.syncpolicy.policy import Policy, PolicyManifest, PolicySpec, parse_manifest
 from cloudcore.controllers.syncpolicy.retention import PolicyRetention
-from cloudcore.controllers.syncpolicy.selection import SelectionDigests, object_hash
+from cloudcore.controllers.syncpolicy.selection import object_hash
 from cloudcore.controllers.syncpolicy.status import PolicyStatusWriter
 from cloudcore.desired.kind_source import KindSource, Labels, is_withheld
 from cloudcore.desired.kinds import CrdDeleted, KindRef
@@ -59,12 +59,12 @@ class PolicyController:
     def all(self) -> list[Policy]:
         return list(self._policies.values())
 
-    def reselect(self, policy: Policy) -> None:
+    def reselect(self, policy: Policy, *, keep_nodes: bool = False) -> None:
         spec = policy.spec
         if spec is None or self._policies.get(policy.manifest.reference.uid) is not policy:
             return
         self._use_kinds(policy, _kind_refs(spec) | policy.kind_refs)
-        before = policy.applied
+        before, kinds_before = policy.applied, set(policy.rules)
         sources = self._resolve_rules(policy, spec)
         matches = {
             key
@@ -74,20 +74,27 @@ class PolicyController:
         }
         policy.withheld = {key for key in matches if is_withheld(key, self._system_namespace)}
         keys = matches - policy.withheld
-        nodes = {name for name, node in self._nodes.edges.items() if spec.nodes.matches(node.labels)}
-
-        policy.selection = SelectionDigests()
-        for key in keys:
-            policy.selection.set_object(key, object_hash(self._desired.items[key]))
-        for node in nodes:
-            policy.selection.set_node(node, self._nodes.edges[node].uid)
-
         old = policy.assignment
+        if keep_nodes:
+            nodes = set(old.nodes)
+        else:
+            nodes = {name for name, node in self._nodes.edges.items() if spec.nodes.matches(node.labels)}
+
+        changed = policy.rules.keys() != kinds_before
+        for key in old.keys | keys:
+            hashed = object_hash(self._desired.items[key]) if key in keys else None
+            changed |= policy.selection.set_object(key, hashed)
+        added, removed = nodes - old.nodes, old.nodes - nodes
+        for node in added:
+            policy.selection.set_node(node, self._nodes.edges[node].uid)
+        for node in removed:
+            policy.selection.set_node(node, None)
+
         unfrozen = (rule for rule in before.frozen if rule not in policy.applied.frozen)
         retained = {key for rule in unfrozen for key in self._retention.keys(policy.namespace, rule)}
-        self._status.keys_deselected(policy, (old.keys | retained) - keys)
-        for node in old.nodes - nodes:
-            self._status.node_deselected(policy, node)
+        if (deselected := (old.keys | retained) - keys) or changed:
+            self._status.selection_changed(policy, deselected)
+        self._status.nodes_deselected(policy, removed)
         if old.receipts != spec.receipts:
             policy.assignment = Assignment(old.owner, receipts=spec.receipts)
         self._desired.assign(policy.assignment, nodes, keys)
@@ -95,14 +102,14 @@ class PolicyController:
             self._desired.declare_kinds(policy.assignment, policy.rules.keys())
         if policy.assignment is not old:
             self._desired.release(old)
-        self._status.nodes_selected(policy, nodes)
+        self._status.nodes_selected(policy, added if keep_nodes else nodes)
         self._retention.update(policy)
         self._use_kinds(policy, _kind_refs(spec) | {rule.kind_ref for rule in policy.applied.rules})
 
     def on_lookup(self, kind_ref: KindRef) -> None:
         for policy in self._policies.values():
             if kind_ref in policy.kind_refs:
-                self.reselect(policy)
+                self.reselect(policy, keep_nodes=True)
 
     def on_labels(self, key: Key, labels: Labels | None) -> None:
         for namespace in {key.namespace, ""}:
@@ -114,10 +121,10 @@ class PolicyController:
                     self._status.policy_changed(policy)
                 elif matches and key not in policy.assignment.keys:
                     self._desired.add_key(policy.assignment, key)
-                    self._status.policy_changed(policy)
+                    self._status.selection_changed(policy)
                 elif not matches and key in policy.assignment.keys:
                     self._desired.remove_key(policy.assignment, key)
-                    self._status.keys_deselected(policy, [key])
+                    self._status.selection_changed(policy, [key])
 
     def on_item(self, key: Key) -> None:
         """Updates the digests. The source calls `on_labels` first, so the assignments are up to date."""
@@ -126,7 +133,7 @@ class PolicyController:
             for policy in self._by_scope.get((key.kind, namespace), ()):
                 hashed = object_hash(item) if item and key in policy.assignment.keys else None
                 if policy.selection.set_object(key, hashed):
-                    self._status.policy_changed(policy)
+                    self._status.selection_changed(policy)
 
     def on_node(self, old: Node | None, new: Node | None) -> None:
         before, labels = (node.labels if node and node.fingerprint else None for node in (old, new))
@@ -142,7 +149,7 @@ class PolicyController:
             elif not matches and node.name in policy.assignment.nodes:
                 self._desired.remove_node(policy.assignment, node.name)
                 policy.selection.set_node(node.name, None)
-                self._status.node_deselected(policy, node.name)
+                self._status.nodes_deselected(policy, [node.name])
             if policy.applied.frozen:
                 self._desired.recheck_retained(node=node.name)
 

@@ -1,13 +1,15 @@
 """Counts how many of each policy's nodes are in sync, and writes the policy's status.
 
 The handlers run on the delivery path, so they only mark a node as dirty. Once a second the dirty nodes are
-recounted from their pending keys. So the cost follows the undelivered changes, and no keys are kept for a
-node that is in sync. Each replica counts the nodes that it serves. The leader adds up the counts and writes
-the status.
+recounted from their pending keys, a few in each turn of the event loop. A node is in sync only if it was counted
+after the policy's selection last changed, so a status that is written meanwhile never claims too much. No keys
+are kept for a node that is in sync. Each replica counts the nodes that it serves. The leader adds up the counts
+and writes the status.
 """
 
 import asyncio
 import heapq
+import time
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,12 +30,14 @@ from cloudcore.ha.policy_counts import (
     PolicyCounts,
     ReplicaCounts,
 )
+from cloudcore.hub.change_queue import ChangeQueue
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.served_shards import ServedShards
 from cloudcore.kube.api import Api
 from cloudcore.kube.conditions import Readiness, StandardCondition, set_condition, set_readiness
 from cloudcore.kube.events import EventRecorder
 from cloudcore.kube.queue import WorkQueue
+from cloudcore.kube.slices import in_slices
 from cloudcore.kube.status import write_status
 from proto.items import Key
 from proto.json_struct import Json
@@ -46,23 +50,37 @@ _WRITES_PER_SECOND = 50
 @dataclass(slots=True)
 class _Delivery:
     nodes: dict[int, set[str]] = field(default_factory=dict)  # all that are selected, by shard
-    lagging: set[str] = field(default_factory=set)  # among the nodes that this replica serves
-    deselected: set[Key] = field(default_factory=set)  # since the last recount
-    removals: dict[str, set[Key]] = field(default_factory=dict)  # by node: deletes that are not acked yet
+    in_sync: set[str] = field(default_factory=set)  # among the nodes that this replica serves
+    outdated: bool = False  # the selection has changed, and the next recount must cover all its nodes
+    deselected: set[Key] = field(default_factory=set)  # since the last recount began
+    recounted: set[Key] = field(default_factory=set)  # the deselected keys that the running recount looks for
+    removals: dict[str, frozenset[Key]] = field(
+        default_factory=dict
+    )  # by node: deletes that are not acked yet
     refusals: dict[str, str] = field(default_factory=dict)  # by node: why one of its objects is refused
     status: Json = field(default_factory=dict)
+
+    def nodes_in(self, shards: Set[int]) -> set[str]:
+        return set[str]().union(*(nodes for shard, nodes in self.nodes.items() if shard in shards))
 
 
 class PolicyStatusWriter:
     def __init__(
-        self, devices: DeviceRegistry, served: ServedShards, counts: ReplicaCounts, system_namespace: str
+        self,
+        devices: DeviceRegistry,
+        served: ServedShards,
+        changes: ChangeQueue,
+        counts: ReplicaCounts,
+        system_namespace: str,
     ) -> None:
+        self._changes = changes
         self._counts = counts
         self._devices = devices
         self._served = served
         self._withheld = withheld_problem(system_namespace)
         self._deliveries: dict[Policy, _Delivery] = {}
-        self._by_node: dict[str, set[Policy]] = {}
+        self._shards = served.current
+        self._by_node: dict[str, set[Policy]] = {}  # of the nodes in those shards
         self._dirty_nodes: set[str] = set()
         self._dirty_policies: set[Policy] = set()
         self._recounts: WorkQueue[None] = WorkQueue("policy counts", self._recount)
@@ -93,28 +111,53 @@ class PolicyStatusWriter:
         self._recounts.add(None, STATUS_DELAY_SECONDS)
 
     def policy_deleted(self, policy: Policy) -> None:
-        for node in policy.assignment.nodes:
-            self.node_deselected(policy, node)
+        for node in self._deliveries.pop(policy).nodes_in(self._shards):
+            self._unindex(policy, node)
         self._dirty_policies.discard(policy)
-        del self._deliveries[policy]
         self._counts.set_own(policy.manifest.reference.uid, None)
 
-    def keys_deselected(self, policy: Policy, keys: Iterable[Key]) -> None:
+    def selection_changed(self, policy: Policy, deselected: Iterable[Key] = ()) -> None:
+        """The policy's kinds, its keys or their versions have changed."""
         self.policy_changed(policy)
-        self._deliveries[policy].deselected.update(keys)
+        delivery = self._deliveries[policy]
+        delivery.in_sync.clear()
+        delivery.outdated = True
+        delivery.deselected.update(deselected)
 
     def nodes_selected(self, policy: Policy, nodes: Iterable[str]) -> None:
         self.policy_changed(policy)
         by_shard = self._deliveries[policy].nodes
         for node in nodes:
-            by_shard.setdefault(shard_of_name(node), set()).add(node)
-            self._by_node.setdefault(node, set()).add(policy)
-            self._dirty_nodes.add(node)
+            shard = shard_of_name(node)
+            by_shard.setdefault(shard, set()).add(node)
+            if shard in self._shards:
+                self._index(policy, node)
 
-    def node_deselected(self, policy: Policy, node: str) -> None:
+    def nodes_deselected(self, policy: Policy, nodes: Iterable[str]) -> None:
         self.policy_changed(policy)
-        self._forget_node(self._deliveries[policy], node)
-        self._deliveries[policy].nodes[shard_of_name(node)].remove(node)
+        by_shard = self._deliveries[policy].nodes
+        for node in nodes:
+            shard = shard_of_name(node)
+            by_shard[shard].remove(node)
+            if shard in self._shards:
+                self._forget_node(self._deliveries[policy], node)
+                self._unindex(policy, node)
+
+    def on_shards(self) -> None:
+        before, self._shards = self._shards, self._served.current
+        for policy, delivery in self._deliveries.items():
+            for node in delivery.nodes_in(before - self._shards):
+                self._forget_node(delivery, node)
+                self._unindex(policy, node)
+            for node in delivery.nodes_in(self._shards - before):
+                self._index(policy, node)
+        self.mark_all()
+
+    def _index(self, policy: Policy, node: str) -> None:
+        self._by_node.setdefault(node, set()).add(policy)
+        self._dirty_nodes.add(node)
+
+    def _unindex(self, policy: Policy, node: str) -> None:
         self._by_node[node].remove(policy)
         if not self._by_node[node]:
             del self._by_node[node]
@@ -139,27 +182,39 @@ class PolicyStatusWriter:
         self._recounts.add(None, STATUS_DELAY_SECONDS)
 
     async def _recount(self, _: None) -> None:
-        """Never yields, so a status describes one moment and the generation that was in force then."""
         nodes, self._dirty_nodes = self._dirty_nodes, set()
-        policies, self._dirty_policies = self._dirty_policies, set()
-        for node in nodes & self._by_node.keys():
-            if not self._served.serves(node):
-                for policy in self._by_node[node]:
-                    self._forget_node(self._deliveries[policy], node)
-                continue
+        outdated = [delivery for delivery in self._deliveries.values() if delivery.outdated]
+        for delivery in outdated:
+            nodes |= delivery.nodes_in(self._shards)
+            delivery.recounted |= delivery.deselected
+            delivery.outdated, delivery.deselected = False, set()
+        shared: dict[frozenset[Key], frozenset[Key]] = {}  # most nodes have the same removals
+        publish_at = time.monotonic() + STATUS_DELAY_SECONDS
+        async for node in in_slices(nodes):
+            self._changes.catch_up(node)
+            self._dirty_nodes.discard(node)
             sync = self._devices.sync_of(node)
-            pending = set(sync.pending()) if sync else set()
-            for policy in self._by_node[node]:
-                self._count_node(policy, node, sync, pending)
-                policies.add(policy)
-        for policy in policies:
-            delivery = self._deliveries[policy]
-            delivery.deselected.clear()
-            self._counts.set_own(
-                policy.manifest.reference.uid, _own_counts(policy, delivery, self._served.current)
-            )
-            if self._leader_writers:
-                self._queue_write(policy, *self._leader_writers)
+            pending = frozenset(sync.pending() if sync else ())
+            for policy in self._by_node.get(node, ()):
+                self._count_node(policy, node, sync, pending, shared)
+                self._dirty_policies.add(policy)
+            if time.monotonic() >= publish_at:
+                await self._publish()
+                publish_at = time.monotonic() + STATUS_DELAY_SECONDS
+        for delivery in outdated:
+            delivery.recounted.clear()
+        await self._publish()
+
+    async def _publish(self) -> None:
+        """Each policy's status is built in one turn, so it describes the generation that was in force then."""
+        policies, self._dirty_policies = self._dirty_policies, set()
+        async for policy in in_slices(policies):
+            if delivery := self._deliveries.get(policy):
+                self._counts.set_own(
+                    policy.manifest.reference.uid, _own_counts(policy, delivery, self._shards)
+                )
+                if self._leader_writers:
+                    self._queue_write(policy, *self._leader_writers)
 
     def _queue_write(self, policy: Policy, writes: WorkQueue[Policy], events: EventRecorder) -> None:
         delivery, uid = self._deliveries[policy], policy.manifest.reference.uid
@@ -170,20 +225,28 @@ class PolicyStatusWriter:
         if policy.withheld:
             events.record(policy.manifest.reference, *self._withheld)
 
-    def _count_node(self, policy: Policy, node: str, sync: CloudSync | None, pending: set[Key]) -> None:
+    def _count_node(
+        self,
+        policy: Policy,
+        node: str,
+        sync: CloudSync | None,
+        pending: frozenset[Key],
+        shared: dict[frozenset[Key], frozenset[Key]],
+    ) -> None:
         delivery, keys = self._deliveries[policy], policy.assignment.keys
-        removals = (pending & delivery.deselected) | (pending & delivery.removals.get(node, set()))
+        removals = (pending & delivery.deselected) | (pending & delivery.recounted)
+        removals |= pending.intersection(delivery.removals.get(node, ()))
         self._forget_node(delivery, node)
         if removals:
-            delivery.removals[node] = removals
-        if sync is None or removals or not pending.isdisjoint(keys) or not all(map(sync.knows, policy.rules)):
-            delivery.lagging.add(node)
+            delivery.removals[node] = shared.setdefault(removals, removals)
+        elif sync and pending.isdisjoint(keys) and all(map(sync.knows, policy.rules)):
+            delivery.in_sync.add(node)
         if sync and (refused := min((key for key in sync.refused if key in keys), default=None)):
             delivery.refusals[node] = f"{refused} cannot go to {node}: {sync.refused[refused]}"
 
     @staticmethod
     def _forget_node(delivery: _Delivery, node: str) -> None:
-        delivery.lagging.discard(node)
+        delivery.in_sync.discard(node)
         delivery.removals.pop(node, None)
         delivery.refusals.pop(node, None)
 
@@ -209,8 +272,8 @@ def _own_counts(policy: Policy, delivery: _Delivery, shards: frozenset[int]) -> 
         policy.manifest.generation,
         {part: policy.selection.digest(part) for part in (NODES_PART, *policy.rules)},
         shards,
-        sum(len(nodes) for shard, nodes in delivery.nodes.items() if shard in shards) - len(delivery.lagging),
-        heapq.nsmallest(MAX_LAGGING_SHOWN, delivery.lagging),
+        len(delivery.in_sync),
+        heapq.nsmallest(MAX_LAGGING_SHOWN, delivery.nodes_in(shards) - delivery.in_sync),
         heapq.nsmallest(MAX_REFUSALS_SHOWN, delivery.refusals.values()),
     )
 

@@ -8,12 +8,14 @@ import pytest
 from prometheus_client import REGISTRY
 
 from cloudcore import startup
+from cloudcore.controllers.objectsync import controller
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.node_metadata import KEY_ANNOTATION
 from lab.manifests import condition, config_map, pin, sync_policy
 from lab.waiting import eventually, until_equal
-from proto.names import SHARDS
+from proto.items import Key
+from proto.names import SHARDS, shard_of_name
 from support.replica import SETTINGS, make_replica
 from support.sync_checks import rule
 
@@ -139,7 +141,7 @@ async def test_a_policy_without_receipts_queues_no_object_sync(admin, replica, r
         admin.create(config_map(f"menu-{number}", {}))
     admin.create(policy_without_receipts("counts"))
     backlogs = []
-    replica.desired.key_changed.add(lambda *_: backlogs.append(backlog()))
+    replica.changes.applied.add(lambda _, keys: backlogs.extend([backlog()] * len(keys)))
     run_controllers(resync_seconds=0.2)
 
     await wait_objects(admin, "counts", 20)
@@ -185,6 +187,76 @@ async def test_a_receipt_costs_one_create_and_one_status_write(admin, calls, run
     await eventually(lambda: backlog() == 0, "the backlog")
     assert calls.on("objectsyncs") == {("create", OK): 25, ("patch", OK): 25}
     assert calls.on("syncpolicies").keys() == {("patch", OK)}
+
+
+async def test_the_receipts_of_a_large_policy_are_queued_a_few_at_a_time(
+    admin, api, replica, run_controllers, monkeypatch
+):
+    monkeypatch.setattr(controller, "_MAX_DIRTY_KEYS", 4)
+    monkeypatch.setattr(controller, "_MAX_WRITES_FOR_NODES", 10)
+    create, queued = api.create, []
+
+    async def count_and_create(*arguments):
+        reconciler = replica.object_syncs
+        queued.append(len(reconciler._missing_receipts) + sum(map(len, reconciler._dirty_keys.values())))
+        return await create(*arguments)
+
+    monkeypatch.setattr(api, "create", count_and_create)
+    add_nodes(admin, NODES[:5])
+    for number in range(20):
+        admin.create(config_map(f"menu-{number}", {}))
+    admin.create(sync_policy("all"))
+    run_controllers()
+    await wait_receipts(admin, 100)
+    assert max(queued) <= 10 + 5 * 4
+
+
+async def test_receipts_that_cannot_be_created_hold_up_no_others(admin, api, run_controllers, monkeypatch):
+    monkeypatch.setattr(controller, "_MAX_WRITES_FOR_NODES", 2)
+    monkeypatch.setattr(controller, "_MAX_WRITES_FOR_KEYS", 2)
+    create = api.create
+
+    async def refuse_most(path, body):
+        if body["kind"] == "ObjectSync" and body["spec"]["objectName"] != "menu-0":
+            raise ApiError(403, "Forbidden", "exceeded quota")
+        return await create(path, body)
+
+    monkeypatch.setattr(api, "create", refuse_most)
+    add_nodes(admin, NODES[:3])
+    for number in range(4):
+        admin.create(config_map(f"menu-{number}", {}))
+    admin.create(sync_policy("all"))
+    run_controllers()
+    await wait_receipts(admin, 3)
+
+
+async def test_a_replica_caches_all_pins_and_the_receipts_of_its_shards(
+    admin, replica, calls, run_controllers
+):
+    async def serve(shards):
+        replica.served.update(frozenset(shards))
+        own = {node for node in NODES if shard_of_name(node) in shards} | {NODES[0]}
+        index = replica.object_sync_index
+        await eventually(lambda: index.loaded_shards == set(shards) and index.nodes() == own, "the receipts")
+        assert len(index.informers[0].objects) == len(own)
+
+    add_nodes(admin, NODES)
+    admin.create(pin(NODES[0], admin.create(config_map("menu", {}))))
+    admin.create(sync_policy("all"))
+    run_controllers()
+    await wait_receipts(admin, 25)
+    await eventually(lambda: backlog() == 0, "the backlog")
+    await serve(set(range(SHARDS // 2)) - {shard_of_name(NODES[0])})
+    assert replica.desired.assignments_of(NODES[0], Key("v1/ConfigMap", admin.namespace, "menu"))[1:]
+
+    # The next owner of a shard writes the one receipt that is missing, and tries no other.
+    node = next(node for node in NODES[1:] if not replica.served.serves(node))
+    admin.delete("ObjectSync", next(name for name in admin.names("ObjectSync") if name.startswith(node)))
+    calls.log.clear()
+    await serve(range(SHARDS))
+    await wait_receipts(admin, 25)
+    await eventually(lambda: backlog() == 0, "the backlog")
+    assert calls.on("objectsyncs") == {("create", OK): 1, ("patch", OK): 1}
 
 
 async def test_a_status_write_that_conflicts_is_retried_quietly(admin, calls, run_controllers, caplog):

@@ -96,7 +96,7 @@ async def test_work_and_reports_outlast_a_change_of_leader(offline_api):
     follower.report(RUN, b"done")
     assert (first.reports, follower.desired.frozen) == ([b"begun"], WORK_KINDS)
 
-    follower.desired.key_changed.add(lambda _, key: touched.append(key))
+    follower.desired.keys_changed.add(lambda _, keys: touched.extend(keys))
     follower.join(second := Leader(offline_api))
     assert (second.reports, touched) == ([b"done"], [])
 

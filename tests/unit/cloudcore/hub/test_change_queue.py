@@ -1,0 +1,194 @@
+"""A change to many nodes reaches their sync states a few at a time, and nobody acts on half of it."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from cloudcore.controllers.syncpolicy.policy import parse_manifest
+from cloudcore.desired.kinds import KindRef
+from cloudcore.desired.nodes import parse_node
+from cloudcore.desired.state import NodeView
+from cloudcore.hub.devices import Device
+from cloudcore.kube import slices
+from cloudcore.kube.discovery import ServedKind
+from cloudcore.kube.node_metadata import KEY_ANNOTATION
+from cloudcore.kube.resources import CONFIG_MAPS
+from lab.manifests import sync_policy
+from lab.waiting import eventually
+from proto.messages import Ack, Summary
+from proto.names import SHARDS, shard_of_name
+from proto.sync.cloud import CloudSync
+from proto.transport.stream import NEVER
+from support.replica import make_replica
+
+NODES = [f"till-{number}" for number in range(20)]
+MENUS = [f"menu-{number}" for number in range(10)]
+
+
+class Fleet:
+    """A replica whose nodes have each acked their own Node, and ten ConfigMaps that no policy selects yet."""
+
+    def __init__(self, api, monkeypatch):
+        replica = self.replica = make_replica(api)
+        config_maps = ServedKind(CONFIG_MAPS, "configmap", (), watchable=True)
+        monkeypatch.setattr(replica.sources.kinds, "resolve", lambda _: config_maps)
+        replica.served.update(frozenset(range(SHARDS)))
+        replica.sources.use(KindRef("v1", "ConfigMap"))
+        self._source = replica.sources.lookup(KindRef("v1", "ConfigMap")).source
+        self._source._state_changed()
+        self.write("1")
+        for name in NODES:
+            metadata = {"name": name, "uid": name, "annotations": {KEY_ANNOTATION: "0" * 64}}
+            replica.nodes._apply(None, parse_node({"metadata": metadata}))
+            sync = CloudSync(NodeView(replica.desired, name), replica.desired.packer, Summary("store", ()))
+            replica.devices.by_name[name] = Device(sync, connected=True)
+            replica.devices.changed.notify(name)
+        self.deliver()
+        self.applied, self._manifest = [], None
+        replica.changes.applied.add(lambda node, keys: self.applied.append((node, len(keys))))
+
+    def write(self, version):
+        for name in MENUS:
+            metadata = {"namespace": "shop", "name": name, "uid": name, "resourceVersion": version}
+            self._source._changed(None, self._source._parse({"metadata": metadata}))
+
+    def select(self, names):
+        """Creates or edits the policy. None deletes it."""
+        old, self._manifest = self._manifest, None
+        if names is not None:
+            policy = sync_policy("all", {"apiVersion": "v1", "kind": "ConfigMap", "names": names})
+            generation = old.generation + 1 if old else 1
+            policy["metadata"] |= {
+                "namespace": "shop",
+                "uid": "1",
+                "resourceVersion": "1",
+                "generation": generation,
+            }
+            self._manifest = parse_manifest(policy)
+        self.replica.policies._manifest_changed(old, self._manifest)
+
+    def deliver(self, nodes=NODES):
+        for name in nodes:
+            self.replica.changes.catch_up(name)
+            sync = self.replica.devices.sync_of(name)
+            while sent := sync.step():
+                sync.receive(Ack(sent[0].number, ()))
+            self.replica.devices.stored.notify(name, sync.take_confirmed() or ())
+
+    async def count(self):
+        await self.replica.policy_status._recount(None)
+        return self.replica.policy_counts.own["1"].in_step
+
+
+@pytest.fixture
+async def fleet(offline_api, monkeypatch):
+    monkeypatch.setattr(slices, "_SLICE_SECONDS", 0)  # one node in each turn
+    return Fleet(offline_api, monkeypatch)
+
+
+@pytest.mark.parametrize("change", ["create", "relist", "narrow", "delete", "end of the grace period"])
+async def test_a_change_reaches_one_node_in_each_slice_and_each_node_once(fleet, change):
+    if change != "create":
+        fleet.select(MENUS)
+        fleet.deliver()
+    if change == "end of the grace period":
+        fleet.select(None)
+        fleet.deliver()
+    fleet.applied.clear()
+    if change == "relist":
+        fleet.write("2")
+    elif change == "end of the grace period":
+        await fleet.replica.retention._end_grace_period("1")
+    else:
+        fleet.select({"create": MENUS, "narrow": ["another"], "delete": None}[change])
+    assert fleet.applied == []
+
+    task = asyncio.create_task(fleet.replica.changes.run())
+    await asyncio.sleep(0)
+    assert len(fleet.applied) == 1
+    await eventually(lambda: len(fleet.applied) >= len(NODES), "all nodes")
+    task.cancel()
+    assert sorted(fleet.applied) == [(node, len(MENUS)) for node in sorted(NODES)]
+
+
+async def test_the_hub_sends_all_of_a_pass_although_the_queue_has_not_reached_the_node(fleet):
+    sent, name = [], NODES[-1]
+    stream = SimpleNamespace(overdue=False, deadline=NEVER)
+    session = SimpleNamespace(
+        send=sent.append,
+        poll=lambda _: (),
+        stream=stream,
+        silence_deadline=NEVER,
+        probe_deadline=lambda _: NEVER,
+    )
+    peer = SimpleNamespace(name=name, session=session, sync=fleet.replica.devices.sync_of(name))
+    vars(peer).update(admitted=True, closing=False, ends_at=NEVER, renew_at=NEVER)
+    peer.timer = SimpleNamespace(set=lambda _: None)
+    fleet.select(MENUS)
+    fleet.replica.hub._serve(peer)
+    assert [sorted(put.name for put in batch.puts) for batch in sent] == [MENUS]
+
+
+async def test_the_vitals_count_changes_that_are_still_queued_from_when_they_were_made(fleet, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 2_000_000_000.0)
+    fleet.select(MENUS)
+    monkeypatch.setattr("time.time", lambda: 2_000_000_060.0)
+    vitals = fleet.replica.vitals.measure(NODES[0])
+    assert (vitals.pending, {one.since for one in vitals.oldest_pending}) == (len(MENUS), {2_000_000_000})
+
+
+@pytest.mark.parametrize("change", ["edit", "narrow"])
+async def test_a_node_with_a_queued_change_is_not_in_sync(fleet, change):
+    fleet.select(MENUS)
+    fleet.deliver()
+    assert await fleet.count() == len(NODES)
+    fleet.write("2") if change == "edit" else fleet.select(MENUS[:5])
+    assert await fleet.count() == 0
+    fleet.deliver(NODES[:3])
+    assert await fleet.count() == 3
+
+
+@pytest.mark.parametrize("change", ["edit", "narrow"])
+async def test_a_change_during_a_recount_cancels_the_nodes_that_were_counted_before_it(fleet, change):
+    fleet.select(MENUS)
+    fleet.deliver()
+    recount = asyncio.create_task(fleet.count())
+    for _ in range(len(NODES) // 2):
+        await asyncio.sleep(0)
+    fleet.write("2") if change == "edit" else fleet.select(MENUS[:5])
+    assert await recount == 0
+    assert await fleet.count() == 0
+    fleet.deliver()
+    assert await fleet.count() == len(NODES)
+
+
+async def test_a_bug_in_one_nodes_changes_ends_its_session_and_spares_the_others(fleet, monkeypatch, caplog):
+    failed = []
+    fleet.replica.changes.failed.add(failed.append)
+    monkeypatch.setattr(fleet.replica.devices.sync_of(NODES[0]), "touch", lambda _: 1 / 0)
+    fleet.select(MENUS)
+    fleet.deliver()
+    assert (failed, len(fleet.applied)) == (NODES[:1], len(NODES) - 1)
+    assert "internal error in the changes for till-0" in caplog.text
+    caplog.clear()
+
+
+async def test_nothing_is_kept_for_the_nodes_of_another_replica(fleet):
+    replica, shards = fleet.replica, frozenset(range(SHARDS // 3)) - {shard_of_name("till-new")}
+    fleet.select(MENUS[:5])
+    fleet.deliver()
+    replica.served.update(shards)
+    fleet.select(MENUS)
+    metadata = {"name": "till-new", "uid": "new", "annotations": {KEY_ANNOTATION: "0" * 64}}
+    replica.nodes._apply(None, parse_node({"metadata": metadata}))
+    own = {name for name in NODES if shard_of_name(name) in shards}
+    assert own
+
+    fleet.deliver(own)
+    assert await fleet.count() == len(own)
+    for state in (replica.desired._by_node, replica.vitals._tracked, replica.policy_status._by_node):
+        assert state.keys() == own
+    assert not replica.changes._queues
+    # The dashboard may ask any replica about any node.
+    assert replica.desired.kinds_of("till-new") == {"v1/Node", "v1/ConfigMap"}
