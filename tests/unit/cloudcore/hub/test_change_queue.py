@@ -1,15 +1,19 @@
 """A change to many nodes reaches their sync states a few at a time, and nobody acts on half of it."""
 
 import asyncio
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from cloudcore.controllers.syncpolicy.policy import parse_manifest
 from cloudcore.desired.kinds import KindRef
 from cloudcore.desired.nodes import parse_node
 from cloudcore.desired.state import NodeView
 from cloudcore.hub.devices import Device
+from cloudcore.hub.peer import Peer
 from cloudcore.kube import slices
 from cloudcore.kube.discovery import ServedKind
 from cloudcore.kube.node_metadata import KEY_ANNOTATION
@@ -19,6 +23,7 @@ from lab.waiting import eventually
 from proto.messages import Ack, Summary
 from proto.names import SHARDS, shard_of_name
 from proto.sync.cloud import CloudSync
+from proto.transport.listener import Authenticated
 from proto.transport.stream import NEVER
 from support.replica import make_replica
 
@@ -113,18 +118,16 @@ async def test_a_change_reaches_one_node_in_each_slice_and_each_node_once(fleet,
 
 
 async def test_the_hub_sends_all_of_a_pass_although_the_queue_has_not_reached_the_node(fleet):
-    sent, name = [], NODES[-1]
-    stream = SimpleNamespace(overdue=False, deadline=NEVER)
-    session = SimpleNamespace(
-        send=sent.append,
-        poll=lambda _: (),
-        stream=stream,
-        silence_deadline=NEVER,
-        probe_deadline=lambda _: NEVER,
-    )
-    peer = SimpleNamespace(name=name, session=session, sync=fleet.replica.devices.sync_of(name))
-    vars(peer).update(admitted=True, closing=False, ends_at=NEVER, renew_at=NEVER)
-    peer.timer = SimpleNamespace(set=lambda _: None)
+    name, sent = NODES[-1], []
+    session = Mock(send=sent.append, has_unread=False, silence_deadline=NEVER, stream=Mock(deadline=NEVER))
+    session.poll.return_value, session.probe_deadline.return_value = (), NEVER
+    session.stream.overdue = False
+    key = ec.generate_private_key(ec.SECP256R1()).public_key()
+    certificate = x509.load_pem_x509_certificate(fleet.replica.keyring.authority.issue_node(name, key))
+    authenticated = Authenticated(session, Mock(node=name), certificate.public_bytes(Encoding.DER))
+    peer = Peer(name, authenticated, lambda _: None)
+    peer.admitted, peer.sync = True, fleet.replica.devices.sync_of(name)
+
     fleet.select(MENUS)
     fleet.replica.hub._serve(peer)
     assert [sorted(put.name for put in batch.puts) for batch in sent] == [MENUS]
