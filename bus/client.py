@@ -11,6 +11,7 @@ either direction, so that no buffer grows without bound and no frame is lost to 
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ _MAX_UNSENT_BYTES = MIB
 # paho reads one packet in each turn of the event loop, but a busy turn sends dozens. Without more reads, the
 # replies would pile up at the broker until sessions time out.
 _PACKETS_PER_TURN = 200
+_READ_SECONDS = 0.01  # in one turn; the ack of a large batch takes a millisecond to handle
 _SUBSCRIPTION_REFUSED = 0x80
 _FILTERS_PER_PACKET = 8  # AWS IoT Core disconnects a client that sends more
 
@@ -307,11 +309,16 @@ class MqttClient(aiomqtt.Client):
 
     def _read(self) -> None:
         self._received_since_ping = True
+        ends_at = time.monotonic() + _READ_SECONDS
         try:
             for _ in range(_PACKETS_PER_TURN):
                 packet = self._client._in_packet  # paho replaces this object when the packet is complete
                 self._client.loop_read()
-                if self._client._in_packet is packet or not self._client.socket():
+                if (
+                    self._client._in_packet is packet
+                    or not self._client.socket()
+                    or time.monotonic() >= ends_at
+                ):
                     break
             while (sock := self._client.socket()) and hasattr(sock, "pending") and sock.pending():
                 self._client.loop_read()

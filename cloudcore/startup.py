@@ -6,9 +6,11 @@ import ssl
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from cloudcore.garbage import manage_garbage
 from cloudcore.ha.members import identity_at
 from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
+from cloudcore.loop_monitor import monitor_loop
 from cloudcore.settings import Settings
 from cloudcore.web.address import own_url
 from cloudcore.web.server import health_routes, serve_https
@@ -44,6 +46,8 @@ class Startup:
             asyncio.TaskGroup() as tasks,
         ):
             log.info("serving HTTPS on %s port %d", host, port)
+            tasks.create_task(manage_garbage(), name="garbage")
+            tasks.create_task(monitor_loop(), name="loop monitor")
             tasks.create_task(replica.keyring.run(), name="keyring")
             tasks.create_task(replica.leases.informer.run(), name="leases")
             tasks.create_task(replica.auth.informer.run(), name="client CAs")
@@ -79,6 +83,7 @@ class Startup:
         replica = self._replica
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(replica.sources.run(), name="sources")
+            tasks.create_task(replica.changes.run(), name="changes")
             tasks.create_task(replica.retention.run(), name="deleted policies")
             # Without these, every ObjectSync would seem to name a missing Node or an unknown kind.
             await replica.nodes.informer.loaded.wait()

@@ -52,6 +52,7 @@ from cloudcore.ha.presence import DevicePresence
 from cloudcore.ha.replica_link import ReplicaLink
 from cloudcore.ha.shards import ShardBalancer
 from cloudcore.hub.calls import CallServer
+from cloudcore.hub.change_queue import ChangeQueue
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.handshakes import HandshakeLimiter
 from cloudcore.hub.hub import Hub
@@ -110,10 +111,11 @@ class Replica:
         self.leases = Leases(api, namespace)
         self.member = MemberLease(self.leases)
         self.election = LeaderElector(self.leases)
-        self.desired = DesiredState()
+        self.desired = DesiredState(indexed_shards=frozenset())
         self.nodes = NodeCache(api, self.desired)
         self.devices = DeviceRegistry()
         self.served = ServedShards()
+        self.changes = ChangeQueue(self.devices, self.served)
         self.pause = PauseState()
         self.traffic = TrafficMeter()
         self.policy_counts = ReplicaCounts()
@@ -126,7 +128,7 @@ class Replica:
         sources = self.sources = SourceManager(api, desired, namespace)
 
         self.retention = PolicyRetention(pause, desired, sources)
-        self.policy_status = PolicyStatusWriter(devices, served, self.policy_counts, namespace)
+        self.policy_status = PolicyStatusWriter(devices, served, self.changes, self.policy_counts, namespace)
         self.policies = PolicyController(
             api, nodes, desired, sources, self.policy_status, self.retention, events, namespace
         )
@@ -135,10 +137,10 @@ class Replica:
         object_sync_index = self.object_sync_index = ObjectSyncIndex(api, nodes, pause, desired, pins, events)
         decider = ObjectSyncDecider(nodes, devices, pause, desired, object_sync_index)
         self.object_syncs = ObjectSyncReconciler(
-            api, nodes, served, pause, desired, object_sync_index, decider, events
+            api, nodes, served, pause, desired, self.changes, object_sync_index, decider, events
         )
 
-        self.vitals = VitalsTracker(nodes, devices, pause, self.traffic, desired)
+        self.vitals = VitalsTracker(nodes, devices, pause, self.traffic, desired, served, self.changes)
         self.node_leases = NodeLeaseWriter(api.with_pool("node leases"), nodes, devices, served, self.vitals)
         self.node_status = NodeStatusWriter(api, nodes, devices, served, self.node_leases)
 
@@ -185,6 +187,7 @@ class Replica:
             self.served,
             self.pause,
             self.desired,
+            self.changes,
             keyring,
         )
         self.calls = CallServer(
@@ -243,6 +246,7 @@ class Replica:
         self.sources.labels_changed.add(self.policies.on_labels, self.retention.on_labels)
         self.sources.item_changed.add(self.policies.on_item, self.pods.on_item)
         self.object_sync_index.changed.add(self.object_syncs.on_entry)
+        self.object_sync_index.shards_loaded.add(self.object_syncs.on_shards)
         self.pods.pod_changed.add(self.tolerations.on_pod)
 
         self.desired.retainers += [
@@ -251,14 +255,15 @@ class Replica:
             self.retention.retains,
         ]
         self.desired.assignment_changed.add(self.sources.on_assignment)
-        self.desired.retention_changed.add(self.hub.on_retention)
-        self.desired.key_changed.add(
-            self.hub.on_key, self.object_syncs.on_key, self.policy_status.mark_node, self.follower.on_key
-        )
+        self.desired.retention_changed.add(self.changes.on_retention)
+        self.desired.keys_changed.add(self.changes.on_keys)
         self.desired.kinds_changed.add(
             self.hub.on_kinds, self.object_syncs.on_kinds, self.vitals.on_kinds, self.kubelet_status.on_kinds
         )
-        self.hub.key_queued.add(self.vitals.on_key)
+        self.changes.applied.add(
+            self.hub.on_keys, self.object_syncs.on_keys, self.policy_status.mark_node, self.vitals.on_keys
+        )
+        self.changes.failed.add(self.hub.on_sync_failed)
 
     def _connect_nodes(self) -> None:
         """From the Nodes and their devices to the controllers."""
@@ -302,10 +307,12 @@ class Replica:
 
     def _connect_replicas(self) -> None:
         """From the shards, the pause, the CA and the other replicas."""
+        self.served.expected_changed.add(self.desired.index_shards, self.object_sync_index.on_expected_shards)
         self.served.changed.add(
             self.hub.on_shards,
             self.object_syncs.on_shards,
-            self.policy_status.mark_all,
+            self.object_sync_index.on_shards,
+            self.policy_status.on_shards,
             self.tolerations.on_shards,
             self.withheld_pods.on_shards,
             self.node_leases.on_shards,
@@ -327,7 +334,7 @@ class Replica:
             self.address.on_authority,
         )
 
-        self.planned_work.key_changed.add(self.leader.on_key)
+        self.planned_work.keys_changed.add(self.leader.on_keys)
         self.planned_work.kinds_changed.add(self.leader.on_kinds)
         self.presence.changed.add(
             *(controller.on_device for controller in self.work_controllers), self.apps.pulls.on_device

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from bus.router import Router
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.desired.state import DesiredState, NodeView
+from cloudcore.hub.change_queue import ChangeQueue
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.handshakes import HandshakeLimiter
 from cloudcore.hub.pause import PauseState
@@ -22,10 +23,9 @@ from cloudcore.hub.resyncs import count_resync
 from cloudcore.hub.served_shards import ServedShards
 from cloudcore.hub.transport import BrokerTransport
 from cloudcore.trust.keyring import Keyring
-from kubetether.handlers import Handlers, report_failure
+from kubetether.handlers import report_failure
 from kubetether.logs import WarnOnce
 from proto.errors import BadFrame, ProtocolError
-from proto.items import Key
 from proto.messages import Ack, Branches, CloseReason, Health, Summary, SyncMessage
 from proto.names import shard_of
 from proto.sync.cloud import CloudSync
@@ -35,6 +35,7 @@ from proto.transport.stream import NEVER
 log = logging.getLogger(__name__)
 
 _PEERS_PER_TURN = 50
+_TURN_SECONDS = 0.005  # one large batch takes about as long
 _WILL_PROBE_SECONDS = 5.0  # for a node to answer, after the broker has published its last will
 _BROKER_TIMEOUT_SECONDS = 10.0
 _RENEWAL_RETRY_SECONDS = 600.0
@@ -52,9 +53,9 @@ class Hub:
         served: ServedShards,
         pause: PauseState,
         desired: DesiredState,
+        changes: ChangeQueue,
         keyring: Keyring,
     ) -> None:
-        self.key_queued = Handlers[str, Key]()  # after the node's sync state has taken a changed key
         self._transport = transport
         self._handshakes = handshakes
         self._peers = peers
@@ -64,6 +65,7 @@ class Hub:
         self._served = served
         self._pause = pause
         self._desired = desired
+        self._changes = changes
         self._keyring = keyring
         self._loop = asyncio.get_running_loop()
         self._due: deque[Peer] = deque()
@@ -79,25 +81,19 @@ class Hub:
             tasks.create_task(self._handshakes.run(), name="handshakes")
             tasks.create_task(self._serve_due(), name="sessions")
 
-    def on_key(self, node: str, key: Key) -> None:
-        if sync := self._devices.sync_of(node):
-            sync.touch(key)
-            if peer := self._peers.admitted.get(node):
-                self._wake(peer)
-        self.key_queued.notify(node, key)
+    def on_keys(self, node: str, _keys: object) -> None:
+        if peer := self._peers.admitted.get(node):
+            self._wake(peer)
+
+    def on_sync_failed(self, node: str) -> None:
+        if peer := self._peers.admitted.get(node):
+            self._peers.restart(peer)
 
     def on_kinds(self, nodes: Iterable[str]) -> None:
         for node in nodes:
             if (peer := self._peers.admitted.get(node)) and peer.sync:
                 peer.sync.touch_kinds()
                 self._wake(peer)
-
-    def on_retention(self, node: str | None, key: Key | None) -> None:
-        """Looks again at the keys that a node stores but is not assigned. None means all nodes, or all keys."""
-        for name in self._devices.by_name if node is None else [node]:
-            if sync := self._devices.sync_of(name):
-                for unassigned in sync.unassigned_keys() if key is None else sync.retained & {key}:
-                    self._desired.key_changed.notify(name, unassigned)
 
     def on_pause(self) -> None:
         for peer in self._peers.admitted.values():
@@ -112,6 +108,7 @@ class Hub:
     async def _serve_due(self) -> None:
         while True:
             await self._busy.wait()
+            ends_at = time.monotonic() + _TURN_SECONDS
             for _ in range(min(len(self._due), _PEERS_PER_TURN)):
                 if limiter := self._transport.limiter:
                     await limiter.session_turn()
@@ -119,6 +116,8 @@ class Hub:
                 peer.due = False
                 if self._peers.by_session.get((peer.id, peer.session.id)) is peer:
                     self._serve_isolated(peer)
+                if time.monotonic() >= ends_at:
+                    break
             if self._due:
                 await asyncio.sleep(0)
             else:
@@ -134,6 +133,8 @@ class Hub:
             self._peers.restart(peer)
 
     def _serve(self, peer: Peer) -> None:
+        if peer.admitted:
+            self._changes.catch_up(peer.name)
         now, session = self._loop.time(), peer.session
         if not peer.admitted and not peer.closing:
             self._peers.authorize(peer, now)

@@ -39,6 +39,7 @@ class Informer(Generic[T]):
 
     An exception in `parse` or in a handler is logged, and affects no other object or informer.
     `keep` is a filter that no selector can express. What it rejects costs no memory. It must not raise.
+    After its answers change, call `list_again`.
     `watch_seconds` applies only if this informer is the one that starts the shared watch.
     """
 

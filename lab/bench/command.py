@@ -19,6 +19,7 @@ from lab.bench import (
     fanout,
     growth,
     handover,
+    large_policy,
     latency,
     loop,
     memory,
@@ -27,6 +28,7 @@ from lab.bench import (
     pods,
     prepull,
     scale,
+    shard_memory,
     traffic,
     unread,
     unwanted,
@@ -68,6 +70,10 @@ SCENARIOS = {
     "churn": Scenario("memory over 10,000 reconnects under edits", churn.churn),
     "handover": Scenario("time for replicas to take over from one that stops or dies", handover.handover),
     "crowd": Scenario("5,000 nodes on one replica, and a broker restart under them", scale.crowd),
+    "large-policy": Scenario(
+        "the loop's longest turn under 500 objects for 5,000 nodes", large_policy.large_policy
+    ),
+    "shard-memory": Scenario("a replica's memory alone, and as one of three", shard_memory.shard_memory),
 }
 
 # These run real pods, so each has a World of its own, in private namespaces.
@@ -87,6 +93,7 @@ def main(argv: Sequence[str]) -> int:
     _allow_many_files()
     runs = {name: one.run for name, one in SCENARIOS.items()}
     runs["crowd"] = partial(scale.crowd, node_count=options.crowd_nodes, hold_seconds=options.crowd_seconds)
+    runs["large-policy"] = partial(large_policy.large_policy, node_count=options.crowd_nodes)
     waiting = [name for name in names if name in SCENARIOS and SCENARIOS[name].mostly_waits]
     groups = [group for group in (waiting, *([name] for name in names if name not in waiting)) if group]
     machine = describe_machine()
@@ -168,7 +175,8 @@ def _parse(argv: Sequence[str]) -> tuple[list[str], argparse.Namespace]:
         type=int,
         default=scale.NODES,
         metavar="N",
-        help="how many nodes crowd makes; its targets apply only at the default, %(default)s, or more",
+        help="how many nodes crowd and large-policy make; their targets apply only at the default, "
+        "%(default)s, or more",
     )
     parser.add_argument(
         "--plot",

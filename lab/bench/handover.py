@@ -25,7 +25,7 @@ def handover(fixture: Fixture, node_count: int = 300, objects: int = 20) -> Iter
     with NodePool(fixture) as pool:
         pool.grow_to(node_count)
         pool.wait_stored(objects)
-        _wait_balanced(fixture, replicas, node_count)
+        wait_balanced(fixture, replicas, node_count)
         (nodes,) = pool.node_processes
         bodies = pool.counters().bodies
 
@@ -50,7 +50,7 @@ def handover(fixture: Fixture, node_count: int = 300, objects: int = 20) -> Iter
                 cpu.update(meter.seconds(per=len(replicas)))
                 nodes.call("take_longest_absence")
                 replica.start()
-                _wait_balanced(fixture, replicas, node_count)
+                wait_balanced(fixture, replicas, node_count)
                 yield seconds, nodes.call("take_longest_absence")
 
         started = time.monotonic()
@@ -82,16 +82,23 @@ def handover(fixture: Fixture, node_count: int = 300, objects: int = 20) -> Iter
     yield Figure("Object bodies sent because of it all", bodies, 0, COUNT, "the nodes' own Nodes included")
 
 
-def _wait_sessions(replicas: Sequence[Cloudcore], node_count: int) -> None:
+def _wait_sessions(
+    replicas: Sequence[Cloudcore], node_count: int, timeout_seconds: float = _TIMEOUT_SECONDS
+) -> None:
     until_equal(
         lambda: sum(replica.metric("kubetether_sessions") for replica in replicas),
         node_count,
         "every node to have a session",
-        _TIMEOUT_SECONDS,
+        timeout_seconds,
     )
 
 
-def _wait_balanced(fixture: Fixture, replicas: Sequence[Cloudcore], node_count: int) -> None:
+def wait_balanced(
+    fixture: Fixture,
+    replicas: Sequence[Cloudcore],
+    node_count: int,
+    timeout_seconds: float = _TIMEOUT_SECONDS,
+) -> None:
     def is_even() -> bool:
         leases = fixture.site.api.list("Lease", "kubetether")
         shards = Counter(
@@ -101,5 +108,5 @@ def _wait_balanced(fixture: Fixture, replicas: Sequence[Cloudcore], node_count: 
             len(shards) == len(replicas) and min(shards.values()) == SHARDS // len(replicas) and all(shards)
         )
 
-    until(is_even, "the shards to be balanced", _TIMEOUT_SECONDS)
-    _wait_sessions(replicas, node_count)
+    until(is_even, "the shards to be balanced", timeout_seconds)
+    _wait_sessions(replicas, node_count, timeout_seconds)

@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from collections.abc import Iterable
 
 from cloudcore.desired.state import DesiredState, NodeView
 from kubetether.backoff import backoff_seconds
@@ -29,16 +30,17 @@ class SimulatedCloud:
         self._desired = desired
         self._listener = SessionListener(lambda: CountingCipher(rng.randbytes(8)))
         self._replies: list[bytes] = []
-        desired.key_changed = Handlers()  # drops the handler of the previous instance
-        desired.key_changed.add(self._touch)
+        desired.keys_changed = Handlers()  # drops the handler of the previous instance
+        desired.keys_changed.add(self._touch)
 
     @property
     def deadline(self) -> float:
         return min(self.session.stream.deadline, self.session.silence_deadline) if self.session else NEVER
 
-    def _touch(self, node: str, key: Key) -> None:
-        if self.sync:
-            self.sync.touch(key)
+    def _touch(self, _nodes: object, keys: Iterable[Key]) -> None:
+        for key in keys:
+            if self.sync:
+                self.sync.touch(key)
 
     def receive(self, data: bytes, now: float) -> None:
         frame = parse(data)

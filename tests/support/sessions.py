@@ -14,7 +14,7 @@ def make(kind, name, version="1"):
 def connect(desired, *stored):
     kinds = [KindSummary(item.key.kind, digest([(item.key, item.object_version)]), 0) for item in stored]
     sync = CloudSync(NodeView(desired, "n"), desired.packer, Summary("store", tuple(kinds)))
-    desired.key_changed.add(lambda _, key: sync.touch(key))
+    desired.keys_changed.add(lambda _, keys: [sync.touch(key) for key in keys])
     return sync
 
 

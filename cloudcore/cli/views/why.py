@@ -34,6 +34,7 @@ from cloudcore.desired.placement import ENDPOINT_SLICE, node_names_of
 from cloudcore.kube.api import Api
 from cloudcore.kube.conditions import timestamp
 from cloudcore.kube.errors import ApiError
+from cloudcore.kube.node_metadata import NO_KUBELET_ANNOTATION
 from cloudcore.kube.resources import (
     CLUSTER_OBJECT_SYNCS,
     CLUSTER_SYNC_POLICIES,
@@ -57,6 +58,7 @@ BY_RECEIPT = "by its receipt"
 
 _POD_KINDS = (PODS.item_kind, CONFIG_MAP, SECRET, VOLUME_CLAIM, VOLUME)
 _NO_KUBELET = "no kubelet has run on the node"
+_KUBELET_FORBIDDEN = f"the Node has the annotation {NO_KUBELET_ANNOTATION}, so it takes no pods"
 
 
 class NearMiss(NamedTuple):
@@ -195,7 +197,10 @@ class Explainer:
                 self._add_candidate(source, causes)
 
     async def _kubelet(self, node: Node, obj: Json | None) -> None:
-        key, causes = self._key, [] if node.has_kubelet else [_NO_KUBELET]
+        key, causes = (
+            self._key,
+            [] if node.has_kubelet else [_KUBELET_FORBIDDEN if node.no_kubelet else _NO_KUBELET],
+        )
         if key.kind in CLUSTER_WIDE_KINDS:
             self._add_candidate(KUBELET, causes)
         elif key.kind == ENDPOINT_SLICE and obj:

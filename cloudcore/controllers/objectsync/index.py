@@ -79,7 +79,7 @@ class ObjectSyncIndex:
                 resource,
                 with_annotation_warnings(events, resource, parse_object_sync),
                 self._object_sync_changed,
-                keeps=self._keeps,
+                keep=self._keeps,
             )
             for resource in (OBJECT_SYNCS, CLUSTER_OBJECT_SYNCS)
         ]
