@@ -15,7 +15,7 @@ _MAX_SECRETS = 20
 _SECRET = re.compile(r"([a-z0-9][a-z0-9-]{0,62})/([a-z0-9][a-z0-9.-]{0,252})")
 
 
-class PullSpec(msgspec.Struct, frozen=True):
+class PullSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     job: str
     images: tuple[str, ...]
     checks: tuple[str, ...]
