@@ -9,6 +9,8 @@ from proto.json_struct import Json, JsonStruct
 
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
+_EMPTY_BODY_HASH = hashlib.sha256(b"").digest()
+
 
 class Key(NamedTuple):
     """Identifies an item. `kind` is `<apiVersion>/<Kind>`, such as `apps/v1/Deployment`."""
@@ -35,7 +37,11 @@ class Item(NamedTuple):
     key: Key
     object_version: ObjectVersion
     body: bytes
-    loaded: bool = True  # False while cloudcore has only the version, and not the body
+
+    @property
+    def loaded(self) -> bool:
+        """False while cloudcore has only the version. Not a field, since replicas exchange items as arrays."""
+        return bool(self.body) or self.object_version.hash == _EMPTY_BODY_HASH
 
 
 class Column(msgspec.Struct, frozen=True, array_like=True):

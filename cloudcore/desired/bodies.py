@@ -36,7 +36,7 @@ class BodyCache:
         self._room_bytes -= len(item.body)
         while self._room_bytes < 0:
             self.discard(next(iter(self._items)))
-        return Item(item.key, item.object_version, b"", loaded=False)
+        return item._replace(body=b"")
 
     def load(self, item: Item) -> Item:
         """Returns the item with its body, if that is cached, and else unchanged."""

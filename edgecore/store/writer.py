@@ -163,7 +163,7 @@ class Writer:
     def _apply(self, changes: Changes, withheld: Set[Key], key_sums: Counter[str]) -> Iterator[Change]:
         """A change to a damaged object has no `old` or `new`, so the watchers of its kind list again."""
         version = self._versions.next_after(self.state.version)
-        for key, object_version, body, _ in changes.puts:
+        for key, object_version, body in changes.puts:
             old, uid = self._read(key, withheld)
             if old and old.hash == object_version.hash:
                 continue
