@@ -2,17 +2,38 @@
 
 A message is a msgpack array: its tag, then its fields in order. To stay readable by every release, a tag
 is never reused, and a new field goes last and has a default.
+
+A device is not trusted, so each type that it sends has a size in `UPWARD_BYTES`, and each of its fields a bound.
 """
 
 import hashlib
 from enum import IntEnum, StrEnum
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import msgspec
+from msgspec import Meta
 
 from proto.items import KindInfo
+from proto.limits import (
+    KIB,
+    MAX_KINDS,
+    MAX_LEAVES,
+    MAX_NAME_CHARS,
+    MAX_PATHS,
+    MAX_STORE_ID_CHARS,
+    MAX_TEXT_CHARS,
+    MIB,
+)
 
 PROTOCOL_VERSION = 1
+
+_Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_Word = Annotated[str, Meta(max_length=253)]
+_Kind = Annotated[str, Meta(max_length=384)]  # a group of 253 characters, a version and a Kind
+_Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+_Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
+_Digest = Annotated[bytes, Meta(max_length=16)]
+_Key = Annotated[bytes, Meta(max_length=32)]
 
 
 class Channel(IntEnum):
@@ -35,12 +56,12 @@ class Message(MessagePart, frozen=True):
 class Hello(Message, frozen=True, tag=1):
     """The edge's first message. `protocol` is the highest version that it speaks."""
 
-    protocol: int
-    frame_key: bytes
-    node: str
-    agent: str
-    instance: bytes = b""  # random for each process
-    bundle: bytes = b""  # `bundle_digest` of the CAs that it trusts
+    protocol: _Number
+    frame_key: _Key
+    node: _Word
+    agent: _Word
+    instance: _Key = b""  # random for each process
+    bundle: _Key = b""  # `bundle_digest` of the CAs that it trusts
 
 
 def bundle_digest(bundle: bytes) -> bytes:
@@ -66,8 +87,8 @@ class CloseReason(StrEnum):
 class Close(Message, frozen=True, tag=3):
     """The last message. `reason` is a `CloseReason`, or one that a later release added."""
 
-    reason: str
-    message: str = ""
+    reason: _Word
+    message: _Text = ""
 
 
 class KubeletHealth(StrEnum):
@@ -78,10 +99,10 @@ class KubeletHealth(StrEnum):
 class Health(Message, frozen=True, tag=4):
     """The device's health. It is sent when a session opens, and when it changes."""
 
-    store_error: str = ""
-    clock: int | None = None  # its wall clock as this was sent, in seconds since 1970
-    kubelet: str = ""  # a `KubeletHealth`, or empty if no kubelet is known
-    outbox: int = 0  # reports, kubelet statuses and events that wait to be sent
+    store_error: _Text = ""
+    clock: int | None = None  # its wall clock as this was sent, in seconds since 1970; any is possible
+    kubelet: _Word = ""  # a `KubeletHealth`, or empty if no kubelet is known
+    outbox: _Number = 0  # reports, kubelet statuses and events that wait to be sent
 
 
 class Report(Message, frozen=True, tag=5):
@@ -92,10 +113,10 @@ class Report(Message, frozen=True, tag=5):
 
     channel = Channel.REPORTS
 
-    kind: str
-    name: str
-    body: bytes = b""
-    refusal: str = ""
+    kind: _Kind
+    name: _Word
+    body: Annotated[bytes, Meta(max_length=2 * MIB)] = b""
+    refusal: _Text = ""
 
 
 class Renewal(Message, frozen=True, tag=6):
@@ -112,9 +133,9 @@ class Request(Message, frozen=True, tag=7):
 
     channel = Channel.REPORTS
 
-    number: int
-    call: str
-    body: bytes = b""
+    number: _Number
+    call: _Word
+    body: Annotated[bytes, Meta(max_length=512 * KIB)] = b""
 
 
 class Reply(Message, frozen=True, tag=8):
@@ -135,11 +156,11 @@ class Status(Message, frozen=True, tag=9):
 
     channel = Channel.REPORTS
 
-    kind: str
-    namespace: str
-    name: str
-    uid: str
-    data: bytes
+    kind: _Kind
+    namespace: _Word
+    name: _Word
+    uid: _Word
+    data: Annotated[bytes, Meta(max_length=512 * KIB)]
 
 
 class SyncMessage(Message, frozen=True):
@@ -147,16 +168,16 @@ class SyncMessage(Message, frozen=True):
 
 
 class KindSummary(MessagePart, frozen=True):
-    kind: str
-    digest: bytes
-    description_crc: int
+    kind: _Kind
+    digest: _Digest
+    description_crc: _Number
 
 
 class Summary(SyncMessage, frozen=True, tag=10):
     """A digest of each kind in the store. It is the first sync message, and is sent once in a session."""
 
-    store_id: str
-    kinds: tuple[KindSummary, ...]
+    store_id: Annotated[str, Meta(max_length=MAX_STORE_ID_CHARS)]
+    kinds: Annotated[tuple[KindSummary, ...], Meta(max_length=MAX_KINDS)]
 
 
 class Inspect(SyncMessage, frozen=True, tag=11):
@@ -167,23 +188,23 @@ class Inspect(SyncMessage, frozen=True, tag=11):
 
 
 class Leaf(MessagePart, frozen=True):
-    namespace: str
-    name: str
-    uid: str
-    hash: bytes
-    version: str
+    namespace: _Word
+    name: _Name
+    uid: _Word
+    hash: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    version: _Word
 
 
 class Branch(MessagePart, frozen=True):
     """The digests of its 16 children or, for a small branch, its leaves."""
 
-    children: tuple[bytes, ...] = ()
-    leaves: tuple[Leaf, ...] = ()
+    children: Annotated[tuple[_Digest, ...], Meta(max_length=16)] = ()
+    leaves: Annotated[tuple[Leaf, ...], Meta(max_length=MAX_LEAVES)] = ()
 
 
 class Branches(SyncMessage, frozen=True, tag=12):
-    kind: str
-    branches: tuple[Branch, ...]
+    kind: _Kind
+    branches: Annotated[tuple[Branch, ...], Meta(max_length=MAX_PATHS)]
 
 
 class Put(MessagePart, frozen=True):
@@ -218,8 +239,8 @@ class Batch(SyncMessage, frozen=True, tag=13):
 class Ack(SyncMessage, frozen=True, tag=14):
     """The batch is on disk, except for the puts at the `rejected` positions, which could not be unpacked."""
 
-    number: int
-    rejected: tuple[int, ...] = ()
+    number: _Number
+    rejected: Annotated[tuple[_Number, ...], Meta(max_length=1000)] = ()
 
 
 class OpenLog(Message, frozen=True, tag=20):
@@ -244,8 +265,8 @@ class StreamCredit(Message, frozen=True, tag=21):
 class StreamData(Message, frozen=True, tag=22):
     channel = Channel.STREAMS
 
-    stream: int
-    data: bytes
+    stream: _Number
+    data: Annotated[bytes, Meta(max_length=256 * KIB)]
 
 
 class StreamEnd(Message, frozen=True, tag=23):
@@ -253,8 +274,8 @@ class StreamEnd(Message, frozen=True, tag=23):
 
     channel = Channel.STREAMS
 
-    stream: int
-    error: str = ""
+    stream: _Number
+    error: _Text = ""
 
 
 MESSAGE_TYPES: tuple[type[Message], ...] = (
@@ -277,3 +298,18 @@ MESSAGE_TYPES: tuple[type[Message], ...] = (
     StreamData,
     StreamEnd,
 )
+
+# The types that cloudcore reads, and the largest size of each. That leaves room for a later release's fields.
+UPWARD_BYTES: dict[type[Message], int] = {
+    Hello: 16 * KIB,
+    Close: 256 * KIB,
+    Health: 256 * KIB,
+    Report: 2 * MIB + 64 * KIB,
+    Request: 576 * KIB,
+    Status: 576 * KIB,
+    Summary: MIB,
+    Branches: MIB,
+    Ack: 64 * KIB,
+    StreamData: 320 * KIB,
+    StreamEnd: 256 * KIB,
+}

@@ -8,6 +8,7 @@ from proto.messages import Health, KubeletHealth
 from proto.transport.dialer import SessionOpened
 
 _CLOCK_JUMP_SECONDS = 60
+_MAX_ERROR_CHARS = 1024  # cloudcore keeps no more
 _OUTBOX_INTERVAL_SECONDS = 60.0
 
 
@@ -29,7 +30,7 @@ class HealthReporter:
         self._send()
 
     def on_store_error(self, error: str) -> None:
-        self._store_error = error
+        self._store_error = error[:_MAX_ERROR_CHARS]
         self._send()
 
     def on_kubelet(self, kubelet: KubeletHealth) -> None:

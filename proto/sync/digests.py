@@ -13,12 +13,13 @@ from collections.abc import Iterable
 from proto.codec import encode
 from proto.errors import ProtocolError
 from proto.items import Key, KindInfo, ObjectVersion
+from proto.limits import MAX_LEAVES, MAX_OBJECTS, MAX_PATHS
 from proto.messages import Branch, Branches, Inspect, Leaf
+from proto.sync.surplus import Surplus
 
 DIGITS = "0123456789abcdef"
-MAX_PATHS = 128  # in one request, which keeps the answer under a megabyte
-_MAX_LEAVES = 8
 _MAX_DEPTH = 16
+_MAX_SCAN_PATHS = 2 * MAX_OBJECTS  # a real tree has fewer branches than entries
 
 Entry = tuple[Key, ObjectVersion]
 
@@ -50,7 +51,7 @@ class HashTree:
 
     def branch(self, path: str) -> Branch:
         entries = self.under(path)
-        if len(entries) <= _MAX_LEAVES or len(path) >= _MAX_DEPTH:
+        if len(entries) <= MAX_LEAVES or len(path) >= _MAX_DEPTH:
             return Branch(
                 leaves=tuple(
                     Leaf(key.namespace, key.name, *object_version) for key, object_version in entries
@@ -60,13 +61,21 @@ class HashTree:
 
 
 class StoreScan:
-    """Finds what the edge stores of one kind. It descends only into branches that differ from `expected`."""
+    """Finds what the edge stores of one kind. It descends only into branches that differ from `expected`.
 
-    def __init__(self, kind: str, expected: Iterable[Entry], *, max_entries: int) -> None:
+    An entry whose key is not expected goes to `surplus`. What is still there at the end is added to `found`.
+    """
+
+    def __init__(
+        self, kind: str, expected: Iterable[Entry], *, max_entries: int, surplus: Surplus | None = None
+    ) -> None:
         self.found: dict[Key, ObjectVersion] = {}
         self._kind = kind
         self._expected = HashTree(expected)
+        self._expected_keys = {key for key, _ in self._expected.under("")}
+        self._surplus = surplus or Surplus()
         self._max_entries = max_entries
+        self._path_count = 0
         self._queued_paths = [""]
         self._requested_paths: tuple[str, ...] = ()
 
@@ -74,19 +83,27 @@ class StoreScan:
         """The next request, or None once `found` is complete."""
         self._requested_paths = tuple(self._queued_paths[-MAX_PATHS:])
         del self._queued_paths[-MAX_PATHS:]
-        return Inspect(self._kind, self._requested_paths) if self._requested_paths else None
+        if self._requested_paths:
+            return Inspect(self._kind, self._requested_paths)
+        self.found.update(self._surplus.take())
+        return None
 
     def receive(self, reply: Branches) -> None:
         if len(reply.branches) != len(self._requested_paths):
             raise ProtocolError("the branches do not match the request")
         for path, branch in zip(self._requested_paths, reply.branches, strict=True):
             for leaf in branch.leaves:
-                self.found[Key(self._kind, leaf.namespace, leaf.name)] = ObjectVersion(
-                    leaf.uid, leaf.hash, leaf.version
-                )
+                key = Key(self._kind, leaf.namespace, leaf.name)
+                object_version = ObjectVersion(leaf.uid, leaf.hash, leaf.version)
+                if key in self._expected_keys:
+                    self.found[key] = object_version
+                else:
+                    self._surplus.add(key, object_version)
             if branch.children:
                 self._descend(path, branch.children)
-        if len(self.found) + len(self._queued_paths) > self._max_entries:
+        self._path_count += len(reply.branches)
+        entries = len(self.found) + len(self._surplus.unreported) + len(self._queued_paths)
+        if entries > self._max_entries or self._path_count > _MAX_SCAN_PATHS:
             raise ProtocolError("the store lists more objects than a node may hold")
 
     def _descend(self, path: str, children: tuple[bytes, ...]) -> None:

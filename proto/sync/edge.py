@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from proto.errors import ProtocolError
 from proto.items import Item, Key
-from proto.limits import MAX_MESSAGE_BYTES
+from proto.limits import MAX_MESSAGE_BYTES, MAX_PATHS
 from proto.messages import Ack, Batch, Branches, Inspect, KindSummary, Summary
 from proto.sync.changes import Changes, Removal, StoreReader
-from proto.sync.digests import MAX_PATHS, HashTree, description_crc, digest
+from proto.sync.digests import HashTree, description_crc, digest
 from proto.sync.packing import unpack
 
 
@@ -48,7 +48,9 @@ class EdgeSync:
         return Changes(removals=tuple(Removal(key, object_version.uid) for key, object_version in stored))
 
     def prepare(self, batch: Batch) -> PendingCommit:
-        self._tree = None
+        # A long scan is interrupted by deletes of what it has found, and the other branches stay as they were.
+        if batch.puts or batch.unloaded is not None:
+            self._tree = None
         items: list[Item] = []
         rejected: list[int] = []
         unpacked_bytes = 0

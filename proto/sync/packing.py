@@ -59,21 +59,22 @@ class Packer:
     def remember_base(self, item: Item) -> None:
         """Keeps a superseded version, which nodes still store, as a base for deltas."""
         if len(item.body) <= MAX_OBJECT_BYTES:
-            self._bases.add(item.object_version.hash, item.body, len(item.body))
+            self._bases.add((item.key, item.object_version.hash), item.body, len(item.body))
 
     def pack(self, item: Item, stored_hash: bytes) -> Put:
+        """`stored_hash` is the device's word. It counts only if it names an earlier version of this object."""
         put = self._puts.get(item.object_version.hash + stored_hash)
         if put is None:
-            put = self._smallest(item, stored_hash)
+            if not stored_hash:
+                put = Put(*item.key, item.object_version.hash, compress(item.body))
+            elif (base := self._bases.get((item.key, stored_hash))) is not None:
+                put = self._smallest(item, stored_hash, base)
+            else:
+                return self.pack(item, b"")
             self._puts.add(item.object_version.hash + stored_hash, put, len(put.data))
         return put
 
-    def _smallest(self, item: Item, stored_hash: bytes) -> Put:
-        if not stored_hash:
-            return Put(*item.key, item.object_version.hash, compress(item.body))
-        base = self._bases.get(stored_hash)
-        if base is None:
-            return self.pack(item, b"")
+    def _smallest(self, item: Item, stored_hash: bytes, base: bytes) -> Put:
         delta = Put(
             *item.key, item.object_version.hash, compress(item.body, base), stored_hash[:_BASE_PREFIX_BYTES]
         )

@@ -3,9 +3,13 @@
 Messages are cut into chunks, so a small one can overtake a large one.
 """
 
+import math
 import struct
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 
+from proto.codec import TAG_BYTES
 from proto.errors import ProtocolError
 from proto.limits import MAX_MESSAGE_BYTES, MIB
 
@@ -13,17 +17,22 @@ _CHUNK = struct.Struct("!HI")  # channel, length
 _MORE = 1 << 31  # in the length: the message goes on in a later chunk
 _MAX_QUEUED_BYTES = 4 * MAX_MESSAGE_BYTES
 _MAX_CHUNK_BYTES = MIB
+_MAX_UNFINISHED = 16  # one on each channel
 
 
 class Multiplexer:
-    def __init__(self) -> None:
+    def __init__(self, max_per_channel: float = math.inf) -> None:
+        self._max_per_channel = max_per_channel
         self._queues: dict[int, deque[memoryview]] = {}
         self.queued_bytes = 0
 
     def put(self, channel: int, message: bytes) -> None:
         if len(message) > MAX_MESSAGE_BYTES:
             raise ProtocolError(f"a message is larger than {MAX_MESSAGE_BYTES // MIB} MiB")
-        if self.queued_bytes > _MAX_QUEUED_BYTES:
+        if (
+            self.queued_bytes > _MAX_QUEUED_BYTES
+            or len(self._queues.get(channel, ())) >= self._max_per_channel
+        ):
             raise ProtocolError("the send queue is full: the peer reads too slowly")
         self._queues.setdefault(channel, deque()).append(memoryview(message))
         self.queued_bytes += len(message)
@@ -52,36 +61,65 @@ class Multiplexer:
         return b"".join(parts)
 
 
-class Demultiplexer:
-    def __init__(self) -> None:
-        self._unread = b""
-        self._partial: dict[int, bytearray] = {}
-        self._partial_bytes = 0
+@dataclass(slots=True)
+class _Partial:
+    data: bytearray | None  # None for a message that is skipped
+    size_bytes: int = 0
 
-    def feed(self, data: bytes) -> list[bytes]:
-        """Return the messages that are now whole."""
-        data = self._unread + data
+
+class Demultiplexer:
+    def __init__(
+        self, wants: Callable[[bytearray], bool] = lambda _: True, room_bytes: int = 2 * MAX_MESSAGE_BYTES
+    ) -> None:
+        """`wants` sees each unfinished message as it grows, and may skip it or raise ProtocolError.
+
+        `room_bytes` is for all unfinished messages together.
+        """
+        self._wants = wants
+        self._room_bytes = room_bytes
+        self._unread = bytearray()
+        self._partial: dict[int, _Partial] = {}
+
+    @property
+    def has_chunk(self) -> bool:
+        if len(self._unread) < _CHUNK.size:
+            return False
+        length: int = _CHUNK.unpack_from(self._unread)[1] & ~_MORE
+        return length > _MAX_CHUNK_BYTES or _CHUNK.size + length <= len(self._unread)
+
+    def put(self, data: bytes) -> None:
+        self._unread += data
+
+    def read(self) -> bytearray | None:
+        """Takes one chunk, and returns the message that it completes. Call it only if `has_chunk`."""
+        channel, length = _CHUNK.unpack_from(self._unread)
+        more, length = length & _MORE, length & ~_MORE
+        if not 0 < length <= _MAX_CHUNK_BYTES:
+            raise ProtocolError("a chunk is empty or too large")
+        chunk = self._unread[_CHUNK.size : _CHUNK.size + length]
+        del self._unread[: _CHUNK.size + length]
+        if not more and channel not in self._partial:
+            return chunk
+        self._append(self._partial.setdefault(channel, _Partial(bytearray())), chunk)
+        return None if more else self._partial.pop(channel).data
+
+    def feed(self, data: bytes) -> list[bytearray]:
+        """Returns the messages that are now whole."""
+        self.put(data)
         messages = []
-        offset = 0
-        while len(data) - offset >= _CHUNK.size:
-            channel, length = _CHUNK.unpack_from(data, offset)
-            more, length = length & _MORE, length & ~_MORE
-            if not 0 < length <= _MAX_CHUNK_BYTES:
-                raise ProtocolError("a chunk is empty or too large")
-            end = offset + _CHUNK.size + length
-            if end > len(data):
-                break
-            chunk, offset = data[end - length : end], end
-            if more or channel in self._partial:
-                partial = self._partial.setdefault(channel, bytearray())
-                partial += chunk
-                self._partial_bytes += length
-                if len(partial) > MAX_MESSAGE_BYTES or self._partial_bytes > 2 * MAX_MESSAGE_BYTES:
-                    raise ProtocolError(f"a message is larger than {MAX_MESSAGE_BYTES // MIB} MiB")
-                if more:
-                    continue
-                chunk = bytes(self._partial.pop(channel))
-                self._partial_bytes -= len(chunk)
-            messages.append(chunk)
-        self._unread = data[offset:]
+        while self.has_chunk:
+            if message := self.read():
+                messages.append(message)
         return messages
+
+    def _append(self, partial: _Partial, chunk: bytearray) -> None:
+        partial.size_bytes += len(chunk)
+        if partial.size_bytes > MAX_MESSAGE_BYTES:
+            raise ProtocolError(f"a message is larger than {MAX_MESSAGE_BYTES // MIB} MiB")
+        if partial.data is not None:
+            partial.data += chunk
+            if len(partial.data) >= TAG_BYTES and not self._wants(partial.data):
+                partial.data = None
+        kept_bytes = sum(len(one.data or b"") for one in self._partial.values())
+        if len(self._partial) > _MAX_UNFINISHED or kept_bytes > self._room_bytes:
+            raise ProtocolError("the unfinished messages are too many or too large")

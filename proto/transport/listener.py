@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from proto.codec import decode
+from proto.codec import UPWARD
 from proto.errors import BadFrame, ProtocolError
 from proto.messages import Hello
 from proto.transport.frames import FRAME_KEY_BYTES, Frame, FrameType
@@ -73,7 +73,7 @@ class SessionListener:
         cipher = half_open.cipher
         try:
             cipher.handshake(frame.payload)
-            hello = decode(cipher.decrypt(b""))
+            hello = UPWARD.decode(cipher.decrypt(b""))
             if not isinstance(hello, Hello) or len(hello.frame_key) != FRAME_KEY_BYTES:
                 raise ProtocolError("the first message is not a valid Hello")
         except ProtocolError as error:

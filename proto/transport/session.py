@@ -3,19 +3,22 @@
 A message is encoded, queued on its channel, encrypted, and sent in sealed frames on a reliable stream.
 """
 
+from collections import deque
 from typing import Protocol
 
-from proto.codec import decode, encode
-from proto.limits import MAX_FRAME_BYTES
+from proto.codec import ANY_DIRECTION, UPWARD, encode
+from proto.limits import MAX_FRAME_BYTES, MIB
 from proto.messages import Close, Message
 from proto.transport.channels import Demultiplexer, Multiplexer
-from proto.transport.frames import SEAL_OVERHEAD_BYTES, Frame, FrameSealer
+from proto.transport.frames import SEAL_OVERHEAD_BYTES, Frame, FrameSealer, Segment
 from proto.transport.stream import NEVER, ReliableStream
 
 HEARTBEAT_SECONDS = 20.0
 SILENCE_SECONDS = 45.0  # two heartbeats and their retries; within Kubernetes' minute
 
 _MAX_PLAIN_BYTES = MAX_FRAME_BYTES - SEAL_OVERHEAD_BYTES - 256  # leaves room for TLS's 22 bytes a record
+_MAX_UNFINISHED_UPWARD_BYTES = 4 * MIB  # the largest message of each channel
+_MAX_QUEUED_DOWNWARD = 1024  # on a channel; only a node that calls and never reads has more than a few
 
 
 class Cipher(Protocol):
@@ -43,8 +46,12 @@ class Session:
         self._cipher = cipher
         down, up = FrameSealer(session_id, frame_key, b"down"), FrameSealer(session_id, frame_key, b"up")
         self._sending, self._receiving = (down, up) if cloud else (up, down)
-        self._outgoing = Multiplexer()
-        self._incoming = Demultiplexer()
+        self._decoder = UPWARD if cloud else ANY_DIRECTION
+        self._outgoing = Multiplexer(_MAX_QUEUED_DOWNWARD) if cloud else Multiplexer()
+        self._incoming = (
+            Demultiplexer(UPWARD.wants, _MAX_UNFINISHED_UPWARD_BYTES) if cloud else Demultiplexer()
+        )
+        self._pieces: deque[bytes] = deque()  # acked, and not decrypted yet
         self._suspected_at = NEVER
 
     @property
@@ -76,7 +83,10 @@ class Session:
         return self._suspected_at + timeout_seconds + 2 * self.stream.round_trip_seconds
 
     def send(self, message: Message) -> None:
-        self._outgoing.put(message.channel, encode(message))
+        self.send_encoded(message.channel, encode(message))
+
+    def send_encoded(self, channel: int, message: bytes) -> None:
+        self._outgoing.put(channel, message)
 
     def send_close(self, message: Close) -> None:
         """Sends `Close` next, and drops the queued messages."""
@@ -84,11 +94,45 @@ class Session:
         self.send(message)
 
     def receive(self, frame: Frame, now: float) -> list[Message]:
-        pieces = self.stream.receive(self._receiving.unseal(frame), now)
+        """`accept`, and then `read` all that there is."""
+        self.accept(frame, now)
+        messages = []
+        while self.has_unread:
+            if (message := self.read()) is not None:
+                messages.append(message)
+        return messages
+
+    def accept(self, frame: Frame, now: float) -> None:
+        """Takes the frame's acks, and keeps its piece for `read`."""
+        self._accept(self._receiving.unseal(frame), now)
+
+    def accept_acks(self, frame: Frame, now: float) -> None:
+        """Takes only the frame's acks. The peer is told at once that its piece is missing, and sends it again."""
+        segment = self._receiving.unseal(frame)
+        self._accept(segment._replace(urgent=True, piece=b"") if segment.piece else segment, now)
+
+    def _accept(self, segment: Segment, now: float) -> None:
+        self._pieces += self.stream.receive(segment, now)
         if self.stream.received_at == now:
             self._suspected_at = NEVER
-        whole = [data for piece in pieces for data in self._incoming.feed(self._cipher.decrypt(piece))]
-        return [message for data in whole if (message := decode(data)) is not None]
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._pieces) or self._incoming.has_chunk
+
+    def read(self) -> Message | None:
+        """Reads at most one chunk, and returns the message that it completes. Call it only if `has_unread`."""
+        if not self._incoming.has_chunk:
+            self._incoming.put(self._cipher.decrypt(self._pieces.popleft()))
+            if not self._incoming.has_chunk:
+                return None
+        return self._decoder.decode(data) if (data := self._incoming.read()) else None
+
+    def stop_reading(self) -> None:
+        """Frees what was received and not read. Only `accept_acks` may take further frames."""
+        self._pieces.clear()
+        self._incoming = Demultiplexer()
+        self.stream.drop_unordered()
 
     def poll(self, now: float) -> list[bytes]:
         """The frames to publish now."""

@@ -76,6 +76,10 @@ class ReliableStream:
     def probe(self, now: float) -> None:
         self._probe_at = now
 
+    def drop_unordered(self) -> None:
+        """Frees the pieces that wait for an earlier one. No further piece may be received."""
+        self._out_of_order.clear()
+
     def receive(self, segment: Segment, now: float) -> list[bytes]:
         """Return the pieces that are now in order."""
         is_new = (

@@ -5,13 +5,14 @@ names the script, the stage to run, and the id of the store that it was sent to.
 """
 
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+import zstandard
 
 from proto.compression import compress, decompress
 from proto.json_struct import JsonStruct
-from proto.limits import KIB
+from proto.limits import KIB, MAX_OBJECT_BYTES, MIB
 from proto.work.items import WORK_API_VERSION
 
 SCRIPT_KIND = f"{WORK_API_VERSION}/Script"
@@ -19,6 +20,15 @@ RUN_KIND = f"{WORK_API_VERSION}/Run"
 
 KEPT_OUTPUT_BYTES = 64 * KIB  # of each stream, on the node
 REPORTED_OUTPUT_BYTES = 4 * KIB
+
+# A device reports 4 KiB of each stream and three errors of 500 characters for a task, and 32 KiB of output in
+# all. JSON can take six bytes for a character.
+_MAX_TASKS = 1000  # as in a list of tasks
+_MAX_TASK_BYTES = 64 * KIB
+_MAX_ATTEMPTS = 32
+_MAX_FAILURE_BYTES = MIB
+_MAX_REPORT_CHARS = 2 * MIB
+_ATTEMPT_CHARS = 100  # what an attempt's own memory counts as
 
 
 class Script(JsonStruct, frozen=True):
@@ -67,7 +77,7 @@ class TaskReport(JsonStruct, frozen=True):
 
     phase: TaskPhase
     restarts: int = 0
-    attempts: tuple[Attempt, ...] = ()
+    attempts: Annotated[tuple[Attempt, ...], msgspec.Meta(max_length=_MAX_ATTEMPTS)] = ()
     stdout: str = ""
     stderr: str = ""
     rc: int | None = None
@@ -86,13 +96,54 @@ class RunReport(JsonStruct, frozen=True):
     untouched: bool = False  # the node refused the stage, and is certain that it never started it
 
 
+class _ReportOutline(JsonStruct, frozen=True):
+    """A `RunReport` whose parts are not decoded yet, since JSON tells a part's size only after it is built."""
+
+    tasks: dict[Annotated[int, msgspec.Meta(ge=0, lt=_MAX_TASKS)], msgspec.Raw] = msgspec.field(
+        default_factory=dict
+    )
+    ended: bool = False
+    failure: msgspec.Raw = msgspec.Raw(b'""')
+    untouched: bool = False
+
+
+_outline_decoder = msgspec.json.Decoder(_ReportOutline)
+_task_decoder = msgspec.json.Decoder(TaskReport)
+
+
 def pack_report(report: RunReport) -> bytes:
     return compress(msgspec.json.encode(report))
+
+
+def unpacked_bytes(body: bytes) -> int:
+    """How much `unpack_report` would unpack, without unpacking it."""
+    try:
+        size_bytes = zstandard.frame_content_size(body)
+    except zstandard.ZstdError:
+        return 0
+    return size_bytes if 0 <= size_bytes <= MAX_OBJECT_BYTES else 0
 
 
 def unpack_report(body: bytes) -> RunReport:
     """Raises ValueError."""
     try:
-        return msgspec.json.decode(decompress(body), type=RunReport)
+        outline = _outline_decoder.decode(decompress(body))
+        tasks = _read_tasks(outline.tasks)
     except RecursionError:
         raise ValueError("the report is nested too deeply") from None
+    if len(outline.failure) > _MAX_FAILURE_BYTES:
+        raise ValueError("the report's failure is too long")
+    return RunReport(tasks, outline.ended, msgspec.json.decode(outline.failure, type=str), outline.untouched)
+
+
+def _read_tasks(encoded: dict[int, msgspec.Raw]) -> dict[int, TaskReport]:
+    tasks, room_chars = {}, _MAX_REPORT_CHARS
+    for number, text in encoded.items():
+        if len(text) > _MAX_TASK_BYTES:
+            raise ValueError(f"the report of a task is larger than {_MAX_TASK_BYTES // KIB} KiB")
+        task = tasks[number] = _task_decoder.decode(text)
+        room_chars -= len(task.stdout) + len(task.stderr)
+        room_chars -= sum(_ATTEMPT_CHARS + len(attempt.error) for attempt in task.attempts)
+        if room_chars < 0:
+            raise ValueError("the report has too much text")
+    return tasks

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from proto.codec import decode, encode
 from proto.errors import ProtocolError
-from proto.limits import MAX_NESTING
 from proto.messages import Ack, Batch, Close, Delete, Hello, Put
 
 quick = settings(max_examples=100, deadline=None, derandomize=True)
@@ -16,7 +15,7 @@ words = st.text(max_size=12)
 puts = st.builds(Put, words, words, words, st.binary(), st.binary(), st.binary())
 deletes = st.builds(Delete, words, words, words, words)
 messages = st.one_of(
-    st.builds(Hello, numbers, st.binary(), words, words),
+    st.builds(Hello, numbers, st.binary(max_size=32), words, words),
     st.builds(Close, words, words),
     st.builds(Ack, numbers, st.lists(numbers).map(tuple)),
     st.builds(
@@ -58,11 +57,18 @@ def test_any_bytes_are_a_message_or_a_protocol_error(data):
         assert message is None or decode(encode(message)) == message
 
 
-@pytest.mark.parametrize("depth", [MAX_NESTING + 1, 100_000])
-def test_nesting_is_bounded(depth):
-    def nested(levels):
-        return b"\x92\x63" + b"\x91" * (levels - 1) + b"\xc0"
+def test_nesting_is_bounded():
+    with pytest.raises(ProtocolError, match="nested too deeply"):
+        decode(b"\x94\x0e\x01\x90" + b"\x91" * 50_000 + b"\xc0")
 
-    assert decode(nested(MAX_NESTING)) is None
-    with pytest.raises(ProtocolError, match="200 levels"):
-        decode(nested(depth))
+
+@pytest.mark.parametrize("array", [b"\x92", b"\xdc\0\2", b"\xdd\0\0\0\2"])
+@pytest.mark.parametrize("tag", [b"\x0e", b"\xcc\x0e", b"\xd1\0\x0e", b"\xcf" + (14).to_bytes(8)])
+def test_a_tag_is_read_in_any_encoding(array, tag):
+    assert decode(array + tag + b"\x07") == Ack(7)
+
+
+@pytest.mark.parametrize("data", [b"", b"\x90", b"\x91", b"\x91\xc3", b"\x91\xa1x", b"\x91\xcd\0", b"\x0e"])
+def test_a_message_must_start_with_its_tag(data):
+    with pytest.raises(ProtocolError, match="tag"):
+        decode(data)

@@ -113,8 +113,8 @@ MESSAGES = [
     ),
     (Ack(1, (2,)), b"\x93\x0e\x01\x91\x02"),
     (
-        Branches("k", (Branch((b"d",), (Leaf("s", "n", "u", b"h", "7"),)),)),
-        b"\x93\x0c\xa1k\x91\x92\x91\xc4\x01d\x91\x95\xa1s\xa1n\xa1u\xc4\x01h\xa17",
+        Branches("k", (Branch((b"d",), (Leaf("s", "n", "u", b"h" * 32, "7"),)),)),
+        b"\x93\x0c\xa1k\x91\x92\x91\xc4\x01d\x91\x95\xa1s\xa1n\xa1u\xc4\x20" + b"h" * 32 + b"\xa17",
     ),
 ]
 

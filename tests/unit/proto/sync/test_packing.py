@@ -47,3 +47,25 @@ def test_a_body_that_unpacks_past_the_limit_or_to_another_hash_is_refused():
         unpack(Put(KIND, "", "a", bytes(32), bomb), None)
     with pytest.raises(ValueError, match="hash"):
         unpack(Put(KIND, "", "a", bytes(32), zstandard.compress(item("x").body)), None)
+
+
+def secret(name, password):
+    metadata = {"name": name, "uid": name}
+    return make_item(
+        "v1/Secret", {"metadata": metadata, "data": {"key": random.Random(0).randbytes(500).hex() + password}}
+    )
+
+
+def test_another_object_is_never_the_base_of_a_delta():
+    packer, theirs, old, new = Packer(), secret("theirs", "1"), secret("ours", "1"), secret("ours", "2")
+    packer.remember_base(theirs)
+    packer.remember_base(old)
+    assert packer.pack(new, theirs.object_version.hash).base == b""
+    assert packer.pack(new, old.object_version.hash).base
+
+
+def test_a_hash_that_a_device_makes_up_is_not_cached():
+    packer, item = Packer(), secret("ours", "1")
+    for number in range(100):
+        packer.pack(item, number.to_bytes(32))
+    assert len(packer._puts._entries) == 1

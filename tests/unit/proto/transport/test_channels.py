@@ -1,3 +1,5 @@
+import struct
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -36,3 +38,14 @@ def test_an_endless_message_is_refused():
     with pytest.raises(ProtocolError, match="8 MiB"):
         for _ in range(MAX_MESSAGE_BYTES // 65536 + 1):
             back.feed(chunk)
+
+
+@pytest.mark.parametrize(("channels", "chunk_bytes"), [(17, 1), (3, 400)])
+def test_unfinished_messages_are_bounded_together(channels, chunk_bytes):
+    back = Demultiplexer(room_bytes=1000)
+    chunks = [
+        struct.pack("!HI", channel, 1 << 31 | chunk_bytes) + bytes(chunk_bytes) for channel in range(channels)
+    ]
+    assert back.feed(b"".join(chunks[:-1])) == []
+    with pytest.raises(ProtocolError, match="unfinished"):
+        back.feed(chunks[-1])
