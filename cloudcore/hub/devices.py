@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from cloudcore.hub.rations import NodeRations
 from kubetether.handlers import Handlers
 from proto.items import Key
 from proto.messages import Health, KubeletHealth, Message
@@ -27,6 +28,7 @@ class Device:
     authority: str = ""  # the pin of the current CA, once the node has shown a certificate from it
     instances: list[bytes] = field(default_factory=list)  # of the processes that had a session, latest last
     duplicate_until: float = 0.0  # how long DuplicateIdentity stays true, on the monotonic clock
+    rations: NodeRations = field(default_factory=NodeRations)
 
 
 class DeviceRegistry:

@@ -20,6 +20,7 @@ from proto.transport.listener import Authenticated, SessionListener
 log = logging.getLogger(__name__)
 
 _MAX_WAITING_HELLOS = 8192
+_MAX_UNKNOWN_IDS = 1024
 
 
 class _RateLimits:
@@ -27,13 +28,22 @@ class _RateLimits:
         self.by_node_id: dict[str, TokenBucket] = {}
         self._nodes = nodes
         self._unknown_nodes = TokenBucket(per_second=20, burst=50)
+        self._by_unknown_id: OrderedDict[str, TokenBucket] = OrderedDict()
 
     def allow(self, node_id: str, now: float) -> bool:
         if node_id not in self._nodes.names_by_id:
-            return self._unknown_nodes.take(now)
+            return self._limit_of_unknown(node_id).take(now) and self._unknown_nodes.take(now)
         if node_id not in self.by_node_id:
             self.by_node_id[node_id] = TokenBucket(per_second=2, burst=12)
         return self.by_node_id[node_id].take(now)
+
+    def _limit_of_unknown(self, node_id: str) -> TokenBucket:
+        """So that one deleted device cannot use up what all unknown ids share."""
+        if node_id not in self._by_unknown_id:
+            self._by_unknown_id[node_id] = TokenBucket(per_second=1, burst=12)
+            if len(self._by_unknown_id) > _MAX_UNKNOWN_IDS:
+                self._by_unknown_id.popitem(last=False)
+        return self._by_unknown_id[node_id]
 
 
 class HandshakeLimiter:

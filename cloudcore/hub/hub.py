@@ -10,11 +10,14 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from bus.router import Router
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.desired.state import DesiredState, NodeView
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.handshakes import HandshakeLimiter
+from cloudcore.hub.inbox import Inbox
 from cloudcore.hub.pause import PauseState
 from cloudcore.hub.peer import Peer
 from cloudcore.hub.peer_table import PeerTable
@@ -26,7 +29,7 @@ from kubetether.handlers import Handlers, report_failure
 from kubetether.logs import WarnOnce
 from proto.errors import BadFrame, ProtocolError
 from proto.items import Key
-from proto.messages import Ack, Branches, CloseReason, Health, Summary, SyncMessage
+from proto.messages import Ack, Batch, Branches, CloseReason, Health, Summary
 from proto.names import shard_of
 from proto.sync.cloud import CloudSync
 from proto.transport.frames import Frame, FrameType
@@ -38,6 +41,7 @@ _PEERS_PER_TURN = 50
 _WILL_PROBE_SECONDS = 5.0  # for a node to answer, after the broker has published its last will
 _BROKER_TIMEOUT_SECONDS = 10.0
 _RENEWAL_RETRY_SECONDS = 600.0
+_KEPT_ERROR_CHARS = 1024
 
 
 class Hub:
@@ -58,7 +62,7 @@ class Hub:
         self._transport = transport
         self._handshakes = handshakes
         self._peers = peers
-        self._router = router
+        self._inbox = Inbox(peers, devices, router)
         self._nodes = nodes
         self._devices = devices
         self._served = served
@@ -141,6 +145,9 @@ class Hub:
             self._peers.end(peer, "it has gone silent")
             return
         try:
+            self._inbox.read(peer, now)
+            if peer.admitted and peer.waiting_health and now >= peer.rations.available_at("health"):
+                self.on_health(peer.name, peer.waiting_health)
             if peer.admitted and time.time() >= peer.renew_at:
                 peer.renew_at = time.time() + _RENEWAL_RETRY_SECONDS
                 session.send(self._keyring.renewal(peer.name, peer.certificate))
@@ -154,6 +161,8 @@ class Hub:
                     return
                 for message in peer.sync.step(paused=self._pause.active):
                     session.send(message)
+                    if isinstance(message, Batch):
+                        peer.rations.on_batch(message)
                 if (learned := peer.sync.take_confirmed()) is not None:
                     self._devices.stored.notify(peer.name, learned)
             for frame in session.poll(now):
@@ -162,8 +171,17 @@ class Hub:
             self._peers.on_protocol_error(peer, error)
         if session.stream.overdue:
             self._transport.link.ping(_BROKER_TIMEOUT_SECONDS)
-        renew_at = now + peer.renew_at - time.time() if peer.admitted else NEVER
-        peer.timer.set(min(ends_at, renew_at, session.stream.deadline))
+        peer.timer.set(min(ends_at, self._due_at(peer, now), session.stream.deadline))
+
+    def _due_at(self, peer: Peer, now: float) -> float:
+        """When a certificate is to be renewed, or a ration allows what has waited for it."""
+        if not peer.admitted:
+            return NEVER
+        return min(
+            now + peer.renew_at - time.time(),
+            peer.rations.held_until if peer.session.has_unread else NEVER,
+            peer.rations.available_at("health") if peer.waiting_health else NEVER,
+        )
 
     def _ends_at(self, peer: Peer, now: float) -> float:
         # A last will proves nothing while this replica, or the node, may still be reconnecting to the broker.
@@ -180,6 +198,8 @@ class Hub:
             if peer := self._peers.admitted.get(self._nodes.names_by_id.get(sender, "")):
                 peer.session.suspect(self._loop.time())
                 self._wake(peer)
+        elif frame.type is FrameType.HELLO and not self._peers.may_connect(sender, self._loop.time()):
+            raise BadFrame("rationed")
         elif authenticated := self._handshakes.receive(sender, frame):
             peer = self._peers.by_session[sender, authenticated.session.id] = Peer(
                 sender, authenticated, self._wake
@@ -190,14 +210,7 @@ class Hub:
         if not frame.sealed:
             raise BadFrame("repeated")
         try:
-            now = self._loop.time()
-            messages = peer.session.receive(frame, now)
-            if peer.admitted and peer.session.stream.received_at == now:
-                self._devices.by_name[peer.name].heard_at = time.time()
-            for message in messages:
-                handled = not peer.admitted or self._router.dispatch(message, peer.name)
-                if not handled and isinstance(message, SyncMessage):
-                    self._peers.restart(peer)
+            self._inbox.receive(peer, frame)
         except ProtocolError as error:
             self._peers.on_protocol_error(peer, error)
         except BadFrame:
@@ -214,16 +227,29 @@ class Hub:
         count_resync(device.sync, summary.store_id)
         device.sync = peer.sync = CloudSync(NodeView(self._desired, node), self._desired.packer, summary)
         device.store_id = summary.store_id
+        assigned = sum(1 for kind in self._desired.kinds_of(node) for _ in self._desired.keys_of(node, kind))
+        peer.rations.spend("objects", assigned + len(summary.kinds), self._loop.time())
         self._devices.changed.notify(node)
 
     def on_branches(self, node: str, branches: Branches) -> None:
         self._open_sync(node).receive(branches)
+        self._peers.admitted[node].rations.on_branches(branches, self._loop.time())
 
     def on_ack(self, node: str, ack: Ack) -> None:
         self._devices.acked.notify(node, self._open_sync(node).receive(ack))
 
     def on_health(self, node: str, health: Health) -> None:
-        device = self._devices.by_name[node]
+        """A change costs a write to the Node, so past the ration only the latest one counts, and later."""
+        peer, device, now = self._peers.admitted[node], self._devices.by_name[node], self._loop.time()
+        health, peer.waiting_health = (
+            replace(health, store_error=health.store_error[:_KEPT_ERROR_CHARS]),
+            None,
+        )
+        if device.health and device.health.kubelet != health.kubelet:
+            peer.rations.spend("health", 1, now)  # it cannot wait: the statuses behind it depend on it
+        elif device.health and not peer.rations.take("health", now):
+            peer.waiting_health = health
+            return
         device.health = health
         device.clock_skew_seconds = 0 if health.clock is None else health.clock - time.time()
         self._devices.changed.notify(node)

@@ -5,10 +5,15 @@ from collections.abc import Callable
 from cryptography import x509
 
 from bus.timer import DeadlineTimer
+from cloudcore.hub.rations import NodeRations
 from cloudcore.trust.certificates import key_fingerprint
+from proto.limits import KIB
+from proto.messages import Health
 from proto.sync.cloud import CloudSync
 from proto.transport.listener import Authenticated
 from proto.transport.stream import NEVER
+
+_UNADMITTED_BYTES = 64 * KIB  # until its Welcome, an edgecore sends only acks
 
 
 class Peer:
@@ -22,6 +27,11 @@ class Peer:
         self.renew_at = NEVER  # on the wall clock
         self.authenticated_at = authenticated.session.stream.received_at
         self.admitted = False
+        self.unadmitted_room_bytes = (
+            _UNADMITTED_BYTES  # for the frames that it sends while it is not admitted
+        )
+        self.rations = NodeRations()  # its node's, once it is admitted
+        self.waiting_health: Health | None = None  # the latest, while the ration of health is used up
         self.ends_at = NEVER  # set once it has been sent a Close
         self.sync: CloudSync | None = None
         self.due = False  # it is in the hub's queue

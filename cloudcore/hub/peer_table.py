@@ -12,9 +12,11 @@ from cloudcore.hub.devices import Device, DeviceRegistry
 from cloudcore.hub.duplicate_identity import is_duplicate
 from cloudcore.hub.pause import PauseState
 from cloudcore.hub.peer import Peer
+from cloudcore.hub.rations import NodeRations
 from cloudcore.trust.keyring import Keyring
 from kubetether.logs import WarnOnce, printable
 from proto.errors import ProtocolError
+from proto.limits import MIB
 from proto.messages import PROTOCOL_VERSION, Close, CloseReason, Message, Welcome
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,9 @@ SESSIONS = Gauge("kubetether_sessions", "Nodes that have a session with this pro
 
 _CACHE_LAG_SECONDS = 2.0  # a node can finish joining before the watch has shown its Node
 _LINGER_SECONDS = 4.0  # how long a Close is repeated
+_CLOSING_BYTES = (
+    4 * MIB
+)  # a node may have a window of frames in flight, and repeat it, before the Close arrives
 
 
 class PeerTable:
@@ -40,6 +45,11 @@ class PeerTable:
         self._warnings = WarnOnce(log)
         SESSIONS.set_function(lambda: len(self.admitted))
 
+    def may_connect(self, node_id: str, now: float) -> bool:
+        """Whether the node has a session left in its ration. Only the holder of its key can use that up."""
+        device = self._devices.by_name.get(self._nodes.names_by_id.get(node_id, ""))
+        return device is None or device.rations.has("sessions", now)
+
     def authorize(self, peer: Peer, now: float) -> None:
         """Admits the peer if an edge Node has its name and its key, and otherwise closes its session."""
         node = self._nodes.edges.get(peer.name) if self._nodes.names_by_id.get(peer.id) == peer.name else None
@@ -55,7 +65,8 @@ class PeerTable:
             self.close(peer, CloseReason.NODE_MISSING, "there is no such edge Node")
 
     def _admit(self, peer: Peer) -> None:
-        device = self._devices.by_name.setdefault(peer.name, Device())
+        device = self._devices.by_name.setdefault(peer.name, Device(rations=NodeRations(peer.name)))
+        device.rations.take("sessions", self._loop.time())
         if is_duplicate(device, peer.hello.instance[:16], time.monotonic()):
             self._warnings.report(f"two devices are using the identity of {peer.name}")
             self.close(peer, CloseReason.DUPLICATE_IDENTITY, "another device has this identity")
@@ -64,7 +75,7 @@ class PeerTable:
         if former := self.admitted.get(peer.name):
             former.admitted = False
             self.end(former, "")
-        peer.admitted = True
+        peer.admitted, peer.rations, peer.unadmitted_room_bytes = True, device.rations, _CLOSING_BYTES
         self.admitted[peer.name] = peer
         self.review_certificate(peer)
         device.connected, device.agent, device.heard_at = True, peer.hello.agent, time.time()
@@ -130,6 +141,8 @@ class PeerTable:
             verb = "closed" if peer.admitted else "refused"
             self._devices.failed.notify(peer.name, f"cloudcore {verb} a session: {message}")
         self._mark_disconnected(peer, message)
+        peer.session.stop_reading()
+        peer.sync = None
         # The broker keeps disconnecting a device with a duplicate identity, so it takes longer to reach.
         peer.ends_at = self._loop.time() + _LINGER_SECONDS * (
             5 if reason is CloseReason.DUPLICATE_IDENTITY else 1

@@ -19,7 +19,7 @@ class LogStream:
         self.send = send  # also identifies the session that the stream belongs to
         self.ended = False
         self._node = node
-        self._number = number
+        self.number = number
         self._unread = bytearray()
         self._credit_bytes = _WINDOW_BYTES
         self._owed_bytes = 0
@@ -43,7 +43,7 @@ class LogStream:
         data, self._unread = bytes(self._unread), bytearray()
         self._owed_bytes += len(data)
         if self._owed_bytes >= _WINDOW_BYTES // 2 and not self.ended:
-            self.send(StreamCredit(self._number, self._owed_bytes))
+            self.send(StreamCredit(self.number, self._owed_bytes))
             self._credit_bytes, self._owed_bytes = self._credit_bytes + self._owed_bytes, 0
         return data
 
@@ -63,7 +63,7 @@ class LogStream:
     def abandon(self, failure: RequestRefused | None = None) -> None:
         if not self.ended:
             self.end(failure)
-            self.send(StreamEnd(self._number))
+            self.send(StreamEnd(self.number))
 
     def _wake(self) -> None:
         self._begun.set()
@@ -96,6 +96,8 @@ class LogStreams:
 
     def on_data(self, node: str, message: StreamData) -> None:
         if stream := self._open.get(node, {}).get(message.stream):
+            if not stream.ended:
+                self._devices.by_name[node].rations.pay_back(len(message.data))
             stream.feed(message.data)
 
     def on_end(self, node: str, message: StreamEnd) -> None:
