@@ -141,8 +141,6 @@ class PeerTable:
             verb = "closed" if peer.admitted else "refused"
             self._devices.failed.notify(peer.name, f"cloudcore {verb} a session: {message}")
         self._mark_disconnected(peer, message)
-        peer.session.stop_reading()
-        peer.sync = None
         # The broker keeps disconnecting a device with a duplicate identity, so it takes longer to reach.
         peer.ends_at = self._loop.time() + _LINGER_SECONDS * (
             5 if reason is CloseReason.DUPLICATE_IDENTITY else 1
@@ -158,7 +156,8 @@ class PeerTable:
 
     def _mark_disconnected(self, peer: Peer, why: str) -> None:
         if peer.admitted:
-            peer.admitted = False
+            peer.admitted, peer.sync = False, None
+            peer.session.stop_reading()  # the peer lingers, and its Device refers to it until the next session
             del self.admitted[peer.name]
             log.info("%s is disconnected: %s", peer.name, printable(why))
             if device := self._devices.by_name.get(peer.name):

@@ -129,7 +129,6 @@ class SimulatedReplica:
         self._tasks: list[asyncio.Task[None]] = []
 
     def __enter__(self) -> Self:
-        logging.getLogger().addHandler(self._failures)
         self._run(self._start())
         return self
 
@@ -139,7 +138,6 @@ class SimulatedReplica:
         self._run(asyncio.wait(self._tasks))
         self._run(self._stack.aclose())
         self._loop.close()
-        logging.getLogger().removeHandler(self._failures)
 
     @property
     def now(self) -> float:
@@ -192,8 +190,12 @@ class SimulatedReplica:
         return accept
 
     def _run(self, awaitable: Awaitable[T]) -> T:
-        with patch("time.monotonic", self._loop.time):
-            result = self._loop.run_until_complete(awaitable)
+        logging.getLogger().addHandler(self._failures)
+        try:
+            with patch("time.monotonic", self._loop.time):
+                result = self._loop.run_until_complete(awaitable)
+        finally:
+            logging.getLogger().removeHandler(self._failures)
         if self._failures.found:
             raise InvariantViolation(self._failures.found.pop())
         return result
