@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import datetime
+from types import ModuleType
 from typing import Any, Self
 
 from lab.bench import node_process
@@ -24,10 +25,11 @@ _A_DAY_SECONDS = 86_400  # a Lease that was never renewed has a time early in 19
 
 
 class NodeProcess(Process):
-    def __init__(self, fixture: Fixture, name: str) -> None:
+    def __init__(self, fixture: Fixture, name: str, module: ModuleType = node_process) -> None:
+        """The `main` of `module` is run, and serves calls as `node_process.serve_calls` does."""
         folder = fixture.site.folder / fixture.namespace / name
         folder.mkdir(parents=True)
-        program = f"from {node_process.__name__} import main; main()"
+        program = f"from {module.__name__} import main; main()"
         command = [sys.executable, "-P", "-c", program, str(folder), fixture.site.broker.url]
         super().__init__(command, folder.with_suffix(".log"))
 

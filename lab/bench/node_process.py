@@ -92,13 +92,6 @@ class NodeHost:
             "stock": AiomqttEchoes(broker_url, stack, tasks),
         }
 
-    async def serve_calls(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        while line := await reader.readline():
-            method, *arguments = msgspec.json.decode(line)
-            # As a task of the group, so that a failure ends the process and is in its log.
-            answer = await self._tasks.create_task(getattr(self, method)(*arguments), name=method)
-            writer.write(msgspec.json.encode(answer) + b"\n")
-
     async def add_nodes(self, names: Sequence[str], kubeconfig: str, labels: dict[str, str]) -> None:
         """Makes the certificate and the Node that a join would, without the join, and starts each node."""
         waiting = iter(names)
@@ -201,12 +194,22 @@ def _node_manifest(name: str, labels: dict[str, str], annotations: dict[str, str
     return {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"taints": [NO_KUBELET_TAINT]}}
 
 
+async def serve_calls(host: object, tasks: asyncio.TaskGroup) -> None:
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        while line := await reader.readline():
+            method, *arguments = msgspec.json.decode(line)
+            # As a task of the group, so that a failure ends the process and is in its log.
+            result = await tasks.create_task(getattr(host, method)(*arguments), name=method)
+            writer.write(msgspec.json.encode(result) + b"\n")
+
+    server = await asyncio.start_server(answer, LOOPBACK, 0, limit=_MAX_CALL_BYTES)
+    print(f"listening on port {server.sockets[0].getsockname()[1]}")
+    await server.serve_forever()
+
+
 async def _run(folder: Path, broker_url: str) -> None:
     async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
-        host = NodeHost(folder, broker_url, tasks, stack)
-        server = await asyncio.start_server(host.serve_calls, LOOPBACK, 0, limit=_MAX_CALL_BYTES)
-        print(f"listening on port {server.sockets[0].getsockname()[1]}")
-        await server.serve_forever()
+        await serve_calls(NodeHost(folder, broker_url, tasks, stack), tasks)
 
 
 def main() -> None:
