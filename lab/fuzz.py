@@ -6,17 +6,21 @@ need atheris, so the tests can run them on the seeds and on past findings.
 """
 
 import argparse
+import atexit
+import functools
 import hashlib
 import hmac
 import importlib
 import struct
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import zstandard
 
+from lab.simulation import upward
+from lab.simulation.replica import SimulatedReplica
 from proto import codec, messages, token
 from proto.errors import BadFrame, ProtocolError
 from proto.items import Column, KindInfo, make_item
@@ -31,6 +35,7 @@ _SEALER = frames.FrameSealer(_SESSION, _KEY, b"up")
 _STORED = make_item("v1/ConfigMap", {"metadata": {"name": "menu", "uid": "1"}, "data": {"tea": "2" * 200}})
 _COMPRESSOR = zstandard.ZstdCompressor(level=1)
 _MAX_INPUT_BYTES = 4096
+_INSTRUMENTED = ("proto.", "cloudcore.hub.", "cloudcore.controllers.")
 
 
 def fuzz_frames(data: bytes) -> None:
@@ -40,7 +45,11 @@ def fuzz_frames(data: bytes) -> None:
         assert frame.encode() == data
         if frame.sealed:
             _SEALER.unseal(frame)
-    receiver, incoming, outgoing = stream.ReliableStream(0), channels.Demultiplexer(), channels.Multiplexer()
+    receiver, incoming, outgoing = (
+        stream.ReliableStream(0),
+        channels.Demultiplexer(codec.UPWARD.wants),
+        channels.Multiplexer(),
+    )
     outgoing.put(0, bytes(200))
     now = 0.0
     with suppress(ProtocolError):
@@ -78,6 +87,18 @@ def fuzz_messages(data: bytes) -> None:
     for spec in prepull.PullWork, prepull.KeepWork:
         with suppress(ValueError):
             items.read_work(data, spec)
+
+
+def fuzz_upward(data: bytes) -> None:
+    """The bytes as a message from an admitted device, handled by a replica."""
+    _upward_target()(data)
+
+
+@functools.cache
+def _upward_target() -> upward.UpwardTarget:
+    stack = ExitStack()
+    atexit.register(stack.close)
+    return upward.UpwardTarget(stack.enter_context(SimulatedReplica()))
 
 
 def fuzz_token(data: bytes) -> None:
@@ -137,6 +158,7 @@ def _token_seeds() -> list[bytes]:
 TARGETS: dict[str, tuple[Callable[[bytes], None], Callable[[], list[bytes]]]] = {
     "frames": (fuzz_frames, _frame_seeds),
     "messages": (fuzz_messages, _message_seeds),
+    "upward": (fuzz_upward, upward.seeds),
     "token": (fuzz_token, _token_seeds),
 }
 
@@ -156,7 +178,7 @@ def main() -> None:
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds()):
         (corpus / f"seed-{number}").write_bytes(seed)
-    for name in [name for name in sys.modules if name.startswith("proto.")]:
+    for name in [name for name in sys.modules if name.startswith(_INSTRUMENTED)]:
         for value in list(vars(sys.modules[name]).values()):
             if getattr(value, "__module__", None) == name:
                 for member in list(vars(value).values()) if isinstance(value, type) else [value]:
