@@ -12,6 +12,7 @@ from cloudcore.controllers.jobs.options import is_paused
 from cloudcore.controllers.jobs.runner import JobRunner
 from cloudcore.controllers.jobs.schedule import Availability, Plan
 from cloudcore.controllers.jobs.state import NodePhase, P, S
+from proto.limits import MAX_STORE_ID_CHARS
 from proto.messages import Report
 
 _PUBLISH_POLL_SECONDS = 0.1
@@ -21,6 +22,17 @@ class RunOnceRunner(JobRunner[S, P]):
     _progressed = (
         False  # a node has reported progress since the last save, which can wait for the next status
     )
+
+    def resume(self, job: Job) -> None:
+        """An earlier release saved a store id of any length, and may have left no room for a further save."""
+        now = self._context.clock.now()
+        too_long = [node for node in self._state.nodes.values() if len(node.store) > MAX_STORE_ID_CHARS]
+        for node in too_long:
+            node.store = node.store[:MAX_STORE_ID_CHARS]
+            if not node.ended:
+                node.end(now, f"the node's store id is longer than {MAX_STORE_ID_CHARS} characters")
+        super().resume(job)
+        self._unsaved |= bool(too_long)
 
     def accepts_report(self, name: str, round_number: str) -> bool:
         return (
@@ -50,7 +62,9 @@ class RunOnceRunner(JobRunner[S, P]):
         return Availability.OFFLINE if availability is Availability.ONLINE else availability
 
     def _store_id(self, name: str) -> str:
-        return device.store_id if (device := self._context.presence.devices.get(name)) else ""
+        """A replica of an earlier release passes on an id of any length. Such an id counts as none."""
+        device = self._context.presence.devices.get(name)
+        return device.store_id if device and len(device.store_id) <= MAX_STORE_ID_CHARS else ""
 
     async def _dispatch(self, names: list[str]) -> None:
         await super()._dispatch(names)
