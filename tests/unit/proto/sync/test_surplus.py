@@ -40,12 +40,13 @@ def kept(sync):
     return len(sync.stored) + len(sync._surplus.unreported)
 
 
-def converge(desired, disk, *, paused=False, failing=False):
+def converge(desired, disk, *, paused=False, failing=False, meanwhile=lambda: None):
     """Returns the sync, and the most entries that it kept at a time."""
     edge = EdgeSync(disk)
     sync, most = CloudSync(NodeView(desired, "n"), desired.packer, edge.summary("store")), 0
     sync.store_failing = failing
     while sent := sync.step(paused=paused):
+        meanwhile()
         for message in sent:
             if isinstance(message, Inspect):
                 sync.receive(UPWARD.decode(encode(edge.inspect(message))))
@@ -76,6 +77,12 @@ def test_objects_that_pods_may_need_do_not_stall_the_scan():
     disk = disk_with(*map(item, range(6000)), item("pod", POD))
     _, most = converge(desired, disk)
     assert not disk.items and most < MOST_KEPT
+
+
+def test_a_kubelet_that_appears_during_the_scan_does_not_lift_the_bound():
+    desired, disk = DesiredState(), disk_with(*map(item, range(6000)), item("pod", POD))
+    _, most = converge(desired, disk, meanwhile=lambda: desired.referrers.update(n={KIND: (POD,)}))
+    assert not disk.items and most < 2 * MOST_KEPT
 
 
 def test_retained_objects_are_all_found_and_kept():
