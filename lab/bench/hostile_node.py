@@ -58,13 +58,14 @@ from proto.work.runs import RUN_KIND
 RAW_FRAMES_PER_SECOND = 1000
 _RAW_TICK_SECONDS = 0.01
 _RETRY_SECONDS = 0.05
+_WELCOME_SECONDS = 5.0
 _NICENESS = 10
 _EMPTY_STORE = encode(Summary("store", ()))
 _CHILDREN = msgspec.Raw(msgspec.msgpack.encode([b"differs"] * 16))
 
 
 class HostileLink:
-    """One node's connection. `sent` counts what it has done."""
+    """One node's connection. `sent` counts its frames and bytes."""
 
     def __init__(self, identity: Identity, sent: Counter[str]) -> None:
         own_id, topics = node_id(identity.node), Topics(identity.topic_prefix)
@@ -88,7 +89,7 @@ class HostileLink:
         self.broker.send(self._topic, frame)
 
     async def connect(self, *first: bytes) -> None:
-        """Sends messages right behind the handshake, without waiting for a Welcome."""
+        """Opens a session and sends the messages. Unless it `heeds_close`, it waits for no Welcome."""
         session_id, cipher, key = os.urandom(8), TlsCipher(self._context), os.urandom(32)
         hello = Frame(FrameType.HELLO, session_id, cipher.handshake(b"")).encode()
         while not (self._accept and self._accept.session == session_id):
@@ -98,7 +99,9 @@ class HostileLink:
         flight += cipher.encrypt(encode(Hello(1, key, self._node, os.urandom(8).hex(), os.urandom(8))))
         self.publish(Frame(FrameType.FINISH, session_id, flight).encode())
         self.session = Session(session_id, cipher, key, asyncio.get_running_loop().time(), cloud=False)
-        self._sent["sessions"] += 1
+        self._heard.clear()
+        if self.heeds_close:
+            await wait_at_most(self._heard, _WELCOME_SECONDS)
         await self.send(first)
 
     async def send(self, messages: Iterable[bytes]) -> None:
