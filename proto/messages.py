@@ -29,7 +29,7 @@ PROTOCOL_VERSION = 1
 
 _Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Word = Annotated[str, Meta(max_length=253)]
-_Kind = Annotated[str, Meta(max_length=384)]  # a group of 253 characters, a version and a Kind
+_Kind = Annotated[str, Meta(max_length=384, pattern="^[ -~]*$")]  # a group, a version and a Kind, in ASCII
 _Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 _Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
 _Digest = Annotated[bytes, Meta(max_length=16)]
@@ -308,7 +308,7 @@ UPWARD_BYTES: dict[type[Message], int] = {
     Request: 576 * KIB,
     Status: 576 * KIB,
     Summary: MIB,
-    Branches: MIB,
+    Branches: 512 * KIB,
     Ack: 64 * KIB,
     StreamData: 320 * KIB,
     StreamEnd: 256 * KIB,

@@ -163,7 +163,7 @@ class HostileNode:
         self._reports = {RUN_KIND: payloads.run_report_bombs(), PULL_KIND: payloads.pull_report_bombs()}
         self._many_kinds = payloads.summary_of_many_kinds()
         self._short_leaves = list(payloads.leaves(25_000, 16))
-        self._long_leaves = list(payloads.leaves(20 * MAX_PATHS, 880))
+        self._long_leaves = list(payloads.leaves(20 * MAX_PATHS, 400))
 
     async def join(self, name: str, cloud_url: str, token: str) -> None:
         self._link = HostileLink(await enroll(cloud_url, token, name, self._folder / name), self._sent)

@@ -10,7 +10,7 @@ from proto.errors import ProtocolError
 from proto.items import Key, ObjectVersion
 from proto.limits import MIB
 
-_WAIT_AT_BYTES = 3 * MIB
+_WAIT_AT_BYTES = 2 * MIB
 _MAX_BYTES = 128 * MIB  # in one session; MAX_OBJECTS with names of 253 characters take 101 MiB
 _ENTRY_OVERHEAD_BYTES = 500  # its tuples and hash, and its place in each index of pending keys
 

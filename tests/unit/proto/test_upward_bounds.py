@@ -78,6 +78,7 @@ def test_every_upward_field_has_a_bound():
         Summary("x" * 65, ()),
         Summary("store", (KindSummary("kind", b"", 0),) * (MAX_KINDS + 1)),
         *(Branches("kind", (Branch((), (Leaf("", "n", "u", bytes(size), "1"),)),)) for size in (0, 31, 33)),
+        Summary("store", (KindSummary(hostile_payloads.WIDE, b"", 0),)),
         Health(clock=math.nan),
         Health(outbox=2**64 - 1),
         Ack(-1),

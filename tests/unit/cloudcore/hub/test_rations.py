@@ -18,7 +18,6 @@ from proto.messages import (
     Close,
     Health,
     KindSummary,
-    Reply,
     Report,
     Request,
     StreamCredit,
@@ -205,14 +204,12 @@ def test_a_log_that_is_being_read_is_not_rationed(replica, waits, monkeypatch):
 
 def test_replies_do_not_pile_up_for_a_node_that_never_acks(replica):
     replica.connect()
-    replica.session.stream._process_acks = lambda *_: replica.session.stream._in_flight.clear()
-    replica.session.stream.receive = lambda *_: []
-    for first in range(0, 2000, 500):
-        replica.session.stream._in_flight.clear()
-        replica.session.stream._in_flight_bytes = 0
-        replica.send(*(Request(number, "x" * 60) for number in range(first, first + 500)))
+    replica.session.receive = lambda *_: []
+    for first in range(0, 2000, 200):
+        replica.send(*(Request(number, "unknown") for number in range(first, first + 200)))
         replica.run_for(0.2)
-    assert not got(replica, Reply) and NODE not in replica.parts.peers.admitted
+    assert "the send queue is full" in replica.parts.vitals.measure(NODE).last_error
+    assert NODE not in replica.parts.peers.admitted
 
 
 @pytest.mark.parametrize("message", [Summary("x" * 65, ()), Summary("s", (KindSummary("k", bytes(17), 0),))])
