@@ -49,7 +49,10 @@ def test_a_long_store_id_blocks_no_pipeline(open_site):
 def test_a_pipeline_whose_saved_state_has_a_long_store_id_goes_on(site, tmp_path):
     site.add_edge("till", start=False)
     site.add_edge("safe", flags=["--allow-tasks"])
-    tasks = [shell("wait", f"touch {tmp_path}/began; until [ -e {tmp_path}/go ]; do sleep 0.1; done")]
+    script = (
+        f"cd {tmp_path}; touch began; for _ in $(seq 2000); do [ -e go ] && exit; sleep 0.1; done; exit 1"
+    )
+    tasks = [shell("wait", script)]
     uid = pipeline_checks.start(site, "tidy", tasks, ["till", "safe"], concurrency=2, failureTolerate="0.5")
     until((tmp_path / "began").exists, "the task to start")
     assert site.cloud.stop() == 0
