@@ -24,7 +24,7 @@ help:
 	@echo "make bench   measure bytes, speed and memory; ARGS=--help lists the options"
 	@echo "make chaos   run real processes through 1,000 seeded faults; ARGS=--help lists the options"
 	@echo "make simulate  run the protocol through 10,000 seeds of faults; ARGS='--first N --seeds 1' replays one"
-	@echo "make fuzz    fuzz the frame, message and token parsers for ten minutes each; ARGS=--seconds=N"
+	@echo "make fuzz    fuzz the frame, message and token parsers, and a replica's handlers, for ten minutes each; ARGS=--seconds=N"
 	@echo "make dist    build the wheel and the sdist into dist/"
 	@echo "make bundle  gather the wheels for an offline install; ARCH=x86_64 or arm64, DEVICE_PYTHON=3.11 or later"
 
@@ -60,7 +60,7 @@ simulate: $(INSTALLED)
 
 fuzz: $(INSTALLED)
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[fuzz]'
-	@for target in frames messages token; do $(BIN)/python -m lab.fuzz $$target $(ARGS) || exit; done
+	@for target in frames messages upward token; do $(BIN)/python -m lab.fuzz $$target $(ARGS) || exit; done
 
 dist: $(INSTALLED)
 	@$(BIN)/python -m hatchling build --directory="$(DIST)"

@@ -19,6 +19,7 @@ from lab.bench import (
     fanout,
     growth,
     handover,
+    hostile,
     large_policy,
     latency,
     loop,
@@ -69,6 +70,7 @@ SCENARIOS = {
     "growth-objects": Scenario("time and memory for ten times the objects on a node", growth.objects),
     "churn": Scenario("memory over 10,000 reconnects under edits", churn.churn),
     "handover": Scenario("time for replicas to take over from one that stops or dies", handover.handover),
+    "hostile": Scenario("latency and memory beside a node that sends the worst that it can", hostile.hostile),
     "crowd": Scenario("5,000 nodes on one replica, and a broker restart under them", scale.crowd),
     "large-policy": Scenario(
         "the loop's longest turn under 500 objects for 5,000 nodes", large_policy.large_policy

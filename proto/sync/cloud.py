@@ -13,15 +13,15 @@ from typing import Protocol
 
 from proto.errors import ProtocolError
 from proto.items import Item, Key, KindInfo, ObjectVersion, is_frozen
-from proto.limits import KIB, MAX_OBJECT_BYTES, MAX_OBJECTS, MIB
+from proto.limits import KIB, MAX_NAME_CHARS, MAX_OBJECT_BYTES, MAX_OBJECTS, MIB
 from proto.messages import Ack, Batch, Branches, Delete, Inspect, Put, Summary
 from proto.sync.digests import StoreScan, description_crc, digest
 from proto.sync.packing import Packer
 from proto.sync.status_overlay import POD, PODS_COMPLETE
+from proto.sync.surplus import Surplus
 
 _BATCH_KEYS = 500
 _BATCH_BYTES = 512 * KIB  # uncompressed; the object that exceeds it is still included
-_MAX_KINDS = 2000
 _NO_ROOM = f"the node holds the limit of {MAX_OBJECTS:,} objects"
 
 
@@ -49,8 +49,6 @@ class DesiredView(Protocol):
 
 class CloudSync:
     def __init__(self, desired: DesiredView, packer: Packer, summary: Summary) -> None:
-        if len(summary.kinds) > _MAX_KINDS:
-            raise ProtocolError(f"the store lists more than {_MAX_KINDS} kinds")
         self.store_id = summary.store_id
         self.stored: dict[Key, ObjectVersion] = {}
         self.refused: dict[Key, str] = {}  # pending keys that cannot be sent, and why
@@ -61,6 +59,8 @@ class CloudSync:
         self._unknown = {entry.kind: entry.digest for entry in summary.kinds if entry.digest}
         self._described = {entry.kind: entry.description_crc for entry in summary.kinds}
         self._check_kinds = True
+        self._differing: set[str] = set()  # the unknown kinds whose digests have been seen to differ
+        self._surplus = Surplus()
         self._scan: tuple[str, StoreScan] | None = None
         self._awaiting_branches = False
         self._dirty: dict[str, dict[Key, None]] = {}  # by kind, oldest first
@@ -148,7 +148,7 @@ class CloudSync:
 
     def touch(self, key: Key) -> None:
         """Compares one key again. Call it when the key's desired state may have changed."""
-        if key.kind in self._unknown:
+        if key.kind in self._unknown and key not in self.stored and key not in self._in_flight:
             return
         self.refused.pop(key, None)
         item = self._desired.get(key)
@@ -183,11 +183,32 @@ class CloudSync:
     def step(self, *, paused: bool = False) -> list[Inspect | Batch]:
         """The messages to send now. While `paused` it only compares, and sends no batch."""
         frozen = self._desired.frozen()
-        request = self._next_inspect(frozen) if self._unknown else None
+        deleting = bool(self._unknown) and not paused and self._deletes_surplus(frozen)
+        request = self._next_inspect(frozen) if self._unknown and not deleting else None
         # A scan may still find deletes, which a failing store must get before any put.
-        blocked = self._batch is not None or (self.store_failing and self._scan is not None)
+        blocked = self._batch is not None or (self.store_failing and self._scan is not None and not deleting)
         batch = None if blocked or paused else self._next_batch(frozen)
         return [message for message in (request, batch) if message]
+
+    def _deletes_surplus(self, frozen: frozenset[str]) -> bool:
+        """Whether the scans must wait until the node has deleted what they have found so far."""
+        if not self._surplus.full:
+            return False
+        if found := self._surplus.take():
+            self.stored.update(found)
+            for key in found:
+                self.touch(key)
+            self._confirm(found)
+        if self._batch is None and not self._deletable():
+            self._surplus.settle()
+            if self._scan and not self._awaiting_branches and self._is_out_of_turn(self._scan[0], frozen):
+                self._scan = None
+        return self._surplus.full
+
+    def _is_out_of_turn(self, kind: str, frozen: frozenset[str]) -> bool:
+        """Whether the kind has been frozen, or has got an unscanned referrer, since its scan began."""
+        referrers = self._unknown.keys() & self._desired.referrers(kind)
+        return is_frozen(kind, frozen) or not all(is_frozen(other, frozen) for other in referrers)
 
     def _next_inspect(self, frozen: frozenset[str]) -> Inspect | None:
         if self._awaiting_branches:
@@ -200,18 +221,21 @@ class CloudSync:
             self._scan = None
             self._mark_known(kind, scan.found)
         differing = None
-        for kind, edge_digest in list(self._unknown.items()):
-            if not is_frozen(kind, frozen):
+        # Kinds that refer to others go first, because the deletes of those others wait for them.
+        for kind in sorted(self._unknown, key=lambda kind: len(tuple(self._desired.referrers(kind)))):
+            if not is_frozen(kind, frozen) and not (differing and kind in self._differing):
                 expected = {item.key: item.object_version for item in self._desired.items(kind)}
-                if digest(expected.items()) == edge_digest:
+                if digest(expected.items()) == self._unknown[kind]:
                     self._mark_known(kind, expected)
                 else:
+                    self._differing.add(kind)
                     differing = differing or (kind, expected)
         if differing is None:
             return None
         kind, expected = differing
         # A store that is over the limit must still be scanned, or it could never be brought under the limit.
-        self._scan = kind, StoreScan(kind, expected.items(), max_entries=2 * MAX_OBJECTS - len(self.stored))
+        room = 2 * MAX_OBJECTS - len(self.stored)
+        self._scan = kind, StoreScan(kind, expected.items(), max_entries=room, surplus=self._surplus)
         return self._next_inspect(frozen)
 
     def _mark_known(self, kind: str, found: dict[Key, ObjectVersion]) -> None:
@@ -280,6 +304,8 @@ class CloudSync:
                 self._refuse(key, "it is nested too deeply to be encoded")
             elif len(item.body) > MAX_OBJECT_BYTES:
                 self._refuse(key, f"it is larger than the limit of {MAX_OBJECT_BYTES // MIB} MiB")
+            elif len(key.name) > MAX_NAME_CHARS:
+                self._refuse(key, f"its name is longer than {MAX_NAME_CHARS:,} characters")
             elif stored is None and room <= 0:
                 self._refuse(key, _NO_ROOM)
             else:

@@ -1,10 +1,12 @@
 """Image pre-pull: the state transitions, the work item that a node is sent, and the node's report."""
 
 from enum import StrEnum
+from typing import Annotated
 
 import msgspec
 
 from proto.json_struct import JsonStruct
+from proto.limits import KIB
 from proto.work.image_names import ImageReference
 from proto.work.items import WORK_API_VERSION
 
@@ -12,6 +14,8 @@ PULL_KIND = f"{WORK_API_VERSION}/PrePull"
 KEEP_KIND = f"{WORK_API_VERSION}/KeepImages"
 
 MAX_REASON_LENGTH = 500
+_MAX_REPORT_BYTES = 512 * KIB  # 100 images, each with a reason
+_MAX_STEPS = 16  # a node reports two
 
 
 class PullState(StrEnum):
@@ -125,12 +129,14 @@ class KeepReport(JsonStruct, frozen=True):
 
 
 class _LooseReport(JsonStruct, frozen=True):
-    steps: tuple[PullStep, ...] = ()
+    steps: Annotated[tuple[PullStep, ...], msgspec.Meta(max_length=_MAX_STEPS)] = ()
     images: msgspec.Raw = msgspec.Raw(b"[]")
 
 
 def read_pull_report(body: bytes) -> PullReport:
     """Image results that cannot be read are left out, since the steps still count. Raises ValueError."""
+    if len(body) > _MAX_REPORT_BYTES:
+        raise ValueError(f"the report is larger than {_MAX_REPORT_BYTES // KIB} KiB")
     try:
         loose = msgspec.json.decode(body, type=_LooseReport)
     except RecursionError:
