@@ -24,8 +24,14 @@ def compress(body: bytes, base: bytes | None = None) -> bytes:
     return zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=parameters).compress(body)
 
 
-def unpacked_bytes(data: bytes) -> int:
-    """The size that compressed data declares, which costs nothing to read. Negative if it declares none."""
+def unpacked_bytes(data: bytes, *, max_bytes: int = MAX_OBJECT_BYTES) -> int:
+    """How much `decompress` would unpack, which costs nothing to find out. 0 if it would refuse the size."""
+    size_bytes = _declared_bytes(data)
+    return size_bytes if 0 <= size_bytes <= max_bytes else 0
+
+
+def _declared_bytes(data: bytes) -> int:
+    """Negative if the data declares no size."""
     try:
         return zstandard.frame_content_size(data)
     except zstandard.ZstdError:
@@ -35,7 +41,7 @@ def unpacked_bytes(data: bytes) -> int:
 def decompress(data: bytes, base: bytes | None = None, *, max_bytes: int = MAX_OBJECT_BYTES) -> bytes:
     """Raises ValueError."""
     # The decompressor allocates the declared size, and refuses a frame that exceeds it.
-    if not 0 <= unpacked_bytes(data) <= max_bytes:
+    if not 0 <= _declared_bytes(data) <= max_bytes:
         limit = f"{max_bytes // KIB} KiB" if max_bytes % MIB else f"{max_bytes // MIB} MiB"
         raise ValueError(f"the body declares no size, or more than {limit}")
     decompressor = (

@@ -273,7 +273,7 @@ class DesiredState:
 
 
 class NodeView:
-    """One node's part of `DesiredState`. It implements `proto.sync.cloud.DesiredView`."""
+    """One node's part of `DesiredState`. It implements `proto.sync.desired_view.DesiredView`."""
 
     def __init__(self, desired: DesiredState, node: str) -> None:
         self._desired = desired

@@ -10,9 +10,10 @@ import math
 
 from prometheus_client import Counter
 
+from proto.compression import unpacked_bytes
 from proto.limits import KIB, MIB
 from proto.messages import Batch, Branches, Report
-from proto.work.runs import RUN_KIND, unpacked_bytes
+from proto.work.runs import RUN_KIND
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +24,8 @@ RATIONS: dict[str, tuple[float, float]] = {
     "frames": (100, 5000),
     "messages": (100, 5000),
     "bytes": (256 * KIB, 4 * MIB),
-    "objects": (
-        2500,
-        300_000,
-    ),  # a session, and then a scan of a full store in which all differs, cost 260,000
+    # A session, and then a scan of a full store in which all differs, cost 260,000.
+    "objects": (2500, 300_000),
     "reports": (10, 500),
     "health": (0.2, 20),
     "sessions": (0.2, 64),

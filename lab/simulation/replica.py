@@ -49,17 +49,17 @@ NODE_UID = "node-uid"
 
 _STEP_SECONDS = 0.25
 _BROKERS = [parse_broker("mqtt://127.0.0.1:1")]
-_SETTINGS = Settings(
-    None,
-    "kubetether",
-    ("127.0.0.1", 0),
-    [],
-    [],
-    _BROKERS,
-    _BROKERS,
-    Topics(),
-    BrokerAccess(),
-    timedelta(days=365),
+SETTINGS = Settings(
+    kubeconfig=None,
+    namespace="kubetether",
+    listen=("127.0.0.1", 0),
+    hosts=[],
+    urls=[],
+    brokers=_BROKERS,
+    advertised=_BROKERS,
+    topics=Topics(),
+    broker_access=BrokerAccess(),
+    certificate_lifetime=timedelta(days=365),
 )
 _KUBECONFIG = {
     "current-context": "none",
@@ -85,8 +85,9 @@ class _Transport(BrokerTransport):
     async def run(self, on_frame: Callable[[str, Frame], None], *_: object, **__: object) -> None:
         self.on_frame = on_frame
 
-    def publish(self, to_id: str, frame: bytes) -> None:
+    def _send(self, to_id: str, frame: bytes) -> bool:
         self.deliver(frame)
+        return True
 
 
 class _AssignedPods(PodDependencies):
@@ -207,7 +208,7 @@ class SimulatedReplica:
         self._stack.enter_context(patch.object(api, "_call", self._call_api))
         authority, key = Authority.generate(), ec.generate_private_key(ec.SECP256R1())
         with patch.multiple(wiring, BrokerTransport=_Transport, PodDependencies=_AssignedPods):
-            parts = self.parts = wiring.Replica(api, _SETTINGS, authority)
+            parts = self.parts = wiring.Replica(api, SETTINGS, authority)
         assert isinstance(parts.transport, _Transport)
         self._transport = parts.transport
         self._transport.deliver = lambda frame: self._loop.call_soon(self._receive, frame)
@@ -219,8 +220,8 @@ class SimulatedReplica:
         metadata = {"name": NODE, "uid": NODE_UID, "resourceVersion": "1", "annotations": annotations}
         parts.served.update(frozenset(range(SHARDS)))
         parts.nodes._apply(None, parse_node({"metadata": metadata}))
-        running = parts.hub.run(), parts.calls.run(), parts.kubelet_status.run(), parts.node_status.run()
-        self._tasks = [asyncio.create_task(one) for one in running]
+        running = parts.hub, parts.changes, parts.calls, parts.kubelet_status, parts.node_status
+        self._tasks = [asyncio.create_task(part.run()) for part in running]
         await asyncio.sleep(0.01)
 
     async def _call_api(self, method: str, path: str, body: Any = None, *_: object, **__: object) -> Json:

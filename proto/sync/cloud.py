@@ -9,13 +9,14 @@ in the same batch or a later one.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Protocol
 
 from proto.errors import ProtocolError
-from proto.items import Item, Key, KindInfo, ObjectVersion, is_frozen
+from proto.items import Item, Key, ObjectVersion, is_frozen
 from proto.limits import KIB, MAX_NAME_CHARS, MAX_OBJECT_BYTES, MAX_OBJECTS, MIB
 from proto.messages import Ack, Batch, Branches, Delete, Inspect, Put, Summary
-from proto.sync.digests import StoreScan, description_crc, digest
+from proto.sync.descriptions import KindDescriptions
+from proto.sync.desired_view import DesiredView
+from proto.sync.digests import StoreScan, digest
 from proto.sync.packing import Packer
 from proto.sync.status_overlay import POD, PODS_COMPLETE
 from proto.sync.surplus import Surplus
@@ -23,28 +24,6 @@ from proto.sync.surplus import Surplus
 _BATCH_KEYS = 500
 _BATCH_BYTES = 512 * KIB  # uncompressed; the object that exceeds it is still included
 _NO_ROOM = f"the node holds the limit of {MAX_OBJECTS:,} objects"
-
-
-class DesiredView(Protocol):
-    """The desired state of one node."""
-
-    def get(self, key: Key) -> Item | None: ...
-    def items(self, kind: str) -> Iterable[Item]: ...
-    def kinds(self) -> Iterable[str]: ...
-    def describe(self, kind: str) -> KindInfo | None: ...
-    def frozen(self) -> frozenset[str]: ...
-
-    def needs(self, key: Key) -> Iterable[Key]:
-        """The keys that must be stored no later than this key, if their objects exist."""
-
-    def may_exist(self, key: Key) -> bool:
-        """Whether the object may exist although the desired state does not have it."""
-
-    def is_retained(self, key: Key, uid: str) -> bool:
-        """Whether the node keeps this object unchanged although it is no longer assigned."""
-
-    def referrers(self, kind: str) -> Iterable[str]:
-        """The kinds whose objects may need objects of this kind."""
 
 
 class CloudSync:
@@ -57,8 +36,7 @@ class CloudSync:
         self._desired = desired
         self._packer = packer
         self._unknown = {entry.kind: entry.digest for entry in summary.kinds if entry.digest}
-        self._described = {entry.kind: entry.description_crc for entry in summary.kinds}
-        self._check_kinds = True
+        self._descriptions = KindDescriptions(desired, summary)
         self._differing: set[str] = set()  # the unknown kinds whose digests have been seen to differ
         self._surplus = Surplus()
         self._scan: tuple[str, StoreScan] | None = None
@@ -168,7 +146,7 @@ class CloudSync:
 
     def touch_kinds(self) -> None:
         """Call it when the node's kinds, or their descriptions, may have changed."""
-        self._check_kinds = True
+        self._descriptions.may_differ = True
 
     def receive(self, message: Branches | Ack) -> Iterable[Key]:
         """Returns the keys that this message says have been delivered."""
@@ -261,7 +239,8 @@ class CloudSync:
                 del self._dirty[key.kind]
 
     def _next_batch(self, frozen: frozenset[str]) -> Batch | None:
-        if not (self._dirty or self._check_kinds) and frozen == self._seen_frozen == self._acked_unloaded:
+        changed = self._dirty or self._descriptions.may_differ
+        if not changed and frozen == self._seen_frozen == self._acked_unloaded:
             return None
         if frozen != self._seen_frozen:
             # A kind that is unfrozen is served locally only once its first objects have arrived.
@@ -271,9 +250,11 @@ class CloudSync:
             self._backlog.update(key for key in self._without_body if is_frozen(key.kind, self._seen_frozen))
             self._seen_frozen = frozen
         puts, deletes = self._fill(frozen)
-        kinds = self._descriptions({put.kind for put in puts})
+        kinds = self._descriptions.take_changed({put.kind for put in puts})
         unloaded = frozen if frozen != self._acked_unloaded and self._in_sync_after_batch(frozen) else None
-        retired = self._retire(frozen) if unloaded is not None else ()
+        retired: tuple[str, ...] = ()
+        if unloaded is not None:
+            retired = self._descriptions.take_retired(self.stored, self._unknown.keys(), frozen)
         if not (puts or deletes or kinds) and unloaded is None:
             return None
         self._batch_number += 1
@@ -365,33 +346,6 @@ class CloudSync:
         self.refused[key] = why
         self._backlog.discard(key)
         self._confirm(())
-
-    def _descriptions(self, kinds: set[str]) -> tuple[KindInfo, ...]:
-        if self._check_kinds:
-            self._check_kinds = False
-            kinds.update(self._desired.kinds())
-        else:
-            kinds.difference_update(self._described)
-        changed = []
-        for kind in sorted(kinds):
-            info = self._desired.describe(kind)
-            if info and self._described.get(kind) != (crc := description_crc(info)):
-                self._described[kind] = crc
-                changed.append(info)
-        return tuple(changed)
-
-    def _retire(self, frozen: frozenset[str]) -> tuple[str, ...]:
-        """The kinds that are no longer desired or stored.
-
-        They would otherwise stay in every summary for ever.
-        """
-        unused = self._described.keys() - set(self._desired.kinds()) - self._unknown.keys()
-        if unused:
-            unused -= {key.kind for key in self.stored}
-        retired = tuple(sorted(kind for kind in unused if not is_frozen(kind, frozen)))
-        for kind in retired:
-            del self._described[kind]
-        return retired
 
     def _in_sync_after_batch(self, frozen: frozenset[str]) -> bool:
         return all(is_frozen(kind, frozen) for kind in self._unknown) and all(

@@ -8,11 +8,10 @@ from enum import StrEnum
 from typing import Annotated, Any
 
 import msgspec
-import zstandard
 
 from proto.compression import compress, decompress
 from proto.json_struct import JsonStruct
-from proto.limits import KIB, MAX_OBJECT_BYTES, MIB
+from proto.limits import KIB, MIB
 from proto.work.items import WORK_API_VERSION
 
 SCRIPT_KIND = f"{WORK_API_VERSION}/Script"
@@ -113,15 +112,6 @@ _task_decoder = msgspec.json.Decoder(TaskReport)
 
 def pack_report(report: RunReport) -> bytes:
     return compress(msgspec.json.encode(report))
-
-
-def unpacked_bytes(body: bytes) -> int:
-    """How much `unpack_report` would unpack, without unpacking it."""
-    try:
-        size_bytes = zstandard.frame_content_size(body)
-    except zstandard.ZstdError:
-        return 0
-    return size_bytes if 0 <= size_bytes <= MAX_OBJECT_BYTES else 0
 
 
 def unpack_report(body: bytes) -> RunReport:

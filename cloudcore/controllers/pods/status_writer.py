@@ -117,9 +117,7 @@ class KubeletStatusWriter:
 
     async def _apply(self, node: str, backlog: StatusBacklog, key: Key, message: Status) -> None:
         item = self._ownership.find(node, key, message.uid)
-        size_bytes = (
-            len(item.body) + min(max(unpacked_bytes(message.data), 0), MAX_STATUS_BYTES) if item else 0
-        )
+        size_bytes = len(item.body) + unpacked_bytes(message.data, max_bytes=MAX_STATUS_BYTES) if item else 0
         backlog.charge(size_bytes, time.monotonic())
         if item is None or not self._served.serves(node):
             return

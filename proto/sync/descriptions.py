@@ -1,0 +1,42 @@
+"""The descriptions of kinds that one node stores, from which its local API serves them."""
+
+from collections.abc import Iterable, Set
+
+from proto.items import Key, KindInfo, is_frozen
+from proto.messages import Summary
+from proto.sync.desired_view import DesiredView
+from proto.sync.digests import description_crc
+
+
+class KindDescriptions:
+    def __init__(self, desired: DesiredView, summary: Summary) -> None:
+        self.may_differ = True  # set it when the node's kinds, or their descriptions, may have changed
+        self._desired = desired
+        self._crcs = {entry.kind: entry.description_crc for entry in summary.kinds}
+
+    def take_changed(self, kinds: set[str]) -> tuple[KindInfo, ...]:
+        """The descriptions to send in a batch that has objects of these kinds."""
+        if self.may_differ:
+            self.may_differ = False
+            kinds.update(self._desired.kinds())
+        else:
+            kinds.difference_update(self._crcs)
+        changed = []
+        for kind in sorted(kinds):
+            info = self._desired.describe(kind)
+            if info and self._crcs.get(kind) != (crc := description_crc(info)):
+                self._crcs[kind] = crc
+                changed.append(info)
+        return tuple(changed)
+
+    def take_retired(
+        self, stored: Iterable[Key], unscanned: Set[str], frozen: frozenset[str]
+    ) -> tuple[str, ...]:
+        """The kinds that are no longer desired or stored. They would otherwise stay in every summary for ever."""
+        unused = self._crcs.keys() - set(self._desired.kinds()) - unscanned
+        if unused:
+            unused -= {key.kind for key in stored}
+        retired = tuple(sorted(kind for kind in unused if not is_frozen(kind, frozen)))
+        for kind in retired:
+            del self._crcs[kind]
+        return retired
