@@ -164,10 +164,12 @@ class Hub:
                         peer, CloseReason.RESYNC, "deletes are waiting behind a batch that cannot be stored"
                     )
                     return
-                for message in peer.sync.step(paused=self._pause.active):
+                sizes = self._peers.batch_sizes
+                for message in peer.sync.step(paused=self._pause.active, wire_bytes=sizes.limit_bytes):
                     session.send(message)
                     if isinstance(message, Batch):
                         peer.rations.on_batch(message)
+                sizes.set_unacked(peer.name, peer.sync.unacked_bytes)
                 if (learned := peer.sync.take_confirmed()) is not None:
                     self._devices.stored.notify(peer.name, learned)
             self._publish(peer, now)

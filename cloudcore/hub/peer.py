@@ -27,9 +27,7 @@ class Peer:
         self.renew_at = NEVER  # on the wall clock
         self.authenticated_at = authenticated.session.stream.received_at
         self.admitted = False
-        self.unadmitted_room_bytes = (
-            _UNADMITTED_BYTES  # for the frames that it sends while it is not admitted
-        )
+        self.unadmitted_room_bytes = _UNADMITTED_BYTES  # for its frames while it is not admitted
         self.rations = NodeRations()  # its node's, once it is admitted
         self.waiting_health: Health | None = None  # the latest, while the ration of health is used up
         self.ends_at = NEVER  # set once it has been sent a Close

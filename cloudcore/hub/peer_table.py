@@ -8,6 +8,7 @@ from functools import partial
 from prometheus_client import Gauge
 
 from cloudcore.desired.nodes import Node, NodeCache
+from cloudcore.hub.batch_sizes import BatchSizes
 from cloudcore.hub.devices import Device, DeviceRegistry
 from cloudcore.hub.duplicate_identity import is_duplicate
 from cloudcore.hub.pause import PauseState
@@ -34,6 +35,7 @@ class PeerTable:
     def __init__(
         self, nodes: NodeCache, devices: DeviceRegistry, pause: PauseState, keyring: Keyring
     ) -> None:
+        self.batch_sizes = BatchSizes()
         self.admitted: dict[str, Peer] = {}  # by node name
         # By node id and session id. It also has the peers that are not admitted yet, or are closing.
         self.by_session: dict[tuple[str, bytes], Peer] = {}
@@ -159,6 +161,7 @@ class PeerTable:
             peer.admitted, peer.sync = False, None
             peer.session.stop_reading()  # the peer lingers, and its Device refers to it until the next session
             del self.admitted[peer.name]
+            self.batch_sizes.set_unacked(peer.name, 0)
             log.info("%s is disconnected: %s", peer.name, printable(why))
             if device := self._devices.by_name.get(peer.name):
                 device.connected = False

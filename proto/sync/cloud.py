@@ -8,6 +8,7 @@ collapse into the latest. A batch is committed atomically, so an item reaches th
 in the same batch or a later one.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 
 from proto.errors import ProtocolError
@@ -23,6 +24,7 @@ from proto.sync.surplus import Surplus
 
 _BATCH_KEYS = 500
 _BATCH_BYTES = 512 * KIB  # uncompressed; the object that exceeds it is still included
+_ENTRY_BYTES = 128  # about what a put or a delete takes on the wire, apart from its data
 _NO_ROOM = f"the node holds the limit of {MAX_OBJECTS:,} objects"
 
 
@@ -33,6 +35,7 @@ class CloudSync:
         self.refused: dict[Key, str] = {}  # pending keys that cannot be sent, and why
         self.retained: set[Key] = set()  # stored but not assigned, and neither updated nor deleted
         self.store_failing = False  # if set, deletes are sent first and alone, since they can free disk space
+        self.unacked_bytes = 0  # about what the batch in flight takes on the wire
         self._desired = desired
         self._packer = packer
         self._unknown = {entry.kind: entry.digest for entry in summary.kinds if entry.digest}
@@ -158,14 +161,17 @@ class CloudSync:
         self._awaiting_branches = False
         return ()
 
-    def step(self, *, paused: bool = False) -> list[Inspect | Batch]:
-        """The messages to send now. While `paused` it only compares, and sends no batch."""
+    def step(self, *, paused: bool = False, wire_bytes: float = math.inf) -> list[Inspect | Batch]:
+        """The messages to send now. While `paused` it only compares, and sends no batch.
+
+        A batch ends with the entry that takes it to `wire_bytes`.
+        """
         frozen = self._desired.frozen()
         deleting = bool(self._unknown) and not paused and self._deletes_surplus(frozen)
         request = self._next_inspect(frozen) if self._unknown and not deleting else None
         # A scan may still find deletes, which a failing store must get before any put.
         blocked = self._batch is not None or (self.store_failing and self._scan is not None and not deleting)
-        batch = None if blocked or paused else self._next_batch(frozen)
+        batch = None if blocked or paused else self._next_batch(frozen, wire_bytes)
         return [message for message in (request, batch) if message]
 
     def _deletes_surplus(self, frozen: frozenset[str]) -> bool:
@@ -238,7 +244,7 @@ class CloudSync:
             if not keys:
                 del self._dirty[key.kind]
 
-    def _next_batch(self, frozen: frozenset[str]) -> Batch | None:
+    def _next_batch(self, frozen: frozenset[str], wire_bytes: float) -> Batch | None:
         changed = self._dirty or self._descriptions.may_differ
         if not changed and frozen == self._seen_frozen == self._acked_unloaded:
             return None
@@ -249,7 +255,7 @@ class CloudSync:
                     self._backlog.update(keys)
             self._backlog.update(key for key in self._without_body if is_frozen(key.kind, self._seen_frozen))
             self._seen_frozen = frozen
-        puts, deletes = self._fill(frozen)
+        puts, deletes = self._fill(frozen, wire_bytes)
         kinds = self._descriptions.take_changed({put.kind for put in puts})
         unloaded = frozen if frozen != self._acked_unloaded and self._in_sync_after_batch(frozen) else None
         retired: tuple[str, ...] = ()
@@ -261,7 +267,7 @@ class CloudSync:
         self._batch = Batch(self._batch_number, tuple(puts), tuple(deletes), kinds, unloaded, retired)
         return self._batch
 
-    def _fill(self, frozen: frozenset[str]) -> tuple[list[Put], list[Delete]]:
+    def _fill(self, frozen: frozenset[str], wire_bytes: float) -> tuple[list[Put], list[Delete]]:
         puts: list[Put] = []
         deletes: list[Delete] = []
         taken: dict[Key, None] = {}
@@ -271,7 +277,11 @@ class CloudSync:
         for key, item in self._in_order(
             (self.store_failing and self._deletable()) or self._sendable(), frozen
         ):
-            if size_bytes >= _BATCH_BYTES or len(self._in_flight) >= _BATCH_KEYS:
+            if (
+                size_bytes >= _BATCH_BYTES
+                or len(self._in_flight) >= _BATCH_KEYS
+                or self.unacked_bytes >= wire_bytes
+            ):
                 break
             if key in taken:
                 continue
@@ -281,6 +291,7 @@ class CloudSync:
                 if stored:
                     deletes.append(Delete(*key, stored.uid))
                     self._in_flight[key] = None
+                    self.unacked_bytes += _ENTRY_BYTES
             elif not item.body:
                 self._refuse(key, "it is nested too deeply to be encoded")
             elif len(item.body) > MAX_OBJECT_BYTES:
@@ -296,6 +307,7 @@ class CloudSync:
                     )
                 )
                 self._in_flight[key] = item.object_version
+                self.unacked_bytes += _ENTRY_BYTES + len(puts[-1].data)
                 size_bytes += len(item.body)
                 room -= stored is None
         for key in taken:
@@ -360,6 +372,7 @@ class CloudSync:
         if not all(0 <= position < len(batch.puts) for position in ack.rejected):
             raise ProtocolError("an ack rejects a put that was not sent")
         committed, self._in_flight, self._batch = self._in_flight, {}, None
+        self.unacked_bytes = 0
         for put in {batch.puts[position] for position in ack.rejected}:
             key = Key(put.kind, put.namespace, put.name)
             del committed[key]
