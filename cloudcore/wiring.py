@@ -254,6 +254,7 @@ class Replica:
             self.object_sync_index.retains,
             self.retention.retains,
         ]
+        self.desired.is_unwatched = self.sources.is_unwatched
         self.desired.assignment_changed.add(self.sources.on_assignment)
         self.desired.retention_changed.add(self.changes.on_retention)
         self.desired.keys_changed.add(self.changes.on_keys)

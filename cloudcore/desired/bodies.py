@@ -9,6 +9,8 @@ from collections.abc import AsyncIterator, Callable, Set
 
 from cloudcore.desired.state import DesiredState
 from cloudcore.kube.api import Api
+from cloudcore.kube.errors import ApiError
+from cloudcore.kube.field_selectors import NOT_SUPPORTED, by_name
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import Resource
 from proto.items import Item, Key, make_item
@@ -84,15 +86,19 @@ class BodyLoader:
             self._queue.add(scope, _WATCH_LAG_SECONDS)
 
     async def _read(self, scope: _Scope, keys: Set[Key]) -> AsyncIterator[Json]:
-        """A list by name stands in for a get, which the account may lack for some kinds."""
         resource, namespace = scope
-        if len(keys) > _MAX_SINGLE_READS:
-            queries: list[dict[str, str]] = [{}]
-        else:
-            queries = [{"fieldSelector": f"metadata.name={_escape(key.name)}"} for key in keys]
-        for query in queries:
-            async for obj in self._api.list_all(resource.path(namespace), **query):
-                yield obj
+        path = resource.path(namespace)
+        if len(keys) <= _MAX_SINGLE_READS:
+            try:
+                for key in list(keys):
+                    async for obj in self._api.list_all(path, fieldSelector=by_name(key.name)):
+                        yield obj
+                return
+            except ApiError as error:
+                if error.status not in NOT_SUPPORTED:
+                    raise
+        async for obj in self._api.list_all(path):
+            yield obj
 
     def _missing(self, scope: _Scope) -> Set[Key]:
         keys = set(filter(self._is_missing, self._requested.pop(scope, ())))
@@ -103,8 +109,3 @@ class BodyLoader:
     def _is_missing(self, key: Key) -> bool:
         item = self._desired.items.get(key)
         return item is not None and not item.loaded and self._desired.is_assigned(key)
-
-
-def _escape(name: str) -> str:
-    """The names of some kinds, such as Role, may hold the characters that a field selector gives a meaning."""
-    return name.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")

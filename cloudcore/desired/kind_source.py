@@ -114,7 +114,7 @@ class InformerSource(KindSource):
 
     def __init__(self, resource: Resource, context: SourceContext) -> None:
         super().__init__(resource, context.on_labels)
-        self.problem = Problem(LOADING, f"listing {resource}")
+        self.problem = self._loading = Problem(LOADING, f"listing {resource}")
         self.informer = Informer(
             context.api, resource, self._parse, self._changed, on_state=self._state_changed
         )
@@ -187,7 +187,8 @@ class InformerSource(KindSource):
     def _state_changed(self) -> None:
         error = self.informer.problem
         if error is None:
-            self.problem = None
+            # With several namespaces, one can recover from an error while another is still being listed.
+            self.problem = None if self.informer.loaded.is_set() else self._loading
         elif error.status == 403:
             self.problem = missing_permission("get, list and watch", self.resource, error.namespace)
         elif error.transient and error.status != 404 and self.informer.loaded.is_set():

@@ -121,9 +121,11 @@ class SourceManager:
         return self._watched.get(kind)
 
     def retains(self, _node: str, key: Key, _uid: str) -> bool:
-        """cloudcore cannot see whether an object in an unwatched namespace still exists."""
-        unwatched = not self._api.watches(key.namespace) and not is_withheld(key, self._system_namespace)
-        return unwatched or key.kind in self._unresolved
+        return key.kind in self._unresolved
+
+    def is_unwatched(self, key: Key) -> bool:
+        """cloudcore cannot see whether such an object still exists, so nodes keep it."""
+        return not self._api.watches(key.namespace) and not is_withheld(key, self._system_namespace)
 
     def on_assignment(self, key: Key) -> None:
         if source := self._watched.get(key.kind):

@@ -38,6 +38,7 @@ class DesiredState:
         # Each is called with a node, a key and a UID. If one returns True, the node keeps that unassigned
         # object.
         self.retainers: list[Callable[[str, Key, str], bool]] = []
+        self.is_unwatched: Callable[[Key], bool] = lambda _: False  # such objects are retained too
         self._unloaded: dict[str, Set[str]] = {}
         self._by_key: dict[Key, dict[Assignment, None]] = {}
         self._indexed_shards = indexed_shards
@@ -298,7 +299,11 @@ class NodeView:
         return key in self._desired.unconfirmed
 
     def is_retained(self, key: Key, uid: str) -> bool:
-        return any(retains(self._node, key, uid) for retains in self._desired.retainers)
+        retainers = self._desired.retainers
+        return self.is_unwatched(key) or any(retains(self._node, key, uid) for retains in retainers)
+
+    def is_unwatched(self, key: Key) -> bool:
+        return self._desired.is_unwatched(key)
 
     def referrers(self, kind: str) -> Iterable[str]:
         return self._desired.referrers.get(self._node, {}).get(kind, ())

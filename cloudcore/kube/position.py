@@ -4,18 +4,15 @@ The check reads one object: the one whose change is the newest that the reflecto
 newest changes first, so if it has lost any change that was seen, it has lost this one.
 """
 
-import re
 import time
 
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
+from cloudcore.kube.field_selectors import BY_NAME, NOT_SUPPORTED, by_name
 from cloudcore.kube.restores import is_older
 from cloudcore.kube.subscription import Name, Query, identify
 from kubetether.logs import printable
 from proto.json_struct import Json
-
-_BY_NAME = "metadata.name="
-_NOT_SUPPORTED = (400, 422)
 
 
 class Position:
@@ -78,13 +75,13 @@ class Position:
         """
         query = self._query
         namespace, name = self._newest or (query.namespace or "default", "none")
-        selector = _BY_NAME + re.sub(r"([\\,=])", r"\\\1", name)
-        if query.field_selector.startswith(_BY_NAME):
+        selector = by_name(name)
+        if query.field_selector.startswith(BY_NAME):
             selector = query.field_selector  # the account may have rights to this name only
         try:
             page = await self._api.get(query.resource.path(namespace), fieldSelector=selector, **params)
         except ApiError as error:
-            if error.status in _NOT_SUPPORTED:
+            if error.status in NOT_SUPPORTED:
                 return "", None
             raise
         versions = dict(map(identify, page.get("items") or ()))

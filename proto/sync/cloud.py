@@ -13,18 +13,19 @@ from collections.abc import Iterable, Iterator
 
 from proto.errors import ProtocolError
 from proto.items import Item, Key, ObjectVersion, is_frozen
-from proto.limits import KIB, MAX_NAME_CHARS, MAX_OBJECT_BYTES, MAX_OBJECTS, MIB
+from proto.limits import KIB, MAX_OBJECTS
 from proto.messages import Ack, Batch, Branches, Delete, Inspect, Put, Summary
 from proto.sync.descriptions import KindDescriptions
 from proto.sync.desired_view import DesiredView
 from proto.sync.digests import StoreScan, digest
-from proto.sync.packing import Packer
+from proto.sync.packing import Packer, why_unsendable
 from proto.sync.status_overlay import POD, PODS_COMPLETE
 from proto.sync.surplus import Surplus
 
 _BATCH_KEYS = 500
 _BATCH_BYTES = 512 * KIB  # uncompressed; the object that exceeds it is still included
 _ENTRY_BYTES = 128  # about what a put or a delete takes on the wire, apart from its data
+_OUTDATED_DIGEST = b"outdated"  # replaces the Summary's once deletes have begun, and equals no real one
 _NO_ROOM = f"the node holds the limit of {MAX_OBJECTS:,} objects"
 
 
@@ -41,7 +42,7 @@ class CloudSync:
         self._unknown = {entry.kind: entry.digest for entry in summary.kinds if entry.digest}
         self._descriptions = KindDescriptions(desired, summary)
         self._differing: set[str] = set()  # the unknown kinds whose digests have been seen to differ
-        self._surplus = Surplus()
+        self._surplus = Surplus(desired.is_unwatched)
         self._scan: tuple[str, StoreScan] | None = None
         self._awaiting_branches = False
         self._dirty: dict[str, dict[Key, None]] = {}  # by kind, oldest first
@@ -182,6 +183,8 @@ class CloudSync:
             self.stored.update(found)
             for key in found:
                 self.touch(key)
+                if key.kind in self._unknown:
+                    self._unknown[key.kind] = _OUTDATED_DIGEST
             self._confirm(found)
         if self._batch is None and not self._deletable():
             self._surplus.settle()
@@ -260,7 +263,8 @@ class CloudSync:
         unloaded = frozen if frozen != self._acked_unloaded and self._in_sync_after_batch(frozen) else None
         retired: tuple[str, ...] = ()
         if unloaded is not None:
-            retired = self._descriptions.take_retired(self.stored, self._unknown.keys(), frozen)
+            unlisted = self._unknown.keys() | self._surplus.uncounted_kinds
+            retired = self._descriptions.take_retired(self.stored, unlisted, frozen)
         if not (puts or deletes or kinds) and unloaded is None:
             return None
         self._batch_number += 1
@@ -292,12 +296,8 @@ class CloudSync:
                     deletes.append(Delete(*key, stored.uid))
                     self._in_flight[key] = None
                     self.unacked_bytes += _ENTRY_BYTES
-            elif not item.body:
-                self._refuse(key, "it is nested too deeply to be encoded")
-            elif len(item.body) > MAX_OBJECT_BYTES:
-                self._refuse(key, f"it is larger than the limit of {MAX_OBJECT_BYTES // MIB} MiB")
-            elif len(key.name) > MAX_NAME_CHARS:
-                self._refuse(key, f"its name is longer than {MAX_NAME_CHARS:,} characters")
+            elif why := why_unsendable(item):
+                self._refuse(key, why)
             elif stored is None and room <= 0:
                 self._refuse(key, _NO_ROOM)
             else:

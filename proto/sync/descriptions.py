@@ -30,10 +30,13 @@ class KindDescriptions:
         return tuple(changed)
 
     def take_retired(
-        self, stored: Iterable[Key], unscanned: Set[str], frozen: frozenset[str]
+        self, stored: Iterable[Key], unlisted: Set[str], frozen: frozenset[str]
     ) -> tuple[str, ...]:
-        """The kinds that are no longer desired or stored. They would otherwise stay in every summary for ever."""
-        unused = self._crcs.keys() - set(self._desired.kinds()) - unscanned
+        """The kinds that are no longer desired or stored. They would otherwise stay in every summary for ever.
+
+        `unlisted` are the kinds that may have more objects than `stored` shows.
+        """
+        unused = self._crcs.keys() - set(self._desired.kinds()) - unlisted
         if unused:
             unused -= {key.kind for key in stored}
         retired = tuple(sorted(kind for kind in unused if not is_frozen(kind, frozen)))

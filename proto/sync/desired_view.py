@@ -24,5 +24,8 @@ class DesiredView(Protocol):
     def is_retained(self, key: Key, uid: str) -> bool:
         """Whether the node keeps this object unchanged although it is no longer assigned."""
 
+    def is_unwatched(self, key: Key) -> bool:
+        """Whether the object is in a namespace that the cloud does not watch. It is then retained for good."""
+
     def referrers(self, kind: str) -> Iterable[str]:
         """The kinds whose objects may need objects of this kind."""

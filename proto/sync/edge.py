@@ -35,7 +35,7 @@ class EdgeSync:
     def inspect(self, request: Inspect) -> Branches:
         if len(request.paths) > MAX_PATHS:
             raise ProtocolError(f"more than {MAX_PATHS} branches were asked for at once")
-        if self._tree is None or self._tree[0] != request.kind:
+        if self._tree is None or self._tree[0] != request.kind or "" in request.paths:  # "" starts a scan
             self._tree = request.kind, HashTree(self._store.object_versions(request.kind))
         return Branches(request.kind, tuple(self._tree[1].branch(path) for path in request.paths))
 

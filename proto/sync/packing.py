@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from proto.compression import compress, decompress
 from proto.items import Item, Key, read_item
-from proto.limits import MAX_OBJECT_BYTES, MIB
+from proto.limits import MAX_NAME_CHARS, MAX_OBJECT_BYTES, MIB
 from proto.messages import Put
 
 _BASE_PREFIX_BYTES = 8  # enough to name the base, since the full hash checks the result
@@ -15,6 +15,17 @@ _ENTRY_OVERHEAD_BYTES = 400
 
 
 V = TypeVar("V")
+
+
+def why_unsendable(item: Item) -> str:
+    """Empty unless the item is past a limit."""
+    if not item.body:
+        return "it is nested too deeply to be encoded"
+    if len(item.body) > MAX_OBJECT_BYTES:
+        return f"it is larger than the limit of {MAX_OBJECT_BYTES // MIB} MiB"
+    if len(item.key.name) > MAX_NAME_CHARS:
+        return f"its name is longer than {MAX_NAME_CHARS:,} characters"
+    return ""
 
 
 def unpack(put: Put, stored: bytes | None) -> Item:

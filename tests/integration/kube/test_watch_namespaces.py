@@ -1,14 +1,20 @@
 """The client under `--watch-namespace`, with an account that has rights in single namespaces."""
 
+import asyncio
 import time
 
 import pytest
 
-from cloudcore.kube.api import connect
+from cloudcore.desired.kinds import KindRef
+from cloudcore.desired.source_manager import SourceManager
+from cloudcore.desired.state import DesiredState
+from cloudcore.kube.api import Api, connect
+from cloudcore.kube.errors import ApiError
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import CONFIG_MAPS, NAMESPACES
 from lab import manifests
 from lab.waiting import eventually
+from proto.items import Key
 
 
 @pytest.fixture
@@ -113,3 +119,29 @@ async def test_a_list_spans_the_watched_namespaces(cluster, names):
 async def test_no_node_is_impersonated(api, namespace):
     review = await api.as_node("till").create("/apis/authentication.k8s.io/v1/selfsubjectreviews", {})
     assert review["status"]["userInfo"]["username"] == namespace
+
+
+async def test_a_kind_stays_frozen_until_its_last_namespace_is_listed(api, names, allow, start, monkeypatch):
+    """The first namespace recovers from a failed list while the second is still being listed."""
+    allow(*names[:2])
+    list_page, failed, second_may_answer = Api.list_page, [], asyncio.Event()
+
+    async def slow_or_failing(api, path, params):
+        if names[0] in path and not failed:
+            failed.append(path)
+            raise ApiError(503, "ServiceUnavailable", "busy")
+        if names[1] in path:
+            await second_may_answer.wait()
+        async for part in list_page(api, path, params):
+            yield part
+
+    monkeypatch.setattr(Api, "list_page", slow_or_failing)
+    desired = DesiredState()
+    sources = SourceManager(api, desired, "kubetether")
+    sources.use(KindRef("v1", "ConfigMap"))
+    start(sources.run())
+    await eventually(lambda: Key("v1/ConfigMap", names[0], "prices") in desired.items, "the first list")
+    await eventually(lambda: sources.watched("v1/ConfigMap").informer.problem is None, "the error to clear")
+    assert desired.frozen == {"v1/ConfigMap"}
+    second_may_answer.set()
+    await eventually(lambda: not desired.frozen, "the second list")

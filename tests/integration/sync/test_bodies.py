@@ -6,6 +6,7 @@ import pytest
 
 from cloudcore.desired import bodies
 from cloudcore.kube.api import Api
+from cloudcore.kube.errors import ApiError
 from cloudcore.kube.node_metadata import KEY_ANNOTATION, KUBELET_ANNOTATION
 from cloudcore.startup import Startup
 from lab import busy_cluster
@@ -109,6 +110,20 @@ async def test_a_name_with_the_punctuation_of_a_selector_is_read(admin, desired)
     admin.create({"apiVersion": group, "kind": "Role", "metadata": {"name": name}})
     select(admin, name, kind="Role", api_version=group)
     await wait_bodies(desired, admin, f"{group}/Role", {name: True})
+
+
+async def test_a_server_that_cannot_list_by_name_is_listed_whole(admin, desired, lists, monkeypatch):
+    list_all = Api.list_all
+
+    def without_selectors(api, path, **params):
+        if params:
+            raise ApiError(400, "BadRequest", "field selectors are not supported")
+        return list_all(api, path)
+
+    monkeypatch.setattr(Api, "list_all", without_selectors)
+    admin.create(secret("login", {"k": "v"}))
+    select(admin, "login")
+    await wait_bodies(desired, admin, "v1/Secret", {"login": True})
 
 
 def add_pod(admin, name, node):

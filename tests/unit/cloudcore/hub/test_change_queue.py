@@ -41,6 +41,7 @@ class Fleet:
         replica.served.update(frozenset(range(SHARDS)))
         replica.sources.use(KindRef("v1", "ConfigMap"))
         self._source = replica.sources.lookup(KindRef("v1", "ConfigMap")).source
+        self._source.informer.loaded.set()
         self._source._state_changed()
         self.write("1")
         for name in NODES:

@@ -8,7 +8,7 @@ import pytest
 from cloudcore.desired.state import Assignment
 from cloudcore.hub.rations import RATIONED, RATIONS
 from lab.simulation.replica import NODE, SimulatedReplica
-from proto.codec import UPWARD
+from proto.codec import UPWARD, encode
 from proto.compression import compress
 from proto.items import KindInfo, make_item
 from proto.limits import KIB, MIB
@@ -186,6 +186,25 @@ def test_acks_of_delivery_are_not_rationed(replica, waits, monkeypatch):
     replica.on_message = lambda one: isinstance(one, Batch) and replica.session.send(Ack(one.number))
     replica.connect(Summary("store", ()))
     assert (len(replica.parts.devices.sync_of(NODE).stored), waits()) == (1001, set())
+
+
+def test_batches_are_small_only_while_the_replica_has_much_unacked(replica):
+    assign(replica, 1000)
+    sizes = replica.parts.peers.batch_sizes
+    sizes.set_unacked("another node", 16 * MIB)
+    replica.connect(Summary("store", ()))
+    sizes.set_unacked("another node", 0)
+    replica.send(Ack(1))
+    small, full = got(replica, Batch)
+    assert len(encode(small)) < 9 * KIB and len(full.puts) == 500
+
+
+def test_the_batch_of_an_ended_session_no_longer_counts(replica, monkeypatch):
+    monkeypatch.setattr("cloudcore.hub.batch_sizes._BUSY_BYTES", 1)
+    replica.connect(Summary("store", ()))
+    assert replica.parts.peers.batch_sizes.limit_bytes == 8 * KIB
+    replica.delete_node()
+    assert replica.parts.peers.batch_sizes.limit_bytes > MIB
 
 
 def test_a_log_that_is_being_read_is_not_rationed(replica, waits, monkeypatch):

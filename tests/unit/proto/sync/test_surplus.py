@@ -10,7 +10,7 @@ from proto.codec import UPWARD, encode
 from proto.errors import ProtocolError
 from proto.items import Key, KindInfo, make_item
 from proto.limits import KIB
-from proto.messages import Ack, Batch, Branch, Branches, Inspect, KindSummary, Leaf, Summary
+from proto.messages import Ack, Batch, Branch, Branches, Delete, Inspect, KindSummary, Leaf, Summary
 from proto.sync import digests, surplus
 from proto.sync.cloud import CloudSync
 from proto.sync.edge import EdgeSync
@@ -43,8 +43,14 @@ def kept(sync):
 def converge(desired, disk, *, paused=False, failing=False, meanwhile=lambda: None):
     """Returns the sync, and the most entries that it kept at a time."""
     edge = EdgeSync(disk)
-    sync, most = CloudSync(NodeView(desired, "n"), desired.packer, edge.summary("store")), 0
+    sync = CloudSync(NodeView(desired, "n"), desired.packer, edge.summary("store"))
     sync.store_failing = failing
+    return sync, exchange(sync, edge, disk, paused=paused, meanwhile=meanwhile)
+
+
+def exchange(sync, edge, disk, *, paused=False, meanwhile=lambda: None):
+    """Until the cloud has nothing to send."""
+    most = 0
     while sent := sync.step(paused=paused):
         meanwhile()
         for message in sent:
@@ -52,19 +58,18 @@ def converge(desired, disk, *, paused=False, failing=False, meanwhile=lambda: No
                 sync.receive(UPWARD.decode(encode(edge.inspect(message))))
             else:
                 commit = edge.prepare(message)
-                assert commit.changes.unloaded is None or sync.knows_all()
+                unloaded = commit.changes.unloaded
+                assert unloaded is None or all(map(sync.knows, disk.described.keys() - unloaded))
                 disk.apply(commit.changes)
                 sync.receive(commit.ack)
             most = max(most, kept(sync))
-    return sync, most
+    return most
 
 
 @pytest.mark.parametrize("failing", [False, True])
 def test_a_store_full_of_unassigned_objects_is_emptied_a_part_at_a_time(failing):
     desired, wanted = DesiredState(), [item("new"), item(7)]
-    for one in wanted:
-        desired.put(one)
-    desired.assign(Assignment("a test"), {"n"}, {one.key for one in wanted})
+    assign_all(desired, wanted)
     disk = disk_with(*map(item, range(6000)))
     sync, most = converge(desired, disk, failing=failing)
     assert disk.items.keys() == sync.stored.keys() == {one.key for one in wanted}
@@ -146,3 +151,43 @@ def test_an_object_whose_name_the_node_could_not_report_is_not_sent():
     desired.assign(Assignment("a test"), {"n"}, {long.key})
     sync, _ = converge(desired, Disk())
     assert "name is longer" in sync.refused[long.key]
+
+
+def assign_all(desired, items):
+    for one in items:
+        desired.put(one)
+    desired.assign(Assignment("a test"), {"n"}, {one.key for one in items})
+
+
+def test_objects_that_are_assigned_again_after_an_abandoned_scan_are_sent_again():
+    """The summary's digest is from before the deletes, and so matches again."""
+    desired, items = DesiredState(), [item(number) for number in range(1500)]
+    disk = disk_with(*items)
+    edge = EdgeSync(disk)
+    sync = CloudSync(NodeView(desired, "n"), desired.packer, edge.summary("store"))
+    exchange(sync, edge, disk, meanwhile=lambda: len(disk.items) < len(items) and desired.freeze({KIND}))
+    assert not sync.knows(KIND) and len(disk.items) < len(items)
+
+    assign_all(desired, items)
+    desired.freeze(set())
+    exchange(sync, edge, disk)
+    assert len(disk.items) == len(sync.stored) == len(items)
+
+
+def test_a_new_scan_does_not_list_what_an_earlier_one_deleted():
+    gone = item("gone")
+    disk = disk_with(gone, item("kept"))
+    edge = EdgeSync(disk)
+    edge.inspect(Inspect(KIND, ("",)))
+    disk.apply(edge.prepare(Batch(1, (), (Delete(*gone.key, "gone"),))).changes)
+    (root,) = edge.inspect(Inspect(KIND, ("",))).branches
+    assert [leaf.name for leaf in root.leaves] == ["kept"]
+
+
+def test_objects_outside_the_watched_namespaces_are_kept_on_the_node_and_take_bounded_memory():
+    desired = DesiredState()
+    desired.is_unwatched = lambda key: True
+    disk = disk_with(*map(item, range(6000)), item("other", POD))
+    sync, most = converge(desired, disk)
+    assert len(disk.items) == 6001 and disk.described.keys() == {KIND, POD}
+    assert disk.synced and most < 200 and sync.retained == sync.stored.keys()
