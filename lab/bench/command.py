@@ -95,7 +95,9 @@ def main(argv: Sequence[str]) -> int:
     _allow_many_files()
     runs = {name: one.run for name, one in SCENARIOS.items()}
     runs["crowd"] = partial(scale.crowd, node_count=options.crowd_nodes, hold_seconds=options.crowd_seconds)
-    runs["large-policy"] = partial(large_policy.large_policy, node_count=options.crowd_nodes)
+    runs["large-policy"] = partial(
+        large_policy.large_policy, node_count=options.crowd_nodes, connected=options.connected
+    )
     waiting = [name for name in names if name in SCENARIOS and SCENARIOS[name].mostly_waits]
     groups = [group for group in (waiting, *([name] for name in names if name not in waiting)) if group]
     machine = describe_machine()
@@ -181,6 +183,13 @@ def _parse(argv: Sequence[str]) -> tuple[list[str], argparse.Namespace]:
         "%(default)s, or more",
     )
     parser.add_argument(
+        "--connected",
+        type=int,
+        default=large_policy.CONNECTED,
+        metavar="N",
+        help="how many of large-policy's nodes are connected; %(default)s by default",
+    )
+    parser.add_argument(
         "--plot",
         type=Path,
         metavar="FILE",
@@ -193,8 +202,9 @@ def _parse(argv: Sequence[str]) -> tuple[list[str], argparse.Namespace]:
     ):
         if not 0 < seconds <= 86_400:
             parser.error(f"{flag} must be above 0 and at most a day")
-    if not 0 < options.crowd_nodes <= 100_000:
-        parser.error("--crowd-nodes must be from 1 to 100,000")
+    for flag, count in (("--crowd-nodes", options.crowd_nodes), ("--connected", options.connected)):
+        if not 0 < count <= 100_000:
+            parser.error(f"{flag} must be from 1 to 100,000")
     if options.plot:
         try:
             read_chart(options.plot)

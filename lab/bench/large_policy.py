@@ -1,14 +1,18 @@
-"""A policy of 500 objects over 5,000 connected nodes: how long each step in its life blocks the event loop."""
+"""A policy of 500 objects over 5,000 nodes: how long each step in its life blocks the event loop."""
 
 import math
+import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+from cloudcore.kube.node_metadata import KEY_ANNOTATION
 from lab.bench.figures import COUNT, SECONDS, Figure
 from lab.bench.fixture import Fixture, random_text
 from lab.bench.handover import wait_balanced
 from lab.bench.meters import CpuMeter, resident_mebibytes
 from lab.bench.node_pool import NodePool
+from lab.bench.node_process import node_manifest
 from lab.bench.scale import LEASE_SECONDS, NODES, NODES_PER_PROCESS
 from lab.bench.stalls import (
     MAX_TURN_SECONDS,
@@ -21,16 +25,30 @@ from lab.bench.stalls import (
 from lab.site import Cloudcore
 from lab.waiting import until, until_equal
 
+CONNECTED = 1000  # two cores cannot also be the devices that store 2.5 million objects
+
 _OBJECT_BYTES = 64
 _TIMEOUT_SECONDS = 900
 
 
-def large_policy(fixture: Fixture, node_count: int = NODES, objects: int = 500) -> Iterator[Figure]:
-    names = fixture.create(range(objects), _OBJECT_BYTES)
-    with NodePool(fixture, math.ceil(node_count / NODES_PER_PROCESS)) as pool:
-        pool.grow_to(node_count)
-        for figure in _Steps(fixture, pool, names).measure_all():
+def large_policy(
+    fixture: Fixture, node_count: int = NODES, connected: int = CONNECTED, objects: int = 500
+) -> Iterator[Figure]:
+    names, connected = fixture.create(range(objects), _OBJECT_BYTES), min(connected, node_count)
+    _add_offline_nodes(fixture, node_count - connected)
+    with NodePool(fixture, math.ceil(connected / NODES_PER_PROCESS)) as pool:
+        pool.grow_to(connected)
+        for figure in _Steps(fixture, pool, names).measure_all(node_count):
             yield figure if node_count >= NODES else figure._replace(limit=None)
+
+
+def _add_offline_nodes(fixture: Fixture, count: int) -> None:
+    def add(number: int) -> None:
+        name = f"{fixture.namespace}-offline-{number}"
+        fixture.api.create(node_manifest(name, fixture.node_labels, {KEY_ANNOTATION: secrets.token_hex(32)}))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(add, range(count)))
 
 
 class _Steps:
@@ -40,8 +58,8 @@ class _Steps:
         self._names = names
         self._replicas: list[Cloudcore] = [fixture.site.cloud]
 
-    def measure_all(self) -> Iterator[Figure]:
-        size = f"{len(self._names)} objects over {len(self._pool.names):,} nodes"
+    def measure_all(self, node_count: int) -> Iterator[Figure]:
+        size = f"{len(self._names)} objects over {node_count:,} nodes ({len(self._pool.names):,} connected)"
         yield from self._undisturbed(
             "with one replica",
             {

@@ -104,7 +104,7 @@ class NodeHost:
                     KEY_ANNOTATION: key_fingerprint(key.public_key()),
                     AUTHORITY_ANNOTATION: authority.pin,
                 }
-                await api.create(NODES.path(), _node_manifest(name, labels, annotations))
+                await api.create(NODES.path(), node_manifest(name, labels, annotations))
                 credentials = Credentials(
                     authority.bundle, authority.issue_node(name, key.public_key()), key_pem(key)
                 )
@@ -189,7 +189,7 @@ class NodeHost:
         return time.monotonic()
 
 
-def _node_manifest(name: str, labels: dict[str, str], annotations: dict[str, str]) -> Json:
+def node_manifest(name: str, labels: dict[str, str], annotations: dict[str, str]) -> Json:
     own = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
     metadata = {"name": name, "labels": labels | own | {EDGE_LABEL: ""}, "annotations": annotations}
     node = {"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"taints": [NO_KUBELET_TAINT]}}
