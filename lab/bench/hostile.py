@@ -1,8 +1,10 @@
 """What one hostile node costs the other nodes of its replica: their delivery latency, and the replica's memory."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +25,6 @@ class _Round(NamedTuple):
 
     calm_seconds: list[float]
     attacked_seconds: list[float]
-    peak_mebibytes: float
     sent: dict[str, int]
     cpu_seconds: dict[str, float]
 
@@ -37,7 +38,7 @@ def hostile(
     fixture: Fixture,
     node_count: int = 10,
     attack_seconds: float = 10,
-    attacks: Iterable[str] = tuple(hostile_node.ATTACKS),
+    attacks: Sequence[str] = tuple(hostile_node.ATTACKS),
 ) -> Iterator[Figure]:
     (name,) = fixture.create(range(1), 4 * KIB)
     fixture.add_policy(receipts=False)
@@ -56,26 +57,47 @@ def hostile(
                 samples.append(pool.wait_for(fixture.write(name, data)) - started)
             return samples
 
-        def run_round(number: int, attack: str) -> _Round:
-            node = f"{fixture.namespace}-attacker-{number}"
+        numbers = itertools.count()
+
+        @contextmanager
+        def new_attacker(attack: str) -> Iterator[None]:
+            node = f"{fixture.namespace}-attacker-{next(numbers)}"
             _prepare(fixture, attacker, node, attack)
-            calm, cpu = (
-                deliveries(attack_seconds / 2),
-                CpuMeter({"cloudcore": cloud, "the hostile node": attacker}),
-            )
-            Path(f"/proc/{cloud.pid}/clear_refs").write_text("5")  # resets the peak
-            with cpu.running():
-                attacker.call("start", attack)
-                attacked = deliveries(attack_seconds)
-                sent = attacker.call("stop")
+            yield
             if node in fixture.api.names("Node"):
                 fixture.api.delete("Node", node)
-            return _Round(calm, attacked, resident_mebibytes(cloud, peak=True), sent, cpu.seconds())
+
+        def peak_under(attack: str) -> float:
+            with new_attacker(attack):
+                attacker.call("start", attack)
+                time.sleep(attack_seconds)
+                attacker.call("stop")
+            return resident_mebibytes(cloud, peak=True)
+
+        def run_round(attack: str) -> _Round:
+            cpu = CpuMeter({"cloudcore": cloud, "the hostile node": attacker})
+            with new_attacker(attack):
+                calm = deliveries(attack_seconds / 2)
+                with cpu.running():
+                    attacker.call("start", attack)
+                    attacked = deliveries(attack_seconds)
+                    sent = attacker.call("stop")
+            return _Round(calm, attacked, sent, cpu.seconds())
 
         deliveries(attack_seconds / 5)
+        # Memory comes first, with no writes, because each write adds to the replica's cache of delta bases.
         before = resident_mebibytes(cloud)
-        rounds = {attack: run_round(number, attack) for number, attack in enumerate(attacks)}
-    yield from _figures(rounds, before, node_count)
+        Path(f"/proc/{cloud.pid}/clear_refs").write_text("5")  # resets the peak
+        growth = {attack: peak_under(attack) - before for attack in attacks}
+        yield Figure(
+            "cloudcore, growth of peak memory over all attacks",
+            max(growth.values()),
+            20,
+            MEBIBYTES,
+            f"before: {before:.1f} MiB; so far, after "
+            + ", ".join(f"{attack} {size:.1f}" for attack, size in growth.items()),
+        )
+        yield from _latency_figures({attack: run_round(attack) for attack in attacks}, node_count)
 
 
 def _prepare(fixture: Fixture, attacker: NodeProcess, node: str, attack: str) -> None:
@@ -91,7 +113,7 @@ def _prepare(fixture: Fixture, attacker: NodeProcess, node: str, attack: str) ->
         api.delete("Node", node)
 
 
-def _figures(rounds: dict[str, _Round], before_mebibytes: float, node_count: int) -> Iterator[Figure]:
+def _latency_figures(rounds: dict[str, _Round], node_count: int) -> Iterator[Figure]:
     for attack, one in rounds.items():
         calm_ms, attacked_ms = (
             1000 * statistics.mean(some) for some in (one.calm_seconds, one.attacked_seconds)
@@ -105,12 +127,3 @@ def _figures(rounds: dict[str, _Round], before_mebibytes: float, node_count: int
             f"it sent {one.sent.get('frames', 0):,} frames, {one.sent.get('bytes', 0) / 1e6:.1f} MB",
             {attack: one.cpu_seconds},
         )
-    growth = {attack: one.peak_mebibytes - before_mebibytes for attack, one in rounds.items()}
-    yield Figure(
-        "cloudcore, growth of peak memory over all attacks",
-        max(growth.values()),
-        20,
-        MEBIBYTES,
-        f"before: {before_mebibytes:.1f} MiB; "
-        + ", ".join(f"{attack} {size:.1f}" for attack, size in growth.items()),
-    )
