@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cloudcore.checks.result import Finding, Result
-from cloudcore.checks.survey import DEPLOYMENTS, KUBE_SYSTEM, Survey, command_words, flag_values
+from cloudcore.checks.survey import KUBE_SYSTEM, Survey, command_words, flag_values
 from cloudcore.kube.api import Api
-from cloudcore.kube.resources import CONFIG_MAPS
+from cloudcore.kube.resources import CONFIG_MAPS, DEPLOYMENTS
 
 _PROGRAM = "cluster-autoscaler"
 _STATUS_MAP = "cluster-autoscaler-status"  # the only sign of one that runs in a managed control plane

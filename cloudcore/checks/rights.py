@@ -12,11 +12,10 @@ from cloudcore.kube.api import Api
 from cloudcore.kube.discovery import ServedKind, match_kind, served_kinds
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.impersonation import NODES_GROUP, node_user
-from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, EDGE_APPS, SYNC_POLICIES, Resource
+from cloudcore.kube.resources import CLUSTER_ROLES, CLUSTER_SYNC_POLICIES, EDGE_APPS, SYNC_POLICIES, Resource
 from cloudcore.summaries.wait_status import plural
 from proto.json_struct import Json
 
-_CLUSTER_ROLES = Resource("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles", False)
 _RESOURCES_SHOWN = 10
 _TOO_WIDE = {
     Right("impersonate", "users"): "any user",
@@ -105,8 +104,8 @@ async def _check_node_impersonation(survey: Survey, account: Account, result: Re
         )
         result.findings.append(Finding(message, remedy, names))
     needed = [Right("impersonate", "groups", name=NODES_GROUP)]
-    if await api.find(_CLUSTER_ROLES.path(name=ROLE_NAME)):
-        needed += rights_in({str(_CLUSTER_ROLES): "get patch escalate"}, name=ROLE_NAME)
+    if await api.find(CLUSTER_ROLES.path(name=ROLE_NAME)):
+        needed += rights_in({str(CLUSTER_ROLES): "get patch escalate"}, name=ROLE_NAME)
     if lines := _described(await account.lacks(api, needed)):
         message = f"{account.user} lacks rights that it needs to impersonate nodes: {', '.join(lines)}."
         result.findings.append(Finding(message, remedy, lines))

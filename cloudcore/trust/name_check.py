@@ -8,7 +8,7 @@ import re
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.node_metadata import HOSTNAME_LABEL
-from cloudcore.kube.resources import NODES, PODS
+from cloudcore.kube.resources import NODES, PODS, SELF_ACCESS_REVIEWS
 from cloudcore.trust.joined_node import hostname_label
 from cloudcore.trust.refusals import RequestRefused
 
@@ -17,7 +17,6 @@ _SHORT_ID = re.compile(r"[a-z0-9-]{8}--[a-z2-7]{22}")
 # With this version the API server answers from its cache. Otherwise each join could make it read every pod
 # and Node from etcd.
 _FROM_CACHE = "0"
-_SELF_ACCESS_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 class NameCheck:
@@ -68,4 +67,4 @@ class NameCheck:
 
     async def _may_list_pods(self, namespace: str) -> bool:
         spec = {"resourceAttributes": {"verb": "list", "resource": PODS.plural, "namespace": namespace}}
-        return bool((await self._api.create(_SELF_ACCESS_REVIEWS, {"spec": spec}))["status"]["allowed"])
+        return bool((await self._api.create(SELF_ACCESS_REVIEWS.path(), {"spec": spec}))["status"]["allowed"])

@@ -7,10 +7,9 @@ import msgspec
 from cloudcore.controllers.apps.spec import APP_LABEL, App
 from cloudcore.controllers.pods.references import NO_PULL_SECRETS_ANNOTATION
 from cloudcore.kube.node_metadata import EDGE_TAINT
-from cloudcore.kube.resources import EDGE_APPS, Resource
+from cloudcore.kube.resources import DEPLOYMENTS, EDGE_APPS, Resource
 from proto.json_struct import Json
 
-DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments", True)
 SERVICES = Resource("v1", "Service", "services", True)
 INGRESSES = Resource("networking.k8s.io/v1", "Ingress", "ingresses", True)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from cloudcore.controllers.annotations import with_annotation_warnings
 from cloudcore.controllers.apps import children, status
 from cloudcore.controllers.apps.apply import apply_child, is_owned
-from cloudcore.controllers.apps.children import DEPLOYMENTS, INGRESSES, SERVICES
+from cloudcore.controllers.apps.children import INGRESSES, SERVICES
 from cloudcore.controllers.apps.pulls import ImagePuller
 from cloudcore.controllers.apps.spec import APP_LABEL, App, read_app
 from cloudcore.controllers.apps.status import PartCondition
@@ -23,7 +23,7 @@ from cloudcore.kube.errors import ApiError
 from cloudcore.kube.events import EventRecorder
 from cloudcore.kube.informer import Informer, Name
 from cloudcore.kube.queue import WorkQueue
-from cloudcore.kube.resources import EDGE_APPS, Resource
+from cloudcore.kube.resources import DEPLOYMENTS, EDGE_APPS, Resource
 from cloudcore.kube.status import write_status
 from proto.json_struct import Json
 

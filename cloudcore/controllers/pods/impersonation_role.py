@@ -20,14 +20,14 @@ from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.impersonation import node_user
 from cloudcore.kube.queue import WorkQueue
-from cloudcore.kube.resources import Resource
+from cloudcore.kube.resources import CLUSTER_ROLES
 from proto.json_struct import Json
 
 log = logging.getLogger(__name__)
 
 ROLE_NAME = "kubetether-impersonation"
 
-_PATH = Resource("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles", False).path(name=ROLE_NAME)
+_PATH = CLUSTER_ROLES.path(name=ROLE_NAME)
 _WRITES_PER_SECOND = 2  # each holds the whole list, and has every change since the last
 _RECHECK_SECONDS = 60
 _ABSENT_RECHECK_SECONDS = 5

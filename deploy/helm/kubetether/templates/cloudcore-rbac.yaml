@@ -77,7 +77,7 @@ rules:
     verbs: [create, delete]
   {{- end }}
   {{- if .Values.pods.enabled }}
-  # In every namespace, so that a pod which is not served is told why, and a join sees the pods bound to its name.
+  # In every namespace, so that a pod which is not served is told why.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
