@@ -1,15 +1,28 @@
 """The pods that are bound to a node with a kubelet, and that are not sent to it."""
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 from cloudcore.desired.nodes import Node
 from cloudcore.hub.served_shards import ServedShards
 from cloudcore.kube.api import Api
+from cloudcore.kube.conditions import set_condition
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.events import EventRecorder, ObjectReference
 from cloudcore.kube.node_metadata import EDGE_TAINT
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import PODS
+from cloudcore.kube.status import write_status
 from proto.items import Key
 from proto.json_struct import Json
+
+_REASON = "PodWithheld"
+_READY_CONDITIONS = ("Ready", "ContainersReady")
+
+
+def tolerates_edge(pod_spec: Json) -> bool:
+    """A toleration for every taint does not count."""
+    return any(toleration.get("key") == EDGE_TAINT["key"] for toleration in pod_spec.get("tolerations") or ())
 
 
 def why_withheld(pod: Json, node: Node, system_namespace: str) -> str:
@@ -17,8 +30,7 @@ def why_withheld(pod: Json, node: Node, system_namespace: str) -> str:
     if pod["metadata"]["namespace"] == system_namespace:
         # The pod could use cloudcore's service account, whose token can read the CA's key.
         return f"pods in cloudcore's own namespace, {system_namespace}, never go to an edge node"
-    tolerated = {toleration.get("key") for toleration in pod["spec"].get("tolerations") or ()}
-    if node.dedicated and EDGE_TAINT["key"] not in tolerated:
+    if node.dedicated and not tolerates_edge(pod["spec"]):
         return f"{node.name} is dedicated, so it is sent only pods with a toleration for the key {EDGE_TAINT['key']}"
     return ""
 
@@ -26,46 +38,66 @@ def why_withheld(pod: Json, node: Node, system_namespace: str) -> str:
 class WithheldPods:
     """Says why a pod is withheld, and completes its deletion, which no kubelet would confirm.
 
-    A pod that was running before it was withheld is left to an administrator: its device may be offline, and
-    still running it.
+    A pod that was running before it was withheld is marked as not ready. Its deletion is left to an
+    administrator: its device may be offline, and still running it.
     """
 
     def __init__(self, api: Api, served: ServedShards, events: EventRecorder) -> None:
         self._api = api
         self._served = served
         self._events = events
-        self._terminating: dict[Key, tuple[str, str]] = {}  # each with its node and UID
-        self._queue = WorkQueue("withheld pods", self._delete, workers=4, per_second=100)
+        self._writes: dict[Key, tuple[str, Callable[[], Awaitable[object]]]] = {}  # each with its node
+        self._queue = WorkQueue("withheld pods", self._write, workers=4, per_second=100)
 
     async def run(self) -> None:
         await self._queue.run()
 
     def on_withheld(self, key: Key, pod: Json, cause: str) -> None:
-        metadata, node = pod["metadata"], pod["spec"]["nodeName"]
+        metadata, node, status = pod["metadata"], pod["spec"]["nodeName"], pod.get("status", {})
         if "deletionTimestamp" not in metadata:
             reference = ObjectReference(PODS, key.namespace, key.name, metadata["uid"])
-            self._events.record(reference, "PodWithheld", cause)
-        elif metadata.get("deletionGracePeriodSeconds") and "startTime" not in pod.get("status", {}):
-            self._terminating[key] = node, metadata["uid"]
-            self._queue.add(key)
+            self._events.record(reference, _REASON, cause)
+        if metadata.get("deletionGracePeriodSeconds") and "startTime" not in status:
+            path = PODS.path(key.namespace, key.name)
+            write = partial(self._api.as_node(node).delete, path, uid=metadata["uid"], at_once=True)
+            self._writes[key] = node, write
+        elif conditions := _not_ready(status.get("conditions") or [], cause):
+            self._writes[key] = (
+                node,
+                partial(self._set_conditions, key, node, metadata["resourceVersion"], conditions),
+            )
+        else:
+            return
+        self._queue.add(key)
 
     def forget(self, key: Key) -> None:
         """The pod is gone, or has changed."""
-        self._terminating.pop(key, None)
+        self._writes.pop(key, None)
 
     def on_shards(self) -> None:
-        for key in self._terminating:
+        for key in self._writes:
             self._queue.add(key)
 
-    async def _delete(self, key: Key) -> None:
-        if key not in self._terminating:
+    async def _write(self, key: Key) -> None:
+        if key not in self._writes:
             return
-        node, uid = self._terminating[key]
+        node, write = self._writes[key]
         if self._served.serves(node):
             try:
-                await self._api.as_node(node).delete(
-                    PODS.path(key.namespace, key.name), uid=uid, at_once=True
-                )
+                await write()
             except ApiError as error:
+                # After a conflict, the informer delivers the newer pod.
                 if not error.gone and error.status != 409:
                     raise
+
+    async def _set_conditions(self, key: Key, node: str, version: str, conditions: list[Json]) -> None:
+        api, status = self._api.as_node(node), {"conditions": conditions}
+        await write_status(api, PODS, key.namespace, key.name, status, resource_version=version, mode="merge")
+
+
+def _not_ready(conditions: list[Json], cause: str) -> list[Json] | None:
+    """None if no condition says that the pod is ready."""
+    ready = [c["type"] for c in conditions if c["type"] in _READY_CONDITIONS and c["status"] == "True"]
+    for type in ready:
+        conditions = set_condition(conditions, type, False, _REASON, cause)
+    return conditions if ready else None

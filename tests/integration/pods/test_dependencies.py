@@ -303,6 +303,24 @@ def test_the_deletion_of_a_withheld_pod_is_completed_unless_it_has_run(site, ded
     site.api.request("DELETE", f"{site.api.path('Pod', 'started')}?gracePeriodSeconds=0")
 
 
+def test_a_running_pod_that_becomes_withheld_is_no_longer_ready(site, dedicated, create):
+    annotate(site, "Node", "till", DEDICATED_ANNOTATION, None)
+    create("v1", "Pod", "running", spec=pod_spec("till"))
+    wait_holds(dedicated, Pod={"running"})
+    types = ("Initialized", "ContainersReady", "Ready")
+    status = {"phase": "Running", "conditions": [{"type": name, "status": "True"} for name in types]}
+    site.api.patch("Pod", "running", {"status": status}, subresource="status")
+
+    annotate(site, "Node", "till", DEDICATED_ANNOTATION, "true")
+
+    def conditions():
+        return [
+            (c["status"], c.get("reason")) for c in site.api.get("Pod", "running")["status"]["conditions"]
+        ]
+
+    until_equal(conditions, [("True", None), *[("False", "PodWithheld")] * 2], "the pod's conditions")
+
+
 def test_cloudcore_may_impersonate_only_nodes(site):
     def may_read_as(user):
         as_node = (f"--as={user}", "--as-group=system:nodes")
