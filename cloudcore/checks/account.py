@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
-from cloudcore.checks.survey import DEPLOYMENTS, Survey, command_words, flag_values
+from cloudcore.checks.survey import Survey, command_words, flag_values
 from cloudcore.kube.api import Api
-from cloudcore.kube.resources import Resource
+from cloudcore.kube.resources import DEPLOYMENTS, Resource
 from proto.json_struct import Json
 
 NO_ACCOUNT = "cloudcore's account was not found in this cluster. Name it with --user."
@@ -64,6 +64,22 @@ class Account(NamedTuple):
     async def has(self, api: Api, right: Right) -> bool:
         spec = {"user": self.user, "groups": self.groups, "resourceAttributes": right.attributes()}
         return bool((await api.create(_REVIEWS, {"spec": spec}))["status"]["allowed"])
+
+
+class ServedNamespaces(NamedTuple):
+    """The namespaces whose pods cloudcore sends to devices."""
+
+    system_namespace: str
+    watched: frozenset[str] = frozenset()
+
+    def includes(self, namespace: str) -> bool:
+        return namespace != self.system_namespace and (not self.watched or namespace in self.watched)
+
+
+async def find_served_namespaces(survey: Survey) -> ServedNamespaces:
+    account = None if survey.watch_namespaces else await find_account(survey)
+    watched = account.watch_namespaces if account else survey.watch_namespaces
+    return ServedNamespaces(survey.system_namespace, watched)
 
 
 async def find_account(survey: Survey) -> Account | None:

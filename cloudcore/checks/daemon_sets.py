@@ -4,14 +4,18 @@ Such a pod stays Pending on a device that has no kubelet or is offline. It count
 stalls the DaemonSet's updates on the workers. A device with a kubelet is sent the pod's Secrets.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
+from cloudcore.checks import stuck_pods
+from cloudcore.checks.account import ServedNamespaces, find_served_namespaces
 from cloudcore.checks.nodes import NodeFacts, Taint
 from cloudcore.checks.placement import REQUIRED_AFFINITY, Placement, required_terms
-from cloudcore.checks.result import Finding, Result, some_of
-from cloudcore.checks.survey import Survey
+from cloudcore.checks.result import Finding, Fix, Result, some_of
+from cloudcore.checks.survey import Survey, full_name
 from cloudcore.controllers.pods.eviction import NOT_READY, UNREACHABLE
+from cloudcore.controllers.pods.withheld import tolerates_edge
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.node_metadata import (
@@ -23,16 +27,16 @@ from cloudcore.kube.node_metadata import (
     NO_KUBELET_TAINT,
     OS_LABEL,
 )
-from cloudcore.kube.resources import Resource
+from cloudcore.kube.resources import DAEMON_SETS
 from cloudcore.summaries.wait_status import plural
 from proto.json_struct import Json
-
-DAEMON_SETS = Resource("apps/v1", "DaemonSet", "daemonsets", True)
 
 _NOT_AN_EDGE = {"key": EDGE_LABEL, "operator": "DoesNotExist"}
 _PLATFORM_LABELS = (OS_LABEL, ARCH_LABEL, f"beta.{OS_LABEL}", f"beta.{ARCH_LABEL}")
 _UNNAMED = "a-new-device"
 _MAX_TRIES = 8
+_CONTROLLER_WAIT_SECONDS = 10
+_POLL_SECONDS = 0.2
 
 
 class Stray(NamedTuple):
@@ -42,26 +46,23 @@ class Stray(NamedTuple):
     edges: list[str]  # empty if none has joined yet
     # Other Nodes that have the edge label and run its pod. The fix would take the pod from them too.
     labelled_workers: list[str]
-
-
-class Fix(NamedTuple):
-    daemon_set: str
-    fixed: bool
-    message: str
+    is_served: bool  # whether cloudcore sends the pods of its namespace to devices
 
 
 class Fleet:
     """The Nodes against which a DaemonSet is judged."""
 
-    def __init__(self, nodes: list[NodeFacts]) -> None:
+    def __init__(self, nodes: list[NodeFacts], served: ServedNamespaces) -> None:
+        self._served = served
         self._workers = [node for node in nodes if not node.is_edge]
         self._joined = [_when_ready(node) for node in nodes if node.is_edge]
 
     def stray(self, daemon_set: Json) -> Stray | None:
-        placement = Placement(daemon_set["spec"]["template"]["spec"])
-        tolerated = {toleration.get("key") for toleration in placement.tolerations}
-        if EDGE_TAINT["key"] in tolerated or daemon_set["metadata"].get("deletionTimestamp"):
+        metadata, pod_spec = daemon_set["metadata"], daemon_set["spec"]["template"]["spec"]
+        is_served = self._served.includes(metadata["namespace"])
+        if (is_served and tolerates_edge(pod_spec)) or metadata.get("deletionTimestamp"):
             return None
+        placement = Placement(pod_spec)
         # A Node that is selected for its edge label is wanted.
         reached = [
             node
@@ -74,41 +75,53 @@ class Fleet:
         if not reached:
             return None
         return Stray(
-            "{namespace}/{name}".format_map(daemon_set["metadata"]),
+            full_name(daemon_set),
             [node.name for node in reached] if self._joined else [],
             [node.name for node in self._workers if EDGE_LABEL in node.labels and placement.selects(node)],
+            is_served,
         )
 
 
 async def check(survey: Survey, result: Result) -> None:
-    async for _, stray in _strays(survey):
+    served = await find_served_namespaces(survey)
+    strays = [stray async for _, stray in _strays(survey.api, Fleet(await survey.nodes(), served))]
+    for stray in strays:
         where = f"gets a pod on {plural(len(stray.edges), 'edge Node')} ({some_of(stray.edges)})"
         message = (
             f"DaemonSet {stray.name} {where if stray.edges else 'would get a pod on each device that joins'}. "
             "A Pending pod there stalls its updates on the workers, and a device that runs one gets its Secrets."
         )
-        remedy = (
-            f"Run `cloudcore check --fix`, or give it the required node affinity `{EDGE_LABEL} DoesNotExist`. "
-            f"If it is meant for devices, give it a toleration with the key {EDGE_TAINT['key']}."
-        )
+        remedy = f"Run `cloudcore check --fix`, or give it the required node affinity `{EDGE_LABEL} DoesNotExist`. "
+        if stray.is_served:
+            remedy += f"If it is meant for devices, give it a toleration with the key {EDGE_TAINT['key']}."
+        else:
+            remedy += "Its pods cannot start on a device, because cloudcore does not serve its namespace."
         result.findings.append(Finding(message, remedy, [stray.name]))
+    result.findings += await stuck_pods.findings(survey, served, {stray.name for stray in strays})
     if not result.findings:
         result.summary = "No DaemonSet reaches edge Nodes unless it is meant for them."
 
 
 async def fix(survey: Survey) -> AsyncIterator[Fix]:
-    """Changes each DaemonSet that `check` names. One that is refused does not stop the others."""
-    fleet = Fleet(await survey.nodes())
-    paths = [(path, stray.name) async for path, stray in _strays(survey)]
+    """Changes each DaemonSet that `check` names, and then deletes the stuck pods. A refusal stops no other change."""
+    served = await find_served_namespaces(survey)
+    fleet = Fleet(await survey.nodes(), served)
+    paths = [(path, stray.name) async for path, stray in _strays(survey.api, fleet)]
+    changed = set()
     for path, name in paths:
         try:
             if outcome := await _fix_one(survey.api, fleet, path):
                 yield outcome
+                if outcome.fixed:
+                    changed.add(name)
+                    await _wait_for_controller(survey.api, path)
         except ApiError as error:
             if error.transient:
                 raise
             if not error.gone:
                 yield Fix(name, False, error.message)
+    async for outcome in stuck_pods.fix(survey, served, changed):
+        yield outcome
 
 
 def terms_without_edges(pod_spec: Json) -> list[Json]:
@@ -130,10 +143,9 @@ def _narrowed(term: Json) -> Json:
     return term if is_empty or decided else term | {"matchExpressions": [*expressions, _NOT_AN_EDGE]}
 
 
-async def _strays(survey: Survey) -> AsyncIterator[tuple[str, Stray]]:
+async def _strays(api: Api, fleet: Fleet) -> AsyncIterator[tuple[str, Stray]]:
     """Each with its path on the API server."""
-    fleet = Fleet(await survey.nodes())
-    async for daemon_set in survey.api.list_all(DAEMON_SETS.path()):
+    async for daemon_set in api.list_all(DAEMON_SETS.path()):
         if stray := fleet.stray(daemon_set):
             yield DAEMON_SETS.path(daemon_set["metadata"]["namespace"], daemon_set["metadata"]["name"]), stray
 
@@ -170,6 +182,16 @@ async def _fix_one(api: Api, fleet: Fleet, path: str) -> Fix | None:
                 raise
         else:
             return Fix(stray.name, True, _consequence(daemon_set))
+
+
+async def _wait_for_controller(api: Api, path: str) -> None:
+    """Until it has seen the change, the controller would replace a pod that is deleted."""
+    for _ in range(round(_CONTROLLER_WAIT_SECONDS / _POLL_SECONDS)):
+        daemon_set = await api.get(path)
+        # One that the controller has never seen has no pods.
+        if daemon_set["status"].get("observedGeneration") in (None, daemon_set["metadata"]["generation"]):
+            return
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def _consequence(daemon_set: Json) -> str:

@@ -2,7 +2,8 @@
 
 from cloudcore.checks.nodes import NodeFacts
 from cloudcore.checks.result import Finding, Result, some_of
-from cloudcore.checks.survey import Survey
+from cloudcore.checks.survey import Survey, full_name
+from cloudcore.controllers.pods.withheld import tolerates_edge
 from cloudcore.kube.node_metadata import (
     DEDICATED_ANNOTATION,
     DEFAULT_LABELS,
@@ -12,6 +13,7 @@ from cloudcore.kube.node_metadata import (
     NO_KUBELET_TAINT,
 )
 from cloudcore.summaries.wait_status import plural
+from proto.sync.status_overlay import has_ended
 
 _NO_EDGES = "No device has joined."
 # Kubernetes sets and lifts the taints with this prefix as a Node's state changes.
@@ -35,8 +37,8 @@ async def check_taints(survey: Survey, result: Result) -> None:
             "which is then sent the pod's Secrets."
         )
         remedy = (
-            f"Give your own edge pods a toleration for {EDGE_TAINT['key']}, as EdgeApps have, "
-            f"and then run `{_DEDICATE}`. "
+            f"Make sure that each pod that should stay there has a toleration for {EDGE_TAINT['key']}, "
+            f"and only then run `{_DEDICATE}`. "
             "Join new devices with `cloudcore token --dedicated`."
         )
         result.findings.append(Finding(message, remedy, untainted))
@@ -53,6 +55,25 @@ async def check_taints(survey: Survey, result: Result) -> None:
             "Join new devices with `cloudcore token --no-kubelet` or `--dedicated`."
         )
         result.notes.append(Finding(message, remedy, open_to_claim))
+    await _check_intolerant_pods(survey, set(untainted), result)
+
+
+async def _check_intolerant_pods(survey: Survey, nodes: set[str], result: Result) -> None:
+    names = [
+        full_name(pod)
+        async for pod in survey.pods_on(nodes)
+        if not (tolerates_edge(pod["spec"]) or has_ended(pod))
+    ]
+    if names:
+        message = (
+            f"Making those devices dedicated now would stop {plural(len(names), 'pod')} without that toleration "
+            f"({some_of(names)})."
+        )
+        remedy = (
+            "For an EdgeApp that release 0.1.0 deployed, run `kubectl rollout restart deployment NAME`, "
+            "which adds the toleration. Add it to your own pods' templates, and move the other pods away."
+        )
+        result.findings.append(Finding(message, remedy, names))
 
 
 async def check_cloud_provider(survey: Survey, result: Result) -> None:

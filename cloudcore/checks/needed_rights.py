@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping
 from cloudcore.checks.account import Right
 from cloudcore.checks.survey import KUBE_SYSTEM
 from cloudcore.install.address_readers import ADDRESS_MAP
+from proto.names import SHARDS
 
 _Table = Mapping[str, str]  # the verbs of each resource
 
 _SYNCS = "reliablesyncs.kubeedge.io"
 _JOBS = "imageprepulljobs.operations.kubeedge.io"
 _LEASES = "leases.coordination.k8s.io"
+_LEASE_NAMES = ["cloudcore", *(f"cloudcore-{kind}-{n}" for kind in ("seat", "shard") for n in range(SHARDS))]
 
 _BASIC = {
     "nodes": "get list watch create patch",
@@ -70,8 +72,12 @@ def basic_rights(system_namespace: str, watched: frozenset[str]) -> list[Right]:
         *rights_in(_BASIC),
         *rights_in(_BASIC_WHERE_SERVED, watched),
         *rights_in(_IN_OWN_NAMESPACE, [system_namespace]),
-        *rights_in({_LEASES: "get update"}, [system_namespace], "cloudcore"),
-        *rights_in({"configmaps": "get patch"}, [system_namespace], ADDRESS_MAP),
+        *(
+            right
+            for name in _LEASE_NAMES
+            for right in rights_in({_LEASES: "get update"}, [system_namespace], name)
+        ),
+        *rights_in({"configmaps": "get create patch"}, [system_namespace], ADDRESS_MAP),
         *rights_in({_LEASES: "list watch create patch"}, ["kube-node-lease"]),
         *rights_in({"configmaps": "list watch"}, [KUBE_SYSTEM], "extension-apiserver-authentication"),
     ]

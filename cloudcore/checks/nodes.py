@@ -3,11 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cloudcore.kube.node_metadata import (
-    KEY_ANNOTATION,
-    KUBELET_ANNOTATION,
-    NO_KUBELET_ANNOTATION,
-)
+from cloudcore.desired import nodes
 from proto.json_struct import Json
 
 
@@ -29,26 +25,25 @@ class NodeFacts(NamedTuple):
     is_edge: bool = False
     has_kubelet: bool = False  # of an edge Node
     refuses_kubelet: bool = False  # it joined with --no-kubelet
+    dedicated: bool = False
     ready: bool = False
     provider_id: str = ""
     pod_cidrs: tuple[str, ...] = ()
 
 
 def parse_node(node: Json) -> NodeFacts:
-    metadata, spec = node["metadata"], node.get("spec") or {}
-    annotations = metadata.get("annotations") or {}
-    conditions = (node.get("status") or {}).get("conditions") or ()
-    refuses_kubelet = NO_KUBELET_ANNOTATION in annotations
+    parsed, spec = nodes.parse_node(node), node.get("spec") or {}
     return NodeFacts(
-        name=metadata["name"],
-        labels=metadata.get("labels") or {},
+        name=parsed.name,
+        labels=parsed.labels,
         taints=tuple(
             Taint(taint["key"], taint["effect"], taint.get("value", "")) for taint in spec.get("taints") or ()
         ),
-        is_edge=KEY_ANNOTATION in annotations,
-        has_kubelet=KUBELET_ANNOTATION in annotations and not refuses_kubelet,
-        refuses_kubelet=refuses_kubelet,
-        ready=any(found["type"] == "Ready" and found["status"] == "True" for found in conditions),
+        is_edge=bool(parsed.fingerprint),
+        has_kubelet=parsed.has_kubelet,
+        refuses_kubelet=parsed.no_kubelet,
+        dedicated=parsed.dedicated,
+        ready=parsed.ready,
         provider_id=spec.get("providerID", ""),
         pod_cidrs=tuple(spec.get("podCIDRs") or ()),
     )

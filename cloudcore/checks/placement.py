@@ -38,7 +38,7 @@ class Placement:
     """The rules of one pod template."""
 
     def __init__(self, pod_spec: Json) -> None:
-        self.tolerations: list[Json] = pod_spec.get("tolerations") or []
+        self._tolerations: list[Json] = pod_spec.get("tolerations") or []
         self._node_name: str = pod_spec.get("nodeName", "")
         self._node_selector: dict[str, str] = pod_spec.get("nodeSelector") or {}
         self._host_network = bool(pod_spec.get("hostNetwork"))
@@ -64,7 +64,7 @@ class Placement:
             toleration.get("effect", "") in ("", taint.effect)
             and toleration.get("key", "") in ("", taint.key)
             and (toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.value)
-            for toleration in self.tolerations
+            for toleration in self._tolerations
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 _NAMES_SHOWN = 5
 
@@ -32,6 +33,15 @@ class Finding:
     message: str
     remedy: str
     objects: Sequence[str] = ()
+
+
+class Fix(NamedTuple):
+    """An attempt of `--fix` to change a DaemonSet or, with `pod`, to delete that pod of it."""
+
+    daemon_set: str
+    fixed: bool
+    message: str
+    pod: str = ""
 
 
 @dataclass

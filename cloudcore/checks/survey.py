@@ -1,16 +1,16 @@
 """What the checks share: the connection, the command's flags, and the one list of Nodes."""
 
+from collections.abc import AsyncIterator, Set
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network
 
 from cloudcore.checks.nodes import NodeFacts, parse_node
 from cloudcore.kube.api import Api
-from cloudcore.kube.resources import NODES, Resource
+from cloudcore.kube.resources import NODES, PODS
 from proto.json_struct import Json
 
 Network = IPv4Network | IPv6Network
 
-DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments", True)
 KUBE_SYSTEM = "kube-system"
 
 
@@ -31,6 +31,18 @@ class Survey:
 
     async def edges(self) -> list[NodeFacts]:
         return [node for node in await self.nodes() if node.is_edge]
+
+    async def pods_on(self, nodes: Set[str], label_selector: str = "") -> AsyncIterator[Json]:
+        """From one list, because a field selector can name only one Node."""
+        if nodes:
+            selectors = {"fieldSelector": "spec.nodeName!=", "labelSelector": label_selector}
+            async for pod in self.api.list_all(PODS.path(), **selectors):
+                if pod["spec"]["nodeName"] in nodes:
+                    yield pod
+
+
+def full_name(obj: Json) -> str:
+    return "{namespace}/{name}".format_map(obj["metadata"])
 
 
 def command_words(container: Json) -> list[str]:

@@ -18,7 +18,9 @@ def check(
     fix: Annotated[
         bool,
         typer.Option(
-            "--fix", help="Keep the DaemonSets that it names off edge Nodes. Their pods are replaced."
+            "--fix",
+            help="Keep the DaemonSets that it names off edge Nodes, and delete their pods that never started there. "
+            "Their other pods are replaced.",
         ),
     ] = False,
     skip: Annotated[
@@ -55,21 +57,23 @@ def check(
       cloudcore check --fix
     """
     from cloudcore.checks import daemon_sets
-    from cloudcore.checks.result import Result
+    from cloudcore.checks.result import Fix, Result
     from cloudcore.checks.runner import run_checks
     from cloudcore.checks.survey import Survey
     from cloudcore.cli.views import check as view
     from cloudcore.kube.api import connect
 
     if fix and CheckName.DAEMON_SETS in (skip or ()):
-        raise UserError("--fix changes only DaemonSets, and --skip leaves them out", "drop one of the two")
+        raise UserError(
+            "--fix changes only DaemonSets and their pods, and --skip leaves them out", "drop one of the two"
+        )
     if group and not user:
         raise UserError("--group describes a user, and none is named", "add --user")
     try:
         ranges = tuple(ip_network(part.strip()) for text in cluster_cidr or () for part in text.split(","))
     except ValueError as error:
         raise UserError(f"--cluster-cidr: {error}", "write it like 10.244.0.0/16") from None
-    fixes: list[daemon_sets.Fix] = []
+    fixes: list[Fix] = []
 
     async def work() -> list[Result]:
         async with connect(kubeconfig) as api:

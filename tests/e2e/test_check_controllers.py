@@ -1,5 +1,7 @@
 """`cloudcore check` against Kubernetes' real controllers. The workers are Node objects, with no machine behind them."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from cloudcore.checks.nodes import parse_node
@@ -93,6 +95,8 @@ def api(installation):
     yield api
     for kind in ("DaemonSet", "Node"):
         api.delete_all(kind)
+    api.request_text("DELETE", api.path("Pod", "", "kube-system"), {"gracePeriodSeconds": 0})
+    busy_cluster.remove(api)
 
 
 def node_of(pod):
@@ -100,7 +104,10 @@ def node_of(pod):
     return pod["spec"].get("nodeName") or required_terms(pod["spec"])[0]["matchFields"][0]["values"][0]
 
 
-def test_a_pending_pod_on_a_device_stalls_the_workers_update_until_the_fix(installation, api, tmp_path):
+@pytest.mark.parametrize("bound", [False, True], ids=["unscheduled", "bound"])
+def test_a_pending_pod_on_a_device_stalls_the_workers_update_until_the_fix(
+    installation, api, tmp_path, bound
+):
     kubeconfig = installation.cluster.kubeconfig
     workers = ["worker-1", "worker-2"]
     for name in workers:
@@ -137,21 +144,30 @@ def test_a_pending_pod_on_a_device_stalls_the_workers_update_until_the_fix(insta
     until_equal(run_kubelets, on_workers("1"), "an update to finish before any device has joined")
     assert Report(kubeconfig).objects("daemonsets") == {"kube-system/cni"}
 
-    with Site(installation, tmp_path) as site:
-        site.add_edge("till")
+    with ExitStack() as stack:
+        if bound:
+            # What cloudcore makes of a dedicated device with a kubelet. It does not serve kube-system.
+            till = edge_node("till", annotations=["kubelet", "dedicated"], taints=[DEDICATED])
+            till["status"]["allocatable"] = till["status"]["capacity"] = {"cpu": "1", "pods": "10"}
+            api.create(till)
+            until(lambda: api.list("Pod", fields="spec.nodeName=till"), "the scheduler to bind the pod")
+        else:
+            stack.enter_context(Site(installation, tmp_path)).add_edge("till")
         until_equal(run_kubelets, [("till", "1", False), *on_workers("1")], "a Pending pod for the device")
         generation = update("2")
-        stalled = [("till", "2", False), *on_workers("1")]
-        until_equal(run_kubelets, stalled, "the device's pod to be replaced")
+        # Nobody confirms the deletion of a bound pod, so it is never replaced.
+        stalled = [("till", "1" if bound else "2", False), *on_workers("1")]
+        until_equal(run_kubelets, stalled, "the controller to delete the device's pod")
         # The controller writes this status at the end of the pass in which it would have replaced a worker's pod.
-        until_equal(progress, [generation, 1, 2], "the controller to count the new pod")
-        report = Report(kubeconfig)
+        until_equal(progress, [generation, None if bound else 1, 2], "the controller to count the pods")
+        report = Report(kubeconfig, "--watch-namespace=shop")
         assert run_kubelets() == stalled
         assert (report.code, report.having("failed")) == (3, {"daemonsets"})
         assert "kube-system/cni gets a pod on 1 edge Node (till)" in report.text("daemonsets")
 
-        assert Report(kubeconfig, "--fix").code == 0
+        assert Report(kubeconfig, "--fix", "--watch-namespace=shop").code == 0
         until_equal(run_kubelets, on_workers("2"), "the update to finish on the workers")
+        assert ("stuck terminating" in report.text("daemonsets")) == bound
 
 
 def test_the_prediction_is_what_the_daemon_set_controller_does(api):

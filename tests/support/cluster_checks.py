@@ -53,6 +53,7 @@ def edge_node(name, *, labels=None, annotations=(), taints=(NO_KUBELET,), condit
     labels = {EDGE_LABEL: "", **DEFAULT_LABELS, **usual, **(labels or {})}
     metadata = {
         "name": name,
+        "uid": name,  # the API server replaces it
         "labels": {key: value for key, value in labels.items() if value is not None},
         "annotations": {f"kubetether.io/{key}": "true" for key in ("key-fingerprint", *annotations)},
     }

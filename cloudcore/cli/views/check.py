@@ -5,8 +5,7 @@ import json
 import sys
 from collections.abc import Iterator
 
-from cloudcore.checks.daemon_sets import Fix
-from cloudcore.checks.result import CheckName, Finding, Result, Verdict
+from cloudcore.checks.result import CheckName, Finding, Fix, Result, Verdict
 from cloudcore.summaries.wait_status import plural
 from kubetether.logs import printable
 from kubetether.output import Output
@@ -19,14 +18,21 @@ _MAY_BE_REVERTED = "An add-on manager, an operator or Helm may revert this. Set 
 
 
 def print_fix(fix: Fix, output: Output) -> None:
-    outcome = f"is now kept off edge Nodes. {fix.message} {_MAY_BE_REVERTED}"
-    line = f"DaemonSet {fix.daemon_set} {outcome if fix.fixed else f'was not changed. {fix.message}'}"
+    if fix.pod:
+        line = f"Pod {fix.pod} {'is deleted' if fix.fixed else 'was not deleted'}. {fix.message}"
+    elif fix.fixed:
+        line = f"DaemonSet {fix.daemon_set} is now kept off edge Nodes. {fix.message} {_MAY_BE_REVERTED}"
+    else:
+        line = f"DaemonSet {fix.daemon_set} was not changed. {fix.message}"
     print(printable(line, _MAX_LINE_LENGTH), file=sys.stderr if output is Output.json else None, flush=True)
 
 
 def print_report(results: list[Result], fixes: list[Fix], output: Output) -> None:
     if output is Output.json:
-        changed = [{"daemonSet": fix.daemon_set, "fixed": fix.fixed, "message": fix.message} for fix in fixes]
+        changed = [
+            {"daemonSet": fix.daemon_set, "pod": fix.pod, "fixed": fix.fixed, "message": fix.message}
+            for fix in fixes
+        ]
         print(json.dumps({"checks": [_as_json(result) for result in results], "fixes": changed}, indent=2))
         return
     lines = [*([""] if fixes else []), *(line for result in results for line in _lines(result))]

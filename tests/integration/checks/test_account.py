@@ -88,6 +88,21 @@ def test_the_default_account_passes_until_a_right_is_removed(admin, release, exp
         )
 
 
+def test_the_replicas_leases_and_the_address_are_needed(admin, release, expect):
+    removed = {"cloudcore-seat-0", "cloudcore-shard-31"}
+    with release():
+        rules = admin.get("Role", ACCOUNT, NAMESPACE)["rules"]
+        for rule in rules:
+            if rule["resources"] == ["configmaps"]:
+                rule["verbs"].remove("create")
+            if "resourceNames" in rule:
+                rule["resourceNames"] = sorted(set(rule["resourceNames"]) - removed)
+        admin.patch("Role", ACCOUNT, {"rules": rules}, NAMESPACE)
+        lacking = [f"get+update leases.coordination.k8s.io named {name}" for name in sorted(removed)]
+        lacking.append("create configmaps named kubetether-address")
+        expect(f"always needs: {', '.join(f'{right} in {NAMESPACE}' for right in lacking)}.")
+
+
 def test_with_watched_namespaces_it_needs_rights_only_there(admin, namespace, release, expect):
     admin.create(KUBELET)
     admin.create(manifests.sync_policy("served"))

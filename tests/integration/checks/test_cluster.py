@@ -25,6 +25,7 @@ from support.cluster_checks import (
 )
 
 OFFLINE = {"Ready": "Unknown"}
+STARTED = {"startTime": "2026-01-01T00:00:00Z"}
 # What docs/guides/managed-clusters.md says that the command needs. It has no Secrets.
 READER_RULES = [
     {"apiGroups": [""], "resources": ["nodes", "pods", "events"], "verbs": ["list"]},
@@ -137,6 +138,75 @@ def test_a_refused_fix_is_reported_and_the_others_are_made(cluster, add):
     assert (report.code, report.objects("daemonsets")) == (3, {"default/managed"})
 
 
+@pytest.fixture
+def add_pod(cluster, add):
+    """Binds a pod in `default` to a Node. With an `owner`, it is that DaemonSet's, and is terminating."""
+    api = cluster.api.within("default")
+
+    def add_pod(name, node, *, owner=None, status=None, **spec):
+        pod = daemon_set(name, nodeName=node, **spec)["spec"]["template"]
+        pod["metadata"] |= {"name": name, "labels": {"controller-revision-hash": "1"}}
+        if owner:
+            reference = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": owner, "controller": True}
+            uid = api.get("DaemonSet", owner)["metadata"]["uid"]
+            pod["metadata"]["ownerReferences"] = [reference | {"uid": uid}]
+        api.create(pod | {"apiVersion": "v1", "kind": "Pod"})
+        if status:
+            api.patch("Pod", name, {"status": status}, subresource="status")
+        if owner:
+            api.delete("Pod", name)
+
+    yield add_pod
+    path = f"{api.path('Pod', '', 'default')}?labelSelector=controller-revision-hash"
+    api.request_text("DELETE", path, {"gracePeriodSeconds": 0})
+
+
+def test_the_fix_deletes_only_the_stuck_pods_that_it_knows_never_started(cluster, add, add_pod):
+    busy_cluster.add_workers(cluster.api, 1)
+    kubelet = {"annotations": ["kubelet"], "taints": [DEDICATED]}
+    add(
+        edge_node("online", **kubelet),
+        edge_node("offline", conditions=OFFLINE, **kubelet),
+        daemon_set("cni", tolerations=EVERYTHING, affinity=requiring(term(EDGE_LABEL, "DoesNotExist"))),
+        daemon_set("for-devices", tolerations=[DEDICATED]),
+    )
+    add_pod("unstarted", "offline", owner="cni")
+    add_pod("started", "offline", owner="cni", status=STARTED)
+    add_pod("stopping", "online", owner="cni", status=STARTED)
+    add_pod("on-worker", "worker-1", owner="cni")
+    add_pod("wanted", "offline", owner="for-devices")
+    left = {"default/started", "default/wanted"}
+    assert Report(cluster.kubeconfig).objects("daemonsets") == {"default/unstarted", *left}
+
+    report = Report(cluster.kubeconfig, "--fix")
+
+    assert [(fix["pod"], fix["fixed"]) for fix in report.fixes] == [("default/unstarted", True)]
+    assert (report.code, report.objects("daemonsets")) == (3, left)
+    assert "--force" in report.text("daemonsets")
+    assert Report(cluster.kubeconfig, "--fix").fixes == []
+    assert cluster.api.names("Pod", "default") >= {"started", "stopping", "on-worker", "wanted"}
+
+
+def test_a_toleration_exempts_a_daemon_set_only_in_a_watched_namespace(cluster, add):
+    agent = daemon_set("agent", tolerations=[DEDICATED])
+    add(edge_node("till", annotations=["kubelet"], taints=[DEDICATED]), agent, in_kube_system(agent))
+    report = Report(cluster.kubeconfig, "--watch-namespace=default")
+    assert report.objects("daemonsets") == {"kube-system/agent"}
+    assert "does not serve" in report.text("daemonsets")
+
+
+def test_the_pods_that_a_dedicated_node_would_lose_are_named(add, add_pod, check):
+    add(edge_node("open", annotations=["kubelet"], taints=[]), edge_node("other", taints=[DEDICATED]))
+    add_pod("plain", "open")
+    add_pod("blanket", "open", tolerations=EVERYTHING)
+    add_pod("tolerant", "open", tolerations=[DEDICATED])
+    add_pod("finished", "open", status={"phase": "Succeeded"})
+    add_pod("elsewhere", "other")
+    findings = check(CheckName.TAINTS).findings
+    assert named(findings) == [["open"], ["default/blanket", "default/plain"]]
+    assert "kubectl rollout restart" in findings[1].remedy
+
+
 def test_every_check_is_made_without_a_right_to_secrets(cluster, add):
     busy_cluster.add_workers(cluster.api, 1)
     add(edge_node("till", annotations=["kubelet"], taints=[DEDICATED]))
@@ -158,7 +228,7 @@ def test_a_check_that_is_refused_is_unknown_and_the_command_fails(cluster, add):
 
     assert (report.code, report.having("passed")) == (1, {"taints", "cloud-provider"})
     assert report.having("unknown") == set(CheckName) - {"taints", "cloud-provider"}
-    assert 'cannot list resource "daemonsets"' in report.checks["daemonsets"]["refusal"]
+    assert 'cannot list resource "deployments"' in report.checks["daemonsets"]["refusal"]
     assert "some checks could not be made: daemonsets, pod-cidrs" in report.stderr
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cloudcore.checks.account import ServedNamespaces
 from cloudcore.checks.daemon_sets import Fleet, terms_without_edges
 from cloudcore.checks.nodes import NodeFacts, parse_node
 from cloudcore.checks.placement import Placement
@@ -13,7 +14,9 @@ TILL = parse_node(edge_node("till", labels={"region": "north", "logs": "on", "ku
 
 
 def stray(nodes, **pod_spec):
-    return Fleet(nodes).stray(daemon_set("agent", **{"tolerations": EVERYTHING} | pod_spec))
+    return Fleet(nodes, ServedNamespaces("kubetether")).stray(
+        daemon_set("agent", **{"tolerations": EVERYTHING} | pod_spec)
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from cloudcore.checks.daemon_sets import Fix
-from cloudcore.checks.result import CheckName, Finding, Result
+from cloudcore.checks.result import CheckName, Finding, Fix, Result
 from cloudcore.cli.views.check import print_fix, print_report
 from kubetether.output import Output
 
