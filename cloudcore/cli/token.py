@@ -55,6 +55,10 @@ def token(
     node: Annotated[
         str | None, typer.Option(metavar="NAME", help="Allow only a node of this name to join.")
     ] = None,
+    node_prefix: Annotated[
+        str | None,
+        typer.Option(metavar="PREFIX", help="Allow only nodes whose names begin with this to join."),
+    ] = None,
     label: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="A label for each Node that joins. Repeat it for several."),
@@ -82,7 +86,7 @@ def token(
     The cluster keeps only a token's hash, so the token cannot be shown again.
 
     Example:
-      TOKEN=$(cloudcore token --dedicated --uses 20 --label region=north)
+      TOKEN=$(cloudcore token --dedicated --node-prefix till- --uses 20 --label region=north)
       cloudcore token --no-kubelet --node sensor-7 --uses 1
       cloudcore token --replace --node till-1
       cloudcore token list
@@ -94,8 +98,15 @@ def token(
     async def make() -> None:
         lifetime = parse_duration(ttl, "--ttl")
         _check_node(node, replace)
+        _check_prefix(node_prefix, node)
         options = TokenOptions(
-            uses or (1 if replace else None), node, _parse_labels(label or []), replace, dedicated, no_kubelet
+            uses or (1 if replace else None),
+            node,
+            _parse_labels(label or []),
+            replace,
+            dedicated,
+            no_kubelet,
+            node_prefix,
         )
         async with connect(kubeconfig) as api:
             await api.check()
@@ -136,6 +147,18 @@ def _check_node(node: str | None, replace: bool) -> None:
         raise UserError(
             f"--node {node[:260]!r} is not a valid Node name",
             "give up to 253 lower-case letters, digits, and inner dashes or dots",
+        )
+
+
+def _check_prefix(prefix: str | None, node: str | None) -> None:
+    if prefix is None:
+        return
+    if node is not None:
+        raise UserError("--node allows one name, and --node-prefix many", "drop one of the two")
+    if not (prefix and is_node_name(f"{prefix}0")):
+        raise UserError(
+            f"--node-prefix {prefix[:260]!r} cannot begin a Node name",
+            "write it like till-, with lower-case letters, digits, dashes or dots",
         )
 
 
@@ -205,6 +228,7 @@ def _describe(record: TokenRecord) -> dict[str, Any]:
         "uses": options.uses,
         "used": None if options.uses is None else record.used_or_reserved,
         "node": options.node,
+        "nodePrefix": options.node_prefix,
         "replace": options.replace,
         "labels": options.labels,
         "dedicated": options.dedicated,
@@ -214,7 +238,8 @@ def _describe(record: TokenRecord) -> dict[str, Any]:
 
 def _cells(entry: dict[str, Any]) -> list[str]:
     uses = "unlimited" if entry["uses"] is None else f"{entry['used']}/{entry['uses']}"
-    node = (entry["node"] or "<any>") + (" (replace)" if entry["replace"] else "")
+    names = f"{entry['nodePrefix']}*" if entry["nodePrefix"] else "<any>"
+    node = (entry["node"] or names) + (" (replace)" if entry["replace"] else "")
     labels = ",".join(f"{key}={value}" for key, value in entry["labels"].items()) or "<none>"
     restrictions = ",".join(word for field, word in _RESTRICTIONS.items() if entry[field]) or "<none>"
     cells = (entry["id"], entry["state"], entry["expires"], uses, node, labels, restrictions)

@@ -29,7 +29,7 @@ from cloudcore.trust.refusals import (
     too_many_requests,
     unknown_token,
 )
-from cloudcore.trust.tokens import TokenRecord, TokenUsage, write_usage
+from cloudcore.trust.tokens import TokenOptions, TokenRecord, TokenUsage, write_usage
 from kubetether.backoff import Backoff
 from proto.join import JoinRequest, RenewRequest
 from proto.json_struct import Json
@@ -91,11 +91,7 @@ class Enrollment:
             raise unknown_token()
         refuse_revoked_or_expired(record)
         name = attempt.request.node
-        if record.options.node not in (None, name):
-            cause = f"the token is only for the node {record.options.node}"
-            raise RequestRefused(
-                403, "TokenForOtherNode", cause, f"give --node {record.options.node}, or another token"
-            )
+        _check_name_allowed(name, record.options)
         node = await self._api.find(NODES.path(name=name))
         try:
             if node and node["metadata"].get("deletionTimestamp"):
@@ -189,6 +185,17 @@ def _verified_key(request: JoinRequest | RenewRequest) -> ec.EllipticCurvePublic
 def _registered_key(node: Json) -> str | None:
     fingerprint: str | None = node["metadata"].get("annotations", {}).get(KEY_ANNOTATION)
     return fingerprint
+
+
+def _check_name_allowed(name: str, options: TokenOptions) -> None:
+    if options.node not in (None, name):
+        cause, example = f"the token is only for the node {options.node}", options.node
+    elif options.node_prefix and not name.startswith(options.node_prefix):
+        cause = f"the token is only for names that begin with {options.node_prefix}, and {name} does not"
+        example = f"{options.node_prefix}NAME"
+    else:
+        return
+    raise RequestRefused(403, "TokenForOtherNode", cause, f"give --node {example}, or another token")
 
 
 def _check_replaceable(node: Json, record: TokenRecord) -> None:

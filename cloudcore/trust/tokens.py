@@ -47,11 +47,13 @@ class TokenOptions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
     replace: bool = False
     dedicated: bool = False
     no_kubelet: bool = msgspec.field(default=False, name="noKubelet")
+    node_prefix: str | None = msgspec.field(default=None, name="nodePrefix")
 
     @property
     def needs_restricted_format(self) -> bool:
         """A reader of format 1 would let the device's platform override the token's labels."""
-        return self.dedicated or self.no_kubelet or OS_LABEL in self.labels or ARCH_LABEL in self.labels
+        fixes_platform = OS_LABEL in self.labels or ARCH_LABEL in self.labels
+        return self.dedicated or self.no_kubelet or self.node_prefix is not None or fixes_platform
 
 
 class TokenUsage(msgspec.Struct, frozen=True):

@@ -1,6 +1,7 @@
 """What a token allows, and the commands that make, list and revoke it."""
 
 import asyncio
+import base64
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -102,6 +103,17 @@ async def test_each_refusal_has_its_own_cause_and_costs_no_use(cloud, cluster, t
     assert await usage(cloud, bound) == await usage(cloud, spare) == TokenUsage(0)
 
 
+async def test_a_prefix_admits_only_the_names_that_begin_with_it(cloud, cluster, tmp_path):
+    token = await cloud.mint(node_prefix="till-", uses=2)
+    for name in ("worker-9", "till", "a-till-1"):
+        with pytest.raises(UserError, match="only for names that begin with till-"):
+            await cloud.join(name, tmp_path / "a", token)
+    await cloud.join("till-1", tmp_path / "a", token)
+    assert (cluster.api.names("Node"), await usage(cloud, token)) == ({"till-1"}, TokenUsage(1))
+    stored = cluster.api.get("Secret", f"join-token-{token.id}", "kubetether")
+    assert base64.b64decode(stored["data"]["format"]) == b"2"
+
+
 async def test_replacement_keeps_the_node_and_ends_the_old_key(cloud, cluster, tmp_path):
     first = await cloud.mint(node="till", replace=True, uses=1, labels={"region": "north"})
     old = await cloud.join("till", tmp_path / "old", first)
@@ -134,7 +146,9 @@ def test_tokens_are_made_listed_and_revoked(installation):
         return installation.cloudcore("token", *arguments).stdout
 
     fleet = JoinToken.parse(
-        command("--ttl=2h", "--uses=5", "--label=region=north", "--label=example.com/new=")
+        command(
+            "--ttl=2h", "--uses=5", "--node-prefix=till-", "--label=region=north", "--label=example.com/new="
+        )
     )
     swap = JoinToken.parse(command("--replace", "--node=till", "--dedicated", "--no-kubelet"))
     assert "revoked" in command("revoke", fleet.reveal())
@@ -149,6 +163,7 @@ def test_tokens_are_made_listed_and_revoked(installation):
         "uses": 5,
         "used": 0,
         "node": None,
+        "nodePrefix": "till-",
         "replace": False,
         "labels": labels,
         "dedicated": False,
@@ -159,13 +174,15 @@ def test_tokens_are_made_listed_and_revoked(installation):
         "uses": 1,
         "used": 0,
         "node": "till",
+        "nodePrefix": None,
         "replace": True,
         "labels": {},
         "dedicated": True,
         "noKubelet": True,
     }
-    (row,) = [line.split() for line in command("list").splitlines() if line.startswith(swap.id)]
-    assert row[3:] == ["0/1", "till", "(replace)", "<none>", "dedicated,no-kubelet"]
+    rows = {line.split()[0]: line.split() for line in command("list").splitlines()}
+    assert rows[swap.id][3:] == ["0/1", "till", "(replace)", "<none>", "dedicated,no-kubelet"]
+    assert rows[fleet.id][4] == "till-*"
 
 
 @pytest.mark.parametrize(
@@ -175,6 +192,9 @@ def test_tokens_are_made_listed_and_revoked(installation):
         ("--uses=0", "--uses"),
         ("--ttl=soon", "not a duration"),
         ("--node=Till", "not a valid Node name"),
+        ("--node-prefix=", "cannot begin a Node name"),
+        ("--node-prefix=till-*", "cannot begin a Node name"),
+        ("--node-prefix=till- --node=till-1", "drop one of the two"),
         ("--label=region", "not KEY=VALUE"),
         ("--label=a=b,c=d", "not a valid value"),
         ("--label=a..b/c=d", "not a valid label key"),
