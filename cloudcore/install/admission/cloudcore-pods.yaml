@@ -1,5 +1,6 @@
-# The chart's account patches pods to set their tolerations. With `watchNamespaces` it also ends the deletion of
-# pods and requests their tokens, which it otherwise does as their node.
+# The chart's account patches pods to set their tolerations. With `watchNamespaces` it also writes their status,
+# ends their deletion and requests their tokens, which it otherwise does as their node. A write to the status can
+# change a pod's metadata too.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -12,7 +13,7 @@ spec:
     resourceRules:
       - apiGroups: [""]
         apiVersions: ["*"]
-        resources: [pods]
+        resources: [pods, pods/status]
         operations: [UPDATE, DELETE]
       - apiGroups: [""]
         apiVersions: ["*"]

@@ -35,6 +35,7 @@ from support.account_attempts import (
 )
 
 TEAM = "default-account"
+NEG = "cloud.google.com/neg"
 POD, CONTAINER = "spec template spec", "spec template spec containers 0"
 (RULE,) = impersonation_rules({"till"})
 
@@ -122,7 +123,31 @@ ATTEMPTS = {
         "another backend": new("Ingress", "spec rules 0 http paths 0 backend service name", "theirs"),
         "a TLS Secret": new("Ingress", "spec tls", [{"secretName": "login"}]),
         "an annotation": new("Ingress", "metadata annotations", {"example.com/snippet": "x"}),
+        "a Service's annotation": new("Service", "metadata annotations", {"example.com/hostname": "x"}),
+        "a named endpoint group": new(
+            "Service", "metadata annotations", {NEG: '{"exposed_ports":{"80":{}}}'}
+        ),
     },
+}
+# What a webhook may have added to a Deployment, and whether a new image may run with it.
+ADDED = {
+    "a runtime class": (f"{POD} runtimeClassName", "sandbox", True),
+    "AppArmor": (f"{POD} securityContext", {"appArmorProfile": {"type": "RuntimeDefault"}}, True),
+    "an SELinux level": (f"{CONTAINER} securityContext", {"seLinuxOptions": {"level": "s0:c1,c2"}}, True),
+    "a hook": (f"{CONTAINER} lifecycle", {"preStop": {"exec": {"command": ["true"]}}}, True),
+    "an empty volume": (f"{POD} volumes", [{"name": "v", "emptyDir": {}}], True),
+    "an init container": (f"{POD} initContainers", [{"name": "i", "image": "i"}], True),
+    "no AppArmor": (f"{POD} securityContext", {"appArmorProfile": {"type": "Unconfined"}}, False),
+    "no SELinux": (f"{CONTAINER} securityContext", {"seLinuxOptions": {"type": "spc_t"}}, False),
+    "a host path": (f"{POD} volumes", [{"name": "v", "hostPath": {"path": "/"}}], False),
+    "a Secret": (f"{POD} volumes", [{"name": "v", "secret": {"secretName": "login"}}], False),
+    "the host's network": (f"{POD} hostNetwork", True, False),
+    "another account": (f"{POD} serviceAccountName", "runner", False),
+    "a privileged init container": (
+        f"{POD} initContainers",
+        [{"name": "i", "image": "i", "securityContext": {"capabilities": {"add": ["ALL"]}}}],
+        False,
+    ),
 }
 
 
@@ -164,11 +189,32 @@ def test_a_policy_refuses(cluster, account, policy, name):
         create(body("Secret", "new", NAMESPACE, type="kubetether.io/join-token")),
         *(create(child(kind, "new", TEAM)) for kind in ("Deployment", "Service", "Ingress")),
         new("Deployment", f"{CONTAINER} securityContext", {"capabilities": {"drop": ["ALL"]}}),
+        new("Deployment", f"{POD} priorityClassName", "shop"),
+        new("Service", "metadata annotations", {NEG: '{"ingress":true}'}),
         delete("Ingress", "kiosk", TEAM),
     ],
 )
 def test_what_cloudcore_writes_is_allowed(account, attempt):
     assert not refusal(attempt, account)
+
+
+@pytest.mark.parametrize("name", ADDED)
+def test_an_update_keeps_what_a_webhook_added_unless_a_new_image_could_misuse_it(cluster, account, name):
+    path, value, harmless = ADDED[name]
+    manifest = changed(child("Deployment", "added", TEAM), path, value)
+
+    def update(path, value):
+        return patch("Deployment", "added", TEAM, changed(manifest, path, value))
+
+    assert "denied request" in refusal(create(manifest), account)
+    cluster.api.create(manifest)
+    try:
+        assert not refusal(update("spec replicas", 7), account)
+        why = refusal(update(f"{CONTAINER} image", "kiosk:2"), account)
+        assert (not why, "resulted in error" in why) == (harmless, False), why
+        assert "denied request" in refusal(update(f"{POD} runtimeClassName", "other"), account)
+    finally:
+        cluster.api.delete("Deployment", "added", TEAM)
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,15 @@ def test_it_is_refused(cluster, account, attempt):
     assert refusal(attempt, account)
 
 
+@pytest.mark.parametrize(
+    "metadata", [{"labels": {"app": "bank"}}, {"annotations": {"a": "b"}}, {"finalizers": ["example.com/a"]}]
+)
+def test_a_pod_s_metadata_cannot_be_changed_through_its_status(cluster, account, metadata):
+    attempt = patch("Pod", "on-worker", WATCHED, {"metadata": metadata}, "/status")
+    assert not refusal(attempt, cluster.api)
+    assert "only the tolerations" in refusal(attempt, account)
+
+
 def test_it_may_escalate_no_role(account):
     assert not may(
         account, "escalate", "clusterroles.rbac.authorization.k8s.io", name="kubetether-impersonation"
