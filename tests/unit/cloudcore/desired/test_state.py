@@ -3,16 +3,14 @@
 import pytest
 
 from cloudcore.controllers.pods.references import SECRET
-from cloudcore.desired.state import Assignment, DesiredState, NodeView
-from proto.items import Key, make_item
-from proto.messages import Ack, KindSummary, Summary
-from proto.sync.cloud import CloudSync
-from proto.sync.digests import digest
+from cloudcore.desired.state import Assignment, DesiredState
+from proto.items import Key
 from proto.sync.status_overlay import POD, PODS_COMPLETE
+from support.sessions import connect, drain, make, names
 
 
 def put(desired, kind, name, version="1"):
-    item = make_item(kind, {"metadata": {"name": name, "uid": name, "resourceVersion": version}})
+    item = make(kind, name, version)
     desired.put(item)
     return item
 
@@ -27,26 +25,6 @@ def with_kubelet():
     desired.assign(Assignment("kubelet"), {"n"}, {put(desired, PODS_COMPLETE.kind, PODS_COMPLETE.name).key})
     desired.referrers["n"] = {SECRET: (POD,)}
     return desired
-
-
-def connect(desired, *stored):
-    kinds = [KindSummary(item.key.kind, digest([(item.key, item.object_version)]), 0) for item in stored]
-    sync = CloudSync(NodeView(desired, "n"), desired.packer, Summary("store", tuple(kinds)))
-    desired.keys_changed.add(lambda _, keys: [sync.touch(key) for key in keys])
-    return sync
-
-
-def drain(sync):
-    """Acks each batch, and returns them."""
-    batches = []
-    while sent := sync.step():
-        batches += sent
-        sync.receive(Ack(sent[0].number, ()))
-    return batches
-
-
-def names(batches):
-    return [put.name for batch in batches for put in batch.puts]
 
 
 def test_dependencies_go_first_and_the_marker_last_across_batches():
