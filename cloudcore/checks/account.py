@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 from cloudcore.checks.survey import Survey, command_words, flag_values
 from cloudcore.kube.api import Api
+from cloudcore.kube.errors import ApiError
 from cloudcore.kube.resources import DEPLOYMENTS, Resource
 from proto.json_struct import Json
 
-NO_ACCOUNT = "cloudcore's account was not found in this cluster. Name it with --user."
+NO_ACCOUNT = (
+    "cloudcore's account was not found in this cluster. Name it with --user, or check --system-namespace."
+)
 
 _SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts", True)
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
@@ -42,6 +45,7 @@ class Account(NamedTuple):
     user: str
     groups: tuple[str, ...]
     watch_namespaces: frozenset[str]
+    deployed_namespaces: frozenset[str] | None = None  # those that its Deployment watches, if it has one
 
     async def lacks(self, api: Api, rights: Iterable[Right]) -> list[Right]:
         """Those of the rights that the API server denies, in their order."""
@@ -84,20 +88,26 @@ async def find_served_namespaces(survey: Survey) -> ServedNamespaces:
 
 async def find_account(survey: Survey) -> Account | None:
     """The flags come first, then cloudcore's Deployment, and then the chart's ServiceAccount."""
-    user, watched = survey.user, survey.watch_namespaces
+    namespace = survey.system_namespace
+    prefix = f"{_SERVICE_ACCOUNT_PREFIX}{namespace}:"
+    user, deployed = survey.user, None
+    if not user or user.startswith(prefix):
+        try:
+            found = await _find_deployment(survey.api, namespace)
+        except ApiError as error:
+            if error.status != 403 or not user:
+                raise
+            found = None
+        if found and user in ("", prefix + found[0]):
+            user, deployed = prefix + found[0], found[1]
     if not user:
-        namespace = survey.system_namespace
-        if found := await _find_deployment(survey.api, namespace):
-            name, watched = found[0], watched or found[1]
-        elif await survey.api.find(_SERVICE_ACCOUNTS.path(namespace, _CHART_ACCOUNT)):
-            name = _CHART_ACCOUNT
-        else:
+        if not await survey.api.find(_SERVICE_ACCOUNTS.path(namespace, _CHART_ACCOUNT)):
             return None
-        user = f"{_SERVICE_ACCOUNT_PREFIX}{namespace}:{name}"
+        user = prefix + _CHART_ACCOUNT
     groups = ["system:authenticated", *survey.groups]
     if user.startswith(_SERVICE_ACCOUNT_PREFIX):
         groups += ["system:serviceaccounts", f"system:serviceaccounts:{user.split(':')[2]}"]
-    return Account(user, tuple(groups), watched)
+    return Account(user, tuple(groups), survey.watch_namespaces or deployed or frozenset(), deployed)
 
 
 async def _find_deployment(api: Api, namespace: str) -> tuple[str, frozenset[str]] | None:

@@ -24,6 +24,13 @@ async def check(survey: Survey, result: Result) -> None:
             missing.append(f"{kind}/{name}")
         elif not _has_all_of(found["spec"], manifest["spec"]):
             changed.append(f"{kind}/{name}")
+    # Some policies name the system namespace, so under a mistyped one they would all seem changed.
+    if len(missing) < len(manifests) and await survey.lacks_namespace(survey.system_namespace):
+        message = (
+            f"There is no namespace {survey.system_namespace}, though kubetether's policies are installed."
+        )
+        result.findings.append(Finding(message, "Name cloudcore's namespace with --system-namespace."))
+        return
     for state, names in (("Missing", missing), ("Not as this version installs it", changed)):
         if names:
             message = f"{state}: {some_of(names, 2)}. {_PURPOSE}"

@@ -91,7 +91,10 @@ async def check(survey: Survey, result: Result) -> None:
             f"DaemonSet {stray.name} {where if stray.edges else 'would get a pod on each device that joins'}. "
             "A Pending pod there stalls its updates on the workers, and a device that runs one gets its Secrets."
         )
-        remedy = f"Run `cloudcore check --fix`, or give it the required node affinity `{EDGE_LABEL} DoesNotExist`. "
+        remedy = (
+            f"Run `cloudcore check --fix`, or give it the required node affinity `{EDGE_LABEL} DoesNotExist`. "
+            "Either replaces its pods on every worker, as any update of it does. "
+        )
         if stray.is_served:
             remedy += f"If it is meant for devices, give it a toleration with the key {EDGE_TAINT['key']}."
         else:

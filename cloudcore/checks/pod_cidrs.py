@@ -16,7 +16,6 @@ from cloudcore.checks.survey import KUBE_SYSTEM, Network, Survey, command_words,
 from cloudcore.kube.api import Api
 from cloudcore.kube.resources import CONFIG_MAPS, EVENTS, PODS
 from cloudcore.summaries.wait_status import plural
-from kubetether.errors import UserError
 
 _MAX_USED_PERCENT = 80
 _COMPONENTS = ("kube-controller-manager", "kube-proxy")
@@ -28,6 +27,10 @@ _REMEDY = (
 )
 
 
+class RangeNotInUse(ValueError):
+    """The range that the user gave holds no Node's pod CIDR."""
+
+
 async def check(survey: Survey, result: Result) -> None:
     nodes = await survey.nodes()
     blocks = [block for node in nodes for block in _networks(node.pod_cidrs)]
@@ -37,9 +40,7 @@ async def check(survey: Survey, result: Result) -> None:
     waiting = [node for node in nodes if not node.pod_cidrs]
     ranges = _in_use(survey.pod_ranges, blocks)
     if survey.pod_ranges and not ranges:
-        raise UserError(
-            "no Node's pod CIDR is within --cluster-cidr", f"give the range that holds {blocks[0]}"
-        )
+        raise RangeNotInUse(f"no Node's pod CIDR is within it, so give the range that holds {blocks[0]}")
     if not ranges:
         async for found in _configured_ranges(survey.api):
             if ranges := _in_use(found, blocks):

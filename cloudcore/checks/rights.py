@@ -30,17 +30,24 @@ async def check(survey: Survey, result: Result) -> None:
         result.skip(NO_ACCOUNT)
         return
     watched = account.watch_namespaces
+    await _note_wide_reading(api, account, result)
+    if absent := [name for name in sorted(watched) if await survey.lacks_namespace(name)]:
+        remedy = (
+            "Correct the name in --watch-namespace or the chart's watchNamespaces, or create the namespace."
+        )
+        result.findings.append(Finding(f"There is no namespace {' or '.join(absent)}.", remedy, absent))
+        return
 
     async def require(rights: list[Right], purpose: str, remedy: str) -> None:
         if lacking := await account.lacks(api, rights):
             lines = _described(lacking)
             message = f"{account.user} lacks rights that {purpose}: {some_of(lines, _RESOURCES_SHOWN)}."
-            result.findings.append(Finding(message, remedy, lines))
+            result.findings.append(Finding(message, _remedy_for(account, remedy), lines))
 
     await require(
         basic_rights(survey.system_namespace, watched),
         "cloudcore always needs",
-        "Upgrade the Helm chart, or grant them. If cloudcore runs with --watch-namespace, give that flag here too.",
+        "Upgrade the Helm chart, or grant them.",
     )
     # The chart can leave out the rights for a feature. They are needed if it is in use, or was meant to be granted.
     unused = []
@@ -63,7 +70,31 @@ async def check(survey: Survey, result: Result) -> None:
         )
     if not result.findings:
         but = f" It has none for {' or '.join(unused)}, which are not in use." if unused else ""
-        result.summary = f"{account.user} has the rights that it needs.{but}"
+        result.summary = f"{account.user} has the rights that it needs in {_scope(watched)}.{but}"
+
+
+async def _note_wide_reading(api: Api, account: Account, result: Result) -> None:
+    reads = rights_in({"secrets": "get list watch"})
+    if await account.lacks(api, reads) != reads:
+        message = f"{account.user} may read every Secret in the cluster, so treat it as cluster-admin."
+        remedy = "Confine it with the chart's watchNamespaces, or with --watch-namespace and a RoleBinding in each."
+        result.notes.append(Finding(message, remedy))
+
+
+def _remedy_for(account: Account, remedy: str) -> str:
+    """A right may only seem to be missing, because the check asked in the wrong namespaces."""
+    deployed = account.deployed_namespaces
+    if deployed is not None and deployed != account.watch_namespaces:
+        return f"Leave out --watch-namespace: cloudcore's Deployment watches {_scope(deployed)}."
+    if deployed is None and not account.watch_namespaces:
+        return f"If cloudcore runs with --watch-namespace, give that flag here too. Otherwise: {remedy}"
+    return remedy
+
+
+def _scope(watched: frozenset[str]) -> str:
+    if not watched:
+        return "every namespace"
+    return f"the namespace{'s' * (len(watched) > 1)} {', '.join(sorted(watched))}"
 
 
 async def check_impersonation(survey: Survey, result: Result) -> None:

@@ -6,7 +6,8 @@ from ipaddress import IPv4Network, IPv6Network
 
 from cloudcore.checks.nodes import NodeFacts, parse_node
 from cloudcore.kube.api import Api
-from cloudcore.kube.resources import NODES, PODS
+from cloudcore.kube.errors import ApiError
+from cloudcore.kube.resources import NAMESPACES, NODES, PODS
 from proto.json_struct import Json
 
 Network = IPv4Network | IPv6Network
@@ -31,6 +32,15 @@ class Survey:
 
     async def edges(self) -> list[NodeFacts]:
         return [node for node in await self.nodes() if node.is_edge]
+
+    async def lacks_namespace(self, name: str) -> bool:
+        """False if the caller may not look."""
+        try:
+            return await self.api.find(NAMESPACES.path(name=name)) is None
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return False
 
     async def pods_on(self, nodes: Set[str], label_selector: str = "") -> AsyncIterator[Json]:
         """From one list, because a field selector can name only one Node."""

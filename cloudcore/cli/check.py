@@ -20,7 +20,7 @@ def check(
         typer.Option(
             "--fix",
             help="Keep the DaemonSets that it names off edge Nodes, and delete their pods that never started there. "
-            "Their other pods are replaced.",
+            "Their pods on every worker are replaced.",
         ),
     ] = False,
     skip: Annotated[
@@ -57,6 +57,7 @@ def check(
       cloudcore check --fix
     """
     from cloudcore.checks import daemon_sets
+    from cloudcore.checks.pod_cidrs import RangeNotInUse
     from cloudcore.checks.result import Fix, Result
     from cloudcore.checks.runner import run_checks
     from cloudcore.checks.survey import Survey
@@ -64,15 +65,17 @@ def check(
     from cloudcore.kube.api import connect
 
     if fix and CheckName.DAEMON_SETS in (skip or ()):
-        raise UserError(
-            "--fix changes only DaemonSets and their pods, and --skip leaves them out", "drop one of the two"
+        raise typer.BadParameter(
+            "--fix changes only DaemonSets and their pods, so drop one of the two", param_hint="--skip"
         )
     if group and not user:
-        raise UserError("--group describes a user, and none is named", "add --user")
+        raise typer.BadParameter("it describes a user, so add --user", param_hint="--group")
     try:
         ranges = tuple(ip_network(part.strip()) for text in cluster_cidr or () for part in text.split(","))
     except ValueError as error:
-        raise UserError(f"--cluster-cidr: {error}", "write it like 10.244.0.0/16") from None
+        raise typer.BadParameter(
+            f"{error}, so write it like 10.244.0.0/16", param_hint="--cluster-cidr"
+        ) from None
     fixes: list[Fix] = []
 
     async def work() -> list[Result]:
@@ -87,7 +90,10 @@ def check(
                     view.print_fix(outcome, output)
             return await run_checks(survey, skip or ())
 
-    results = asyncio.run(work())
+    try:
+        results = asyncio.run(work())
+    except RangeNotInUse as error:
+        raise typer.BadParameter(str(error), param_hint="--cluster-cidr") from None
     view.print_report(results, fixes, output)
     if any(result.findings for result in results):
         raise typer.Exit(_FINDING_EXIT_CODE)

@@ -37,12 +37,12 @@ class Report:
         return "\n".join(f"{finding['message']} {finding['remedy']}" for finding in self.checks[check][part])
 
 
-def check_in_process(cluster, name):
+def check_in_process(cluster, name, system_namespace="kubetether", **flags):
     """The Result of one check. It is quicker than the command."""
 
     async def work():
         async with connect(cluster.kubeconfig) as api:
-            return await run_checks(Survey(api, "kubetether"), set(CheckName) - {name})
+            return await run_checks(Survey(api, system_namespace, **flags), set(CheckName) - {name})
 
     return next(result for result in asyncio.run(work()) if result.name == name)
 

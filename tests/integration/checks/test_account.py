@@ -155,3 +155,45 @@ def test_with_no_account_the_rights_are_not_passed(cluster, admin):
     report = Report(cluster.kubeconfig)
     assert report.having("skipped") == ACCOUNT_CHECKS
     assert "--user" in report.checks["rights"]["summary"]
+
+
+def test_an_account_that_reads_every_secret_passes_with_a_note(cluster, release, expect):
+    with release():
+        expect()
+        result = check_in_process(cluster, CheckName.RIGHTS)
+    (note,) = result.notes
+    assert "every Secret" in note.message and "watchNamespaces" in note.remedy
+    assert "in every namespace" in result.summary
+
+
+def test_the_deployment_s_namespaces_apply_to_its_account_by_name_too(cluster, namespace, release, expect):
+    with release(watchNamespaces=[namespace]):
+        expect()
+        result = check_in_process(
+            cluster, CheckName.RIGHTS, user=f"system:serviceaccount:{NAMESPACE}:{ACCOUNT}"
+        )
+    assert (result.findings, result.notes) == ([], [])
+    assert f"in the namespace {namespace}." in result.summary
+
+
+def test_a_wrong_watched_namespace_is_not_blamed_on_the_chart(cluster, namespace, release):
+    with release(watchNamespaces=[namespace]):
+        mistyped, other = (
+            check_in_process(cluster, CheckName.RIGHTS, watch_namespaces=frozenset([name])).findings
+            for name in ("shpo", "default")
+        )
+    assert [finding.message for finding in mistyped] == ["There is no namespace shpo."]
+    assert {finding.remedy for finding in other} == {
+        f"Leave out --watch-namespace: cloudcore's Deployment watches the namespace {namespace}."
+    }
+
+
+def test_each_finding_for_a_user_without_a_deployment_hints_at_the_flag(cluster, admin):
+    admin.create(manifests.sync_policy("all"))
+    findings = check_in_process(cluster, CheckName.RIGHTS, user="nobody").findings
+    assert ["--watch-namespace" in finding.remedy for finding in findings] == [True, True]
+
+
+def test_a_mistyped_system_namespace_is_not_taken_for_a_missing_install(cluster, admin):
+    (finding,) = check_in_process(cluster, CheckName.ADMISSION, "kubetehter").findings
+    assert "no namespace kubetehter" in finding.message and "install" not in finding.remedy

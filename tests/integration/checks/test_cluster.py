@@ -241,10 +241,10 @@ def test_a_skipped_check_does_not_count(cluster, add):
 @pytest.mark.parametrize(
     ("flags", "code", "message"),
     [
-        (["--cluster-cidr=10.244.0.1/16"], 1, "write it like 10.244.0.0/16"),
+        (["--cluster-cidr=10.244.0.1/16"], 2, "write it like 10.244.0.0/16"),
         (["--skip=daemonset"], 2, "'daemonsets'"),
-        (["--fix", "--skip=daemonsets"], 1, "drop one of the two"),
-        (["--group=admins"], 1, "--user"),
+        (["--fix", "--skip=daemonsets"], 2, "drop one of the two"),
+        (["--group=admins"], 2, "--user"),
     ],
 )
 def test_a_bad_flag_is_explained(flags, code, message):
@@ -321,7 +321,7 @@ def test_the_pod_range_is_read_and_its_last_blocks_are_a_finding(cluster, add, c
 def test_a_given_range_that_holds_no_pod_cidr_is_refused(installation, cluster, add):
     busy_cluster.add_workers(cluster.api, 1)
     done = installation.cloudcore("check", "--cluster-cidr=192.168.0.0/16", check=False)
-    assert (done.returncode, "the range that holds 10.244.0.0/24" in done.stderr) == (1, True)
+    assert (done.returncode, "the range that holds 10.244.0.0/24" in done.stderr) == (2, True)
 
 
 def test_a_hidden_pod_range_is_not_passed_and_a_refused_node_is_still_found(cluster, add, check):
