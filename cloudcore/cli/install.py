@@ -8,7 +8,7 @@ from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNa
 def install(
     kubeconfig: Kubeconfig = None, system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE
 ) -> None:
-    """Install the CRDs, their admission policy, the namespace and the CA. Safe to repeat.
+    """Install the CRDs, the admission policies, the namespace and the CA. Safe to repeat.
 
     A CA that is already there is kept, and so are KubeEdge's CRDs.
 

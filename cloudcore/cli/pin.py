@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
 from cloudcore.kube.node_metadata import KEY_ANNOTATION
+from cloudcore.kube.watch_namespaces import not_watched_message
 from kubetether.errors import UserError
 from kubetether.logs import printable
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from cloudcore.kube.api import Api
     from proto.items import Key
     from proto.json_struct import Json
+
+log = logging.getLogger(__name__)
 
 _MAX_TRIES = 8
 
@@ -52,6 +56,7 @@ def pin(
     """
     kind, name = split_target(target, namespace)
 
+    from cloudcore.cli.views.watched import as_cloudcore_watches
     from cloudcore.controllers.objectsync.resource import new_object_sync
     from cloudcore.kube.api import connect
 
@@ -67,6 +72,8 @@ def pin(
                 verb = "pinned" if await write_pin(api, record) else "already pinned"
                 address = f"{record['kind'].lower()}/{record['metadata']['name']}"
                 print(printable(f"{key} {verb} to {node} ({address})", 2000))
+            if not (await as_cloudcore_watches(api, system_namespace)).watches(key.namespace):
+                log.warning("the pin has no effect yet, because %s", not_watched_message([key.namespace]))
 
     asyncio.run(work())
 

@@ -1,5 +1,6 @@
 """`cloudcore run`."""
 
+import logging
 from typing import Annotated
 
 import typer
@@ -17,6 +18,8 @@ from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNa
 from kubetether.addresses import parse_host, parse_https_url, parse_listen
 from kubetether.cli import serve
 from kubetether.durations import parse_duration
+
+log = logging.getLogger(__name__)
 
 
 def run(
@@ -101,4 +104,6 @@ def run(
 
     from cloudcore.daemon import run_cloud
 
+    if settings.watch_namespaces:
+        log.info("watching only these namespaces: %s", ", ".join(sorted(settings.watch_namespaces)))
     serve(run_cloud(settings))

@@ -44,7 +44,7 @@ from cloudcore.kube.resources import (
     SYNC_POLICIES,
     Resource,
 )
-from cloudcore.kube.watch_namespaces import not_watched_message
+from cloudcore.kube.watch_namespaces import NOT_WATCHED, not_watched_message
 from cloudcore.summaries.delivery import delivery_of, known_state
 from cloudcore.summaries.wait_status import current_status, find_condition
 from proto.items import Key, split_kind
@@ -183,13 +183,14 @@ class Explainer:
         if has_object and has_node:
             self._add_candidate(source, [])
             synced = find_condition(current_status(policy), "Synced")
-            if synced.get("status") == "False" and synced.get("reason") != NODES_LAGGING:
+            if synced.get("status") == "False" and synced.get("reason") not in (NODES_LAGGING, NOT_WATCHED):
                 self._add_candidate(source, [f"it has a problem: {synced.get('message', '')}"])
         elif has_object:
             lacks = "; ".join(_unmet(manifest.spec.nodes, node.labels))
             self._add_candidate(source, [f"it selects the object but not the node: {lacks}"])
         elif has_node:
-            causes = [problem.message for problem in problems]
+            # An unwatched namespace is either the object's, and so an obstacle, or has no bearing on it.
+            causes = [problem.message for problem in problems if problem.reason != NOT_WATCHED]
             if rules and obj:
                 closest = min((list(_unmet_rule(rule, key, labels)) for rule in rules), key=len)
                 causes.insert(0, f"it selects the node but not the object: {'; '.join(closest)}")

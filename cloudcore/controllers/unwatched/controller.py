@@ -6,6 +6,7 @@ there, loses only these messages. It reads no other kind, and keeps only a refer
 
 import asyncio
 import logging
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ class UnwatchedController:
             for resource, informer in self._informers.items():
                 tasks.create_task(self._follow(informer), name=f"unwatched {resource}")
             while True:
-                await self._warn_of_missing_namespaces(warnings)
+                await self._warn_of_unusable_namespaces(warnings)
                 await asyncio.sleep(_RESYNC_SECONDS)
                 for informer in self._informers.values():
                     informer.replay()  # renews the Events, and finds pods whose Node has joined since
@@ -97,12 +98,17 @@ class UnwatchedController:
         await informer.run()
 
     async def _may_follow(self, resource: Resource) -> bool:
-        for verb in ("list", "watch"):
-            attributes = {"verb": verb, "group": resource.group, "resource": resource.plural}
-            review = {"spec": {"resourceAttributes": attributes}}
-            if not (await self._api.create(SELF_ACCESS_REVIEWS.path(), review))["status"]["allowed"]:
-                return False
-        return True
+        return await self._may("list", resource) and await self._may("watch", resource)
+
+    async def _may(self, verb: str, resource: Resource, namespace: str = "") -> bool:
+        attributes = {
+            "verb": verb,
+            "group": resource.group,
+            "resource": resource.plural,
+            "namespace": namespace,
+        }
+        review = {"spec": {"resourceAttributes": attributes}}
+        return bool((await self._api.create(SELF_ACCESS_REVIEWS.path(), review))["status"]["allowed"])
 
     def _may_be_on_edge(self, pod: Json) -> bool:
         """No field selector can tell an edge Node. One that is not in the cache may have just joined."""
@@ -131,17 +137,26 @@ class UnwatchedController:
             if error.status != 403:
                 raise
 
-    async def _warn_of_missing_namespaces(self, warnings: WarnOnce) -> None:
-        """A list in a namespace that does not exist succeeds, so nothing else would show a mistyped name."""
-        try:
-            names = sorted(self._api.watch_namespaces)
-            missing = [name for name in names if not await self._api.find(NAMESPACES.path(name=name))]
-        except ApiError:
-            return
+    async def _warn_of_unusable_namespaces(self, warnings: WarnOnce) -> None:
+        """A right to list across the cluster also covers a mistyped name, so nothing else would show one."""
+        denied, missing, checked = [], [], 0
+        for name in sorted(self._api.watch_namespaces):
+            with suppress(ApiError):
+                # Every account needs this right for receipts, and the chart grants it namespace by namespace.
+                if not await self._may("create", OBJECT_SYNCS, name):
+                    denied.append(name)
+                elif not await self._api.find(NAMESPACES.path(name=name)):
+                    missing.append(name)
+                checked += 1
+        if denied:
+            warnings.report(
+                f"this account may not create ObjectSyncs in the watched namespace {' or '.join(denied)}: "
+                "correct the name, or grant the rights as the chart's watchNamespaces does"
+            )
         if missing:
             warnings.report(f"--watch-namespace names what is not a namespace yet: {', '.join(missing)}")
-        else:
-            warnings.clear("every watched namespace exists")
+        if not (denied or missing) and checked == len(self._api.watch_namespaces):
+            warnings.clear("every watched namespace exists, and this account has rights in it")
 
 
 def _parse(resource: Resource, obj: Json) -> _Unwatched:

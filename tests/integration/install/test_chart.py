@@ -75,6 +75,12 @@ def test_it_passes_lint(helm, values):
         (BUNDLED | {"syncedKinds": [{"apiGroup": "", "resources": ["*"]}]}, "resources/0"),
         (BUNDLED | {"watchNamespaces": ["shop", "kubetether"]}, "the release's namespace"),
         (BUNDLED | {"watchNamespaces": ["kube-system"]}, "cannot have kube-system"),
+        (BUNDLED | {"cloudcore": {"extraArgs": ["--watch-namespace=shop"]}}, "set watchNamespaces"),
+        (BUNDLED | {"cloudcore": {"extraArgs": ["--watch-namespace", "shop"]}}, "set watchNamespaces"),
+        (
+            BUNDLED | {"cloudcore": {"extraEnv": [{"name": "CLOUDCORE_WATCH_NAMESPACE"}]}},
+            "set watchNamespaces",
+        ),
         (BUNDLED | {"watchNamespaces": [""]}, "watchNamespaces/0"),
         (BUNDLED | {"watchNamespaces": ["shop"], "pods": {"nodeNames": ["till"]}}, "remove pods.nodeNames"),
         (BUNDLED | {"syncedKinds": [CLUSTER_SCOPED | {"resources": ["secrets"]}]}, "are namespaced"),

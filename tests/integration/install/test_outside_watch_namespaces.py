@@ -26,3 +26,13 @@ def test_a_policy_and_a_pod_outside_are_told_why(make_site, cluster):
         )
         until(lambda: api.list("Event", fields=f"involvedObject.name=web,reason={REASON}"), "the pod's Event")
         assert "forbidden" not in site.cloud.log()
+
+
+def test_a_watched_namespace_without_rights_is_named_in_the_log(make_site, cluster):
+    flags = ["--watch-namespace=default", "--watch-namespace=shpo"]
+    with (
+        chart_account(cluster, {"watchNamespaces": ["default"]}) as kubeconfig,
+        make_site(kubeconfig=kubeconfig, cloudcore_flags=flags) as site,
+    ):
+        site.cloud.wait_for_log("may not create ObjectSyncs in the watched namespace shpo:")
+        assert "watching only these namespaces: default, shpo" in site.cloud.log()

@@ -167,6 +167,26 @@ def test_a_command_says_that_the_namespace_is_not_watched(shop, command):
     assert f"does not watch the namespace {shop.outside.namespace}" in shown.stdout + shown.stderr
 
 
+def test_why_gives_the_cause_once_and_only_policies_that_could_assign_the_object(shop):
+    stalled(shop.outside, "SyncPolicy", "all")
+
+    def why(target):
+        flags = ("--node=till", f"--namespace={shop.outside.namespace}")
+        return shop.site.cloudcore("why", target, *flags, check=False).stdout
+
+    selected, other_kind = why("configmap/prices"), why("service/web")
+    policy = f"SyncPolicy {shop.outside.namespace}/all"
+    assert (selected.count("does not watch"), selected.count(policy)) == (1, 1)
+    assert (other_kind.count("does not watch"), other_kind.count(policy)) == (1, 0)
+
+
+def test_pin_warns_only_outside_the_watched_namespaces(shop):
+    for api in (shop.inside, shop.outside):
+        done = shop.site.cloudcore("pin", "configmap/prices", "--node=till", f"--namespace={api.namespace}")
+        api.delete("ObjectSync", done.stdout.rpartition("/")[2].rstrip(")\n"))
+        assert ("does not watch the namespace" in done.stderr) == (api is shop.outside)
+
+
 def test_a_wait_for_a_cluster_policy_counts_only_the_watched_namespaces(shop):
     entry = {"apiVersion": "v1", "kind": "ConfigMap", "names": ["prices"]}
     shop.inside.create(sync_policy("prices", entry, kind="ClusterSyncPolicy"))

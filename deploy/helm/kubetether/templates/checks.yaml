@@ -29,6 +29,16 @@
     {{- fail (printf "watchNamespaces cannot have %s: the accounts of a kube-* namespace control the cluster, so keep what you sync in another" .) }}
   {{- end }}
 {{- end }}
+{{- range .Values.cloudcore.extraArgs }}
+  {{- if regexMatch "^--watch-namespace([= ]|$)" . }}
+    {{- fail "cloudcore.extraArgs cannot have --watch-namespace: set watchNamespaces, which also confines the account's rights" }}
+  {{- end }}
+{{- end }}
+{{- range .Values.cloudcore.extraEnv }}
+  {{- if eq (toString .name) "CLOUDCORE_WATCH_NAMESPACE" }}
+    {{- fail "cloudcore.extraEnv cannot have CLOUDCORE_WATCH_NAMESPACE: set watchNamespaces, which also confines the account's rights" }}
+  {{- end }}
+{{- end }}
 {{- if and .Values.watchNamespaces .Values.pods.nodeNames }}
   {{- fail "with watchNamespaces cloudcore impersonates no node: remove pods.nodeNames" }}
 {{- end }}
