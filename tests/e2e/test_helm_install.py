@@ -129,10 +129,11 @@ def test_it_installs_in_a_restricted_namespace_and_removes_the_install_jobs_righ
 
 @after("test_it_installs_in_a_restricted_namespace_and_removes_the_install_jobs_rights")
 def test_a_device_joins_with_the_commands_in_the_notes(release):
-    make_token = re.search(r"kubectl (.* cloudcore token.*)", release.notes)[1].split()
+    notes = release.notes.replace("--node NAME", "--node till")
+    make_token = re.search(r"kubectl (.* cloudcore token.*)", notes)[1].split()
     token = release.world.cluster.kubectl(*make_token).strip()
-    join = re.search(r"edgecore (join .*)", release.notes)[1].replace("TOKEN", token).split()
-    release.edgecore(*join, "--node=till", "--proxy=none")
+    join = re.search(r"edgecore (join .*)", notes)[1].replace("TOKEN", token).split()
+    release.edgecore(*join, "--proxy=none")
     release.edge.start()
 
     until(lambda: manifests.is_ready(release.api.get("Node", "till")), "the edge to be Ready")
