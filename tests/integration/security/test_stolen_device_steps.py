@@ -53,6 +53,12 @@ def test_the_steps_leave_the_thief_no_way_in_and_no_new_secret(site):
     site.api.create(manifests.secret("payments", {"key": "old"}))
     rule = {"apiVersion": "v1", "kind": "Secret", "names": ["payments"]}
     site.api.create(manifests.sync_policy("north", rule, node_labels=NORTH))
+    for name in ("quiet", "unsent"):
+        site.api.create(manifests.secret(name, {"key": "old"}))
+    quiet = manifests.sync_policy("quiet", rule | {"names": ["quiet"]}, node_labels=NORTH)
+    quiet["spec"]["receipts"] = False
+    site.api.create(quiet)
+    until(lambda: stolen.api.find("Secret", "quiet"), "the Secret that has no receipt")
     pod_token = add_pod_with_token(site, stolen)
 
     # 1. Revoke the tokens.
@@ -68,6 +74,12 @@ def test_the_steps_leave_the_thief_no_way_in_and_no_new_secret(site):
     until_equal(recorded_secrets, {"payments", "database"}, "the receipts")
     on_node = "--field-selector=spec.nodeName=till-1"
     assert "serviceAccountName: till" in kubectl("get", "pods", "-A", on_node, "-o", "yaml")
+    assert "receipts: false" in kubectl("get", "syncpolicies,clustersyncpolicies", "-A", "-o", "yaml")
+    why = ("--node=till-1", f"--namespace={site.namespace}")
+    codes = [
+        site.cloudcore("why", f"secret/{name}", *why, check=False).returncode for name in ("quiet", "unsent")
+    ]
+    assert codes == [0, 3]
 
     # 3. Delete the Node. The device can join neither under its name nor under another.
     kubectl("delete", "node", "till-1")
