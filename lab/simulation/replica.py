@@ -28,7 +28,7 @@ from cloudcore import wiring
 from cloudcore.controllers.pods.dependencies import PodDependencies
 from cloudcore.desired.nodes import Node, parse_node
 from cloudcore.hub.transport import BrokerTransport
-from cloudcore.kube.api import Api, connect
+from cloudcore.kube.api import connect
 from cloudcore.kube.node_metadata import KEY_ANNOTATION, KUBELET_ANNOTATION
 from cloudcore.settings import Settings
 from cloudcore.trust.certificates import Authority, key_fingerprint, key_pem
@@ -210,8 +210,7 @@ class SimulatedReplica:
         kubeconfig.write_text(json.dumps(_KUBECONFIG))
         api = await self._stack.enter_async_context(connect(kubeconfig))
         self._stack.enter_context(patch.object(api, "_call", self._call_api))
-        # On the class, since a view of the client is a copy.
-        self._stack.enter_context(patch.object(Api, "list_page", _empty_list))
+        self._stack.enter_context(patch.object(api, "list_page", _empty_list))
         authority, key = Authority.generate(), ec.generate_private_key(ec.SECP256R1())
         with patch.multiple(wiring, BrokerTransport=_Transport, PodDependencies=_AssignedPods):
             parts = self.parts = wiring.Replica(api, SETTINGS, authority)
