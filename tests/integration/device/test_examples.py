@@ -15,6 +15,7 @@ from lab.manifests import ended_status, secret
 from lab.servers.certificates import LabAuthority
 from lab.servers.registry import Registry
 from lab.waiting import until, until_equal
+from support.kubelet_checks import announce_kubelet
 
 EXAMPLES = {path: list(yaml.safe_load_all(path.read_text())) for path in sorted(ROOT.glob("examples/*.yaml"))}
 NO_UID = "00000000-0000-0000-0000-000000000000"
@@ -24,6 +25,7 @@ RUN_COMMANDS = {"Pipeline", "EdgeMachine"}
 def test_the_examples_take_effect(site, tmp_path):
     # The job's disk check should not depend on how full this machine's is.
     edge = site.add_edge("till-1", labels={"region": "north"}, flags=["--max-used-percent=100"])
+    announce_kubelet(site, edge)  # the app's image is pulled only where its pods could run
     with Registry(tmp_path / "registry") as registry:
         image = registry.push("kiosk:2")
         try:
