@@ -33,6 +33,9 @@ _RELOAD_RETRY_SECONDS = 5
 _DEFAULT_HEADERS = {
     "Accept": "application/json",
     "Accept-Encoding": "gzip",
+    # Even on a connection that is used once. If the server closed it while reading is paused, uvloop would drop
+    # the unread end of the reply.
+    "Connection": "keep-alive",
     "User-Agent": f"kubetether/{__version__}",
 }
 _MEDIA_TYPE_HEADER = "Kubetether-Media-Type"  # never sent: see `_Session`

@@ -1,14 +1,18 @@
 """What a list or a watch holds in memory, counted by tracemalloc and not by the clock."""
 
+import asyncio
 import os
 import tracemalloc
 from contextlib import contextmanager
 
 import pytest
+import uvloop
 
 from cloudcore.kube import api as api_module
+from cloudcore.kube.api import connect
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import SECRETS
+from lab import busy_cluster
 from lab.manifests import secret
 from lab.waiting import eventually
 
@@ -66,3 +70,25 @@ async def test_the_limit_shrinks_after_a_large_page_and_grows_again(cluster, nam
     assert [len(page["items"]) async for page in api.list_pages(SECRETS.path(namespace), limit=4)] == [
         4, 2, 2, 4, 2,
     ]  # fmt: skip
+
+
+def test_a_list_that_is_read_slowly_arrives_whole_on_the_daemons_event_loop(cluster, namespace):
+    """uvloop drops the unread end of a TLS stream if the server closes it while reading is paused.
+
+    Where a pause falls depends on the reply's size, so pages of many sizes are read.
+    """
+    busy_cluster.add_helm_secrets(cluster.api, namespace, 40, 50_000)
+
+    async def count_slowly(api, limit):
+        count = 0
+        async for part, _ in api.list_page(SECRETS.path(namespace), {"limit": limit}):
+            count += len(part["items"])
+            await asyncio.sleep(0.3)
+        return count
+
+    async def read_all(limits):
+        async with connect(cluster.kubeconfig) as api:
+            return await asyncio.gather(*(count_slowly(api, limit) for limit in limits))
+
+    limits = list(range(10, 41))
+    assert uvloop.run(read_all(limits)) == limits
