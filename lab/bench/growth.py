@@ -28,6 +28,7 @@ _OBJECT_BYTES = 256
 _CHANGES = 100
 _PAUSE_SECONDS = 0.02
 _SETTLE_SECONDS = 2.0  # for the policy's status and the nodes' vitals
+_UNWATCHED_SECONDS = 35  # cloudcore stops watching a kind 30 s after its last use
 _CACHE_SECONDS = 300
 _PUTS_PER_TRANSACTION = 128  # etcd's limit
 
@@ -123,6 +124,7 @@ def objects(fixture: Fixture, most: int = MAX_OBJECTS) -> Iterator[Figure]:
     small = measure(0, most // _FACTOR)
     fixture.api.delete_all("SyncPolicy")
     fixture.wait_stored(edge, 0)
+    time.sleep(_UNWATCHED_SECONDS)
     yield from _compare("objects on a node", small, measure(most // _FACTOR - 1, most))
 
 
@@ -135,7 +137,11 @@ def _store(fixture: Fixture, numbers: range) -> None:
 
 
 def store_in_etcd(fixture: Fixture, kind: str, bodies: Sequence[Json]) -> None:
-    """Puts objects straight into the lab's etcd, which takes seconds where the API server would take minutes."""
+    """Puts objects straight into the lab's etcd, which takes seconds where the API server would take minutes.
+
+    cloudcore must not be watching the kind. The objects of a transaction share a resourceVersion, which the API
+    server's own writes never do, so a watch that resumed among them would miss the rest.
+    """
 
     def put(body: Json) -> Json:
         body["metadata"] |= {
