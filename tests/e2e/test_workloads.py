@@ -79,7 +79,8 @@ def test_the_charts_pods_are_not_scheduled_to_an_edge(shop, own_affinity):
         """Of a pod that is placed like one of the chart's."""
         placement = {field: spec[field] for field in ("affinity", "tolerations")} | {"nodeSelector": {}}
         pod = shop.pod_spec("true") | placement | {"terminationGracePeriodSeconds": 0}
-        shop.create("v1", "Pod", "placed", pod)
+        # It is deleted at once, so the API server might refuse its token.
+        shop.create("v1", "Pod", "placed", pod | {"automountServiceAccountToken": False})
         scheduled = until(lambda: condition(shop.api.get("Pod", "placed"), "PodScheduled"), "the scheduler")
         shop.api.delete("Pod", "placed")
         return scheduled.get("reason", "Scheduled")

@@ -35,6 +35,19 @@ class PodTokens:
         if not self._rate_limits.setdefault(node, TokenBucket(_PER_SECOND, _BURST)).take(time.monotonic()):
             raise ApiError(429, "TooManyRequests", f"more than {_PER_SECOND} token a second")
         request = read_token_request(body)
+        backoff, left_seconds = Backoff(0.04, 0.5), _AUTHORIZER_LAG_SECONDS
+        while True:
+            self._require_own(node, request)  # again after a 403, which may mean that the pod has gone
+            try:
+                return await self._issue(node, request)
+            except ApiError as error:
+                if error.status != 403 or left_seconds <= 0:
+                    raise
+            wait_seconds = min(backoff.next(), left_seconds)
+            left_seconds -= wait_seconds
+            await asyncio.sleep(wait_seconds)
+
+    def _require_own(self, node: str, request: TokenRequest) -> None:
         pod = self._ownership.find(node, Key(POD, request.namespace, request.pod), request.uid)
         if pod is None:
             if not self._ownership.pods_loaded:
@@ -47,16 +60,6 @@ class PodTokens:
                 f"pod {request.namespace}/{request.pod} names no token of that account, audience and lifetime"
             )
             raise ApiError(403, "Forbidden", cause)
-        backoff, left_seconds = Backoff(0.04, 0.5), _AUTHORIZER_LAG_SECONDS
-        while True:
-            try:
-                return await self._issue(node, request)
-            except ApiError as error:
-                if error.status != 403 or left_seconds <= 0:
-                    raise
-            wait_seconds = min(backoff.next(), left_seconds)
-            left_seconds -= wait_seconds
-            await asyncio.sleep(wait_seconds)
 
     async def _issue(self, node: str, request: TokenRequest) -> bytes:
         spec = {
