@@ -109,6 +109,7 @@ class MqttClient(aiomqtt.Client):
         self._received_since_ping = False
         self._ping_timer: asyncio.TimerHandle | None = None
         self.closed = asyncio.Event()
+        self.has_unread = False  # the last read used up its turn
 
     def send(self, topic: str, frame: bytes) -> None:
         """Publishes at QoS 0. The session resends what is lost."""
@@ -314,11 +315,8 @@ class MqttClient(aiomqtt.Client):
             for _ in range(_PACKETS_PER_TURN):
                 packet = self._client._in_packet  # paho replaces this object when the packet is complete
                 self._client.loop_read()
-                if (
-                    self._client._in_packet is packet
-                    or not self._client.socket()
-                    or time.monotonic() >= ends_at
-                ):
+                self.has_unread = self._client._in_packet is not packet and bool(self._client.socket())
+                if not self.has_unread or time.monotonic() >= ends_at:
                     break
             while (sock := self._client.socket()) and hasattr(sock, "pending") and sock.pending():
                 self._client.loop_read()

@@ -65,6 +65,11 @@ class BrokerLink:
         return self._client is not None
 
     @property
+    def has_unread(self) -> bool:
+        """Whether messages arrive faster than they are read."""
+        return self._client is not None and self._client.has_unread
+
+    @property
     def suspended(self) -> bool:
         return self._suspended_until > asyncio.get_running_loop().time()
 

@@ -1,13 +1,12 @@
 """The hub sends each connected node its desired state, and receives what the node sends.
 
-A changed key or a received frame only marks a peer as due. One task serves the due peers in turn, so a burst
+A changed key or a received frame only queues a peer. One task serves the queued peers in turn, so a burst
 of changes leaves as one batch for each node, and no node's backlog delays another node.
 """
 
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -21,6 +20,7 @@ from cloudcore.hub.handshakes import HandshakeLimiter
 from cloudcore.hub.inbox import Inbox
 from cloudcore.hub.pause import PauseState
 from cloudcore.hub.peer import Peer
+from cloudcore.hub.peer_queue import PeerQueue
 from cloudcore.hub.peer_table import PeerTable
 from cloudcore.hub.resyncs import count_resync
 from cloudcore.hub.served_shards import ServedShards
@@ -37,8 +37,6 @@ from proto.transport.stream import NEVER
 
 log = logging.getLogger(__name__)
 
-_PEERS_PER_TURN = 50
-_TURN_SECONDS = 0.005  # one large batch takes about as long
 _WILL_PROBE_SECONDS = 5.0  # for a node to answer, after the broker has published its last will
 _BROKER_TIMEOUT_SECONDS = 10.0
 _RENEWAL_RETRY_SECONDS = 600.0
@@ -72,8 +70,7 @@ class Hub:
         self._changes = changes
         self._keyring = keyring
         self._loop = asyncio.get_running_loop()
-        self._due: deque[Peer] = deque()
-        self._busy = asyncio.Event()
+        self._queue = PeerQueue(transport, self._serve_if_open)
         self._warnings = WarnOnce(log)
 
     async def run(self) -> None:
@@ -83,11 +80,11 @@ class Hub:
                 name="transport",
             )
             tasks.create_task(self._handshakes.run(), name="handshakes")
-            tasks.create_task(self._serve_due(), name="sessions")
+            tasks.create_task(self._queue.run(), name="sessions")
 
     def on_keys(self, node: str, _keys: object) -> None:
         if peer := self._peers.admitted.get(node):
-            self._wake(peer)
+            self._queue.add_delivery(peer)
 
     def on_sync_failed(self, node: str) -> None:
         if peer := self._peers.admitted.get(node):
@@ -97,36 +94,15 @@ class Hub:
         for node in nodes:
             if (peer := self._peers.admitted.get(node)) and peer.sync:
                 peer.sync.touch_kinds()
-                self._wake(peer)
+                self._queue.add_delivery(peer)
 
     def on_pause(self) -> None:
         for peer in self._peers.admitted.values():
-            self._wake(peer)
+            self._queue.add_delivery(peer)
 
-    def _wake(self, peer: Peer) -> None:
-        if not peer.due:
-            peer.due = True
-            self._due.append(peer)
-            self._busy.set()
-
-    async def _serve_due(self) -> None:
-        while True:
-            await self._busy.wait()
-            ends_at = time.monotonic() + _TURN_SECONDS
-            for _ in range(min(len(self._due), _PEERS_PER_TURN)):
-                if limiter := self._transport.limiter:
-                    await limiter.session_turn()
-                peer = self._due.popleft()
-                peer.due = False
-                if self._peers.by_session.get((peer.id, peer.session.id)) is peer:
-                    self._serve_isolated(peer)
-                if time.monotonic() >= ends_at:
-                    break
-            if self._due:
-                await asyncio.sleep(0)
-            else:
-                self._busy.clear()
-            await self._transport.link.drain()
+    def _serve_if_open(self, peer: Peer) -> None:
+        if self._peers.by_session.get((peer.id, peer.session.id)) is peer:
+            self._serve_isolated(peer)
 
     def _serve_isolated(self, peer: Peer) -> None:
         """A bug that one node's state triggers must not stop the other sessions."""
@@ -165,10 +141,11 @@ class Hub:
                     )
                     return
                 sizes = self._peers.batch_sizes
-                for message in peer.sync.step(paused=self._pause.active, wire_bytes=sizes.limit_bytes):
-                    session.send(message)
-                    if isinstance(message, Batch):
-                        peer.rations.on_batch(message)
+                if peer.sync.may_have_messages() and self._queue.may_deliver(peer):
+                    for message in peer.sync.step(paused=self._pause.active, wire_bytes=sizes.limit_bytes):
+                        session.send(message)
+                        if isinstance(message, Batch):
+                            peer.rations.on_batch(message)
                 sizes.set_unacked(peer.name, peer.sync.unacked_bytes)
                 if (learned := peer.sync.take_confirmed()) is not None:
                     self._devices.stored.notify(peer.name, learned)
@@ -195,7 +172,7 @@ class Hub:
         for frame in frames:
             self._transport.publish(peer.id, frame)
         if in_turns and frames and not session.is_idle:
-            self._wake(peer)
+            peer.wake()
 
     def _ends_at(self, peer: Peer, now: float) -> float:
         # A last will proves nothing while this replica, or the node, may still be reconnecting to the broker.
@@ -211,14 +188,14 @@ class Hub:
         elif frame.type is FrameType.RESET:  # the MQTT last will of a node
             if peer := self._peers.admitted.get(self._nodes.names_by_id.get(sender, "")):
                 peer.session.suspect(self._loop.time())
-                self._wake(peer)
+                peer.wake()
         elif frame.type is FrameType.HELLO and not self._peers.may_connect(sender, self._loop.time()):
             raise BadFrame("rationed")
         elif authenticated := self._handshakes.receive(sender, frame):
             peer = self._peers.by_session[sender, authenticated.session.id] = Peer(
-                sender, authenticated, self._wake
+                sender, authenticated, self._queue.add_answer
             )
-            self._wake(peer)
+            peer.wake()
 
     def _on_peer_frame(self, peer: Peer, frame: Frame) -> None:
         if not frame.sealed:
@@ -232,7 +209,7 @@ class Hub:
         except Exception as error:
             report_failure(self._warnings, f"the session of {peer.id}", error)
             self._peers.restart(peer)
-        self._wake(peer)
+        peer.wake()
 
     def on_summary(self, node: str, summary: Summary) -> None:
         peer, device = self._peers.admitted[node], self._devices.by_name[node]
@@ -295,7 +272,7 @@ class Hub:
         self._transport.link.reconnect()
         for peer in self._peers.admitted.values():
             self._peers.review_certificate(peer)
-            self._wake(peer)
+            peer.wake()
 
     def _close_all(self) -> None:
         for peer in list(self._peers.admitted.values()):

@@ -32,7 +32,6 @@ class Peer:
         self.waiting_health: Health | None = None  # the latest, while the ration of health is used up
         self.ends_at = NEVER  # set once it has been sent a Close
         self.sync: CloudSync | None = None
-        self.due = False  # it is in the hub's queue
         self.timer = DeadlineTimer(self.wake)
         self._wake = wake
 

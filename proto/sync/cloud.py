@@ -162,6 +162,12 @@ class CloudSync:
         self._awaiting_branches = False
         return ()
 
+    def may_have_messages(self) -> bool:
+        """A cheap check. If it is false, `step` would do nothing."""
+        settled = self._desired.frozen() == self._seen_frozen == self._acked_unloaded
+        may_need_batch = self._dirty or self._descriptions.may_differ or not settled
+        return bool(self._unknown or (may_need_batch and self._batch is None))
+
     def step(self, *, paused: bool = False, wire_bytes: float = math.inf) -> list[Inspect | Batch]:
         """The messages to send now. While `paused` it only compares, and sends no batch.
 
@@ -248,9 +254,6 @@ class CloudSync:
                 del self._dirty[key.kind]
 
     def _next_batch(self, frozen: frozenset[str], wire_bytes: float) -> Batch | None:
-        changed = self._dirty or self._descriptions.may_differ
-        if not changed and frozen == self._seen_frozen == self._acked_unloaded:
-            return None
         if frozen != self._seen_frozen:
             # A kind that is unfrozen is served locally only once its first objects have arrived.
             for kind, keys in self._dirty.items():
