@@ -73,8 +73,9 @@ SCENARIOS = {
     "hostile": Scenario("latency and memory beside a node that sends the worst that it can", hostile.hostile),
     "crowd": Scenario("5,000 nodes on one replica, and a broker restart under them", scale.crowd),
     "large-policy": Scenario(
-        "the loop's longest turn under 500 objects for 5,000 nodes", large_policy.large_policy
+        "the loop's longest turn under 500 objects for 5,000 nodes", large_policy.one_replica
     ),
+    "large-policy-replicas": Scenario("the same with three replicas", large_policy.three_replicas),
     "shard-memory": Scenario("a replica's memory alone, and as one of three", shard_memory.shard_memory),
 }
 
@@ -95,8 +96,9 @@ def main(argv: Sequence[str]) -> int:
     _allow_many_files()
     runs = {name: one.run for name, one in SCENARIOS.items()}
     runs["crowd"] = partial(scale.crowd, node_count=options.crowd_nodes, hold_seconds=options.crowd_seconds)
-    runs["large-policy"] = partial(
-        large_policy.large_policy, node_count=options.crowd_nodes, connected=options.connected
+    runs["large-policy"] = partial(large_policy.one_replica, node_count=options.crowd_nodes)
+    runs["large-policy-replicas"] = partial(
+        large_policy.three_replicas, node_count=options.crowd_nodes, connected=options.connected
     )
     waiting = [name for name in names if name in SCENARIOS and SCENARIOS[name].mostly_waits]
     groups = [group for group in (waiting, *([name] for name in names if name not in waiting)) if group]
@@ -187,7 +189,7 @@ def _parse(argv: Sequence[str]) -> tuple[list[str], argparse.Namespace]:
         type=int,
         default=large_policy.CONNECTED,
         metavar="N",
-        help="how many of large-policy's nodes are connected; %(default)s by default",
+        help="how many nodes are connected in large-policy-replicas; %(default)s by default",
     )
     parser.add_argument(
         "--plot",

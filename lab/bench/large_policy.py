@@ -25,20 +25,30 @@ from lab.bench.stalls import (
 from lab.site import Cloudcore
 from lab.waiting import until, until_equal
 
-CONNECTED = 1000  # two cores cannot also be the devices that store 2.5 million objects
+CONNECTED = 1000  # two cores cannot run three replicas and also be the devices that store 2.5 million objects
 
+_OBJECTS = 500
 _OBJECT_BYTES = 64
 _TIMEOUT_SECONDS = 900
 
 
-def large_policy(
-    fixture: Fixture, node_count: int = NODES, connected: int = CONNECTED, objects: int = 500
+def one_replica(fixture: Fixture, node_count: int = NODES) -> Iterator[Figure]:
+    return _run(fixture, node_count, node_count, _Steps.with_one_replica)
+
+
+def three_replicas(fixture: Fixture, node_count: int = NODES, connected: int = CONNECTED) -> Iterator[Figure]:
+    return _run(fixture, node_count, min(connected, node_count), _Steps.with_three_replicas)
+
+
+def _run(
+    fixture: Fixture, node_count: int, connected: int, measure: Callable[["_Steps", str], Iterator[Figure]]
 ) -> Iterator[Figure]:
-    names, connected = fixture.create(range(objects), _OBJECT_BYTES), min(connected, node_count)
+    names = fixture.create(range(_OBJECTS), _OBJECT_BYTES)
     _add_offline_nodes(fixture, node_count - connected)
     with NodePool(fixture, math.ceil(connected / NODES_PER_PROCESS)) as pool:
         pool.grow_to(connected)
-        for figure in _Steps(fixture, pool, names).measure_all(node_count):
+        policy = f"a policy of {_OBJECTS} objects over {node_count:,} nodes ({connected:,} connected)"
+        for figure in measure(_Steps(fixture, pool, names), policy):
             yield figure if node_count >= NODES else figure._replace(limit=None)
 
 
@@ -58,38 +68,37 @@ class _Steps:
         self._names = names
         self._replicas: list[Cloudcore] = [fixture.site.cloud]
 
-    def measure_all(self, node_count: int) -> Iterator[Figure]:
-        size = f"{len(self._names)} objects over {node_count:,} nodes ({len(self._pool.names):,} connected)"
+    def with_one_replica(self, policy: str) -> Iterator[Figure]:
         yield from self._undisturbed(
-            "with one replica",
             {
-                f"a policy of {size} is created": self._create,
+                f"{policy} is created": self._create,
                 "it is narrowed to half in a pause, and delivery resumes": self._narrow_in_pause,
                 "it is widened again": self._widen,
-            },
+            }
         )
         yield self._measure("cloudcore restarts", self._restart, restarts=True)
-        yield self._measure("two more replicas take their shards", self._add_replicas)
-        yield from self._undisturbed(
-            "with three replicas", {"it is deleted": self._delete, "it is created again": self._create}
-        )
 
-    def _undisturbed(self, title: str, steps: dict[str, Callable[[], None]]) -> Iterator[Figure]:
+    def with_three_replicas(self, policy: str) -> Iterator[Figure]:
+        self._create()
+        yield self._measure(f"two more replicas take their shards under {policy}", self._add_replicas)
+        yield from self._undisturbed({"it is deleted": self._delete, "it is created again": self._create})
+
+    def _undisturbed(self, steps: dict[str, Callable[[], None]]) -> Iterator[Figure]:
         """Steps in which nothing may be lost."""
         before = read_losses(self._replicas)
         with RenewalWatcher(self._pool) as renewals:
             for what, step in steps.items():
-                yield self._measure(f"{what}, {title}", step)
+                yield self._measure(what, step)
         lost = read_losses(self._replicas).since(before)
         yield Figure(
-            f"Replicas' Leases, replica links and sessions lost, {title}",
+            "Replicas' Leases, replica links and sessions lost meanwhile",
             sum(lost),
             0,
             COUNT,
             f"{lost.leases} Leases, {lost.links} links, {lost.sessions:,} sessions",
         )
         yield Figure(
-            f"The longest that a node's Lease went without renewal, {title}",
+            "The longest that a node's Lease went without renewal",
             renewals.longest_seconds,
             LEASE_SECONDS,
             SECONDS,

@@ -18,7 +18,7 @@ MAX_TURN_SECONDS = 0.25
 
 _BUCKETS = "kubetether_event_loop_tick_seconds_bucket"
 _ANSWER_SECONDS = 300
-_SAMPLE_SECONDS = 18.0  # shorter than the time between two renewals, so that each is seen
+_SAMPLE_SECONDS = 12.0  # with a slow list, still shorter than the time between two renewals, so each is seen
 
 Ticks = Counter[tuple[str, float]]  # by clock and upper bound; cumulative, as in Prometheus
 
