@@ -39,6 +39,7 @@ PENDING = Gauge("kubetether_pending_items", "Changes that nodes have yet to ack,
 _FORMAT = 1
 _MAX_NAMED = 10
 _MAX_REMOVALS_NAMED = 50
+_MAX_RECOUNTED = 50  # pending keys, when nothing has changed
 _MAX_ERROR_LENGTH = 300
 _MAX_REPORTED_NUMBER = 10**12  # a device can report any number
 
@@ -97,10 +98,12 @@ class VitalsTracker:
     def measure(self, name: str) -> Vitals:
         self._changes.catch_up(name)
         tracked, now = self._track(name), time.time()
+        # Counting takes time for each pending key, and a large change leaves thousands of nodes waiting.
+        recount = tracked.changed or (tracked.vitals.pending or 0) <= _MAX_RECOUNTED
         tracked.changed = False
         if device := self._devices.by_name.get(name):
             self._read_device(tracked, device)
-            if device.sync:
+            if device.sync and recount:
                 self._count(name, tracked, device.sync)
         vitals, new_bytes = as_of(tracked.vitals, now), self._traffic.take(name)
         work = self._work(name)
@@ -114,7 +117,7 @@ class VitalsTracker:
             work=work[:_MAX_NAMED],
             unnamed_work=len(work[_MAX_NAMED:]),
             pause=self._pause.uid,
-            removals=self._removals(name),
+            removals=vitals.removals if device and device.sync and not recount else self._removals(name),
         )
         return tracked.vitals
 

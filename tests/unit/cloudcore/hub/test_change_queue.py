@@ -8,6 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from cloudcore.controllers.nodes import vitals_tracker
 from cloudcore.controllers.syncpolicy.policy import parse_manifest
 from cloudcore.desired.kinds import KindRef
 from cloudcore.desired.nodes import parse_node
@@ -140,6 +141,20 @@ async def test_the_vitals_count_changes_that_are_still_queued_from_when_they_wer
     monkeypatch.setattr("time.time", lambda: 2_000_000_060.0)
     vitals = fleet.replica.vitals.measure(NODES[0])
     assert (vitals.pending, {one.since for one in vitals.oldest_pending}) == (len(MENUS), {2_000_000_000})
+
+
+async def test_a_long_backlog_is_counted_again_only_when_it_changes(fleet, monkeypatch):
+    monkeypatch.setattr(vitals_tracker, "_MAX_RECOUNTED", 2)
+    name, measure = NODES[0], fleet.replica.vitals.measure
+    sync = fleet.replica.devices.sync_of(name)
+    monkeypatch.setattr(sync, "pending", Mock(wraps=sync.pending))
+    fleet.select(MENUS)
+    assert [measure(name).pending for _ in range(3)] == [len(MENUS)] * 3
+    assert sync.pending.call_count == 1
+    fleet.select(MENUS[:5])
+    assert measure(name).pending == 5
+    fleet.deliver([name])
+    assert measure(name).pending == 0
 
 
 @pytest.mark.parametrize("change", ["edit", "narrow"])
