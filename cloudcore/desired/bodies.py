@@ -5,6 +5,7 @@ Only sending it does, and a session keeps such a key pending until the body is l
 """
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Set
 
 from cloudcore.desired.state import DesiredState
@@ -29,7 +30,7 @@ class BodyCache:
 
     def __init__(self) -> None:
         self._room_bytes = _CACHE_BYTES
-        self._items: dict[Key, Item] = {}  # oldest first
+        self._items: OrderedDict[Key, Item] = OrderedDict()  # oldest first; a dict is slow to find its first
 
     def unload(self, item: Item) -> Item:
         """Returns the item without its body."""
