@@ -243,6 +243,7 @@ class Replica:
         self.sources.lookup_changed.add(
             self.policies.on_lookup, self.object_sync_index.on_lookup, self.pods.on_lookup
         )
+        self.sources.is_selected = self.policies.selects
         self.sources.labels_changed.add(self.policies.on_labels, self.retention.on_labels)
         self.sources.item_changed.add(self.policies.on_item, self.pods.on_item)
         self.object_sync_index.changed.add(self.object_syncs.on_entry)

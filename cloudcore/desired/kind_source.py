@@ -90,6 +90,7 @@ class SourceContext(NamedTuple):
     cache: BodyCache
     loader: BodyLoader
     workers: Set[str]  # the names of the Nodes that are not edge nodes
+    is_selected: Callable[[Key, Labels], bool]  # whether `on_labels` would assign the object
     on_labels: OnLabels
     on_item: Callable[[Key], object]
     on_problem: Callable[[], None]
@@ -163,7 +164,7 @@ class InformerSource(KindSource):
         parsed = _Object(item.key, obj["metadata"].get("labels") or {}, node_names, keeps_body, item)
         if is_withheld(item.key, self._context.system_namespace):
             parsed.item = item if keeps_body else None
-        elif not self._needs_body(parsed):
+        elif not (self._needs_body(parsed) or self._context.is_selected(parsed.key, parsed.labels)):
             parsed.item = self._cache.unload(item)  # now, since a whole list is parsed before it is applied
         return parsed
 

@@ -7,6 +7,7 @@ have not been listed. Nodes also retain their objects of a kind that is in use b
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cloudcore.desired.bodies import BodyCache, BodyLoader
@@ -52,6 +53,7 @@ class SourceManager:
         # For each change of an object: first `labels_changed` if its labels differ, and then `item_changed`.
         self.labels_changed = Handlers[Key, Labels | None]()
         self.item_changed = Handlers[Key]()
+        self.is_selected: Callable[[Key, Labels], bool] = lambda _key, _labels: False  # by a policy
         self._api = api
         self._desired = desired
         self._system_namespace = system_namespace
@@ -63,6 +65,7 @@ class SourceManager:
             BodyCache(),
             BodyLoader(api, desired, self.item_changed.notify),
             self._workers,
+            lambda key, labels: self.is_selected(key, labels),
             self.labels_changed.notify,
             self.item_changed.notify,
             self._refresh,

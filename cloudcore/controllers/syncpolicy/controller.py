@@ -6,7 +6,7 @@ recomputed (`reselect`) only when the policy or the state of one of its kinds ch
 resync.
 """
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 
 from cloudcore.controllers.annotations import with_annotation_warnings
 from cloudcore.controllers.syncpolicy.applied import read_applied
@@ -71,7 +71,7 @@ class PolicyController:
             key
             for source in sources
             for key, labels in source.objects(policy.namespace)
-            if any(rule.matches(key, labels) for rule in policy.rules[source.kind])
+            if policy.matches(key, labels)
         }
         policy.withheld = {key for key in matches if is_withheld(key, self._system_namespace)}
         keys = matches - policy.withheld
@@ -112,29 +112,29 @@ class PolicyController:
             if kind_ref in policy.kind_refs:
                 self.reselect(policy, keep_nodes=True)
 
+    def selects(self, key: Key, labels: Labels) -> bool:
+        return any(policy.matches(key, labels) for policy in self._in_scope(key))
+
     def on_labels(self, key: Key, labels: Labels | None) -> None:
-        for namespace in {key.namespace, ""}:
-            for policy in self._by_scope.get((key.kind, namespace), ()):
-                rules = policy.rules[key.kind]
-                matches = labels is not None and any(rule.matches(key, labels) for rule in rules)
-                if is_withheld(key, self._system_namespace):
-                    (policy.withheld.add if matches else policy.withheld.discard)(key)
-                    self._status.policy_changed(policy)
-                elif matches and key not in policy.assignment.keys:
-                    self._desired.add_key(policy.assignment, key)
-                    self._status.selection_changed(policy)
-                elif not matches and key in policy.assignment.keys:
-                    self._desired.remove_key(policy.assignment, key)
-                    self._status.selection_changed(policy, [key])
+        for policy in self._in_scope(key):
+            matches = labels is not None and policy.matches(key, labels)
+            if is_withheld(key, self._system_namespace):
+                (policy.withheld.add if matches else policy.withheld.discard)(key)
+                self._status.policy_changed(policy)
+            elif matches and key not in policy.assignment.keys:
+                self._desired.add_key(policy.assignment, key)
+                self._status.selection_changed(policy)
+            elif not matches and key in policy.assignment.keys:
+                self._desired.remove_key(policy.assignment, key)
+                self._status.selection_changed(policy, [key])
 
     def on_item(self, key: Key) -> None:
         """Updates the digests. The source calls `on_labels` first, so the assignments are up to date."""
         item = self._desired.items.get(key)
-        for namespace in {key.namespace, ""}:
-            for policy in self._by_scope.get((key.kind, namespace), ()):
-                hashed = object_hash(item) if item and key in policy.assignment.keys else None
-                if policy.selection.set_object(key, hashed):
-                    self._status.selection_changed(policy)
+        for policy in self._in_scope(key):
+            hashed = object_hash(item) if item and key in policy.assignment.keys else None
+            if policy.selection.set_object(key, hashed):
+                self._status.selection_changed(policy)
 
     def on_node(self, old: Node | None, new: Node | None) -> None:
         before, labels = (node.labels if node and node.fingerprint else None for node in (old, new))
@@ -153,6 +153,11 @@ class PolicyController:
                 self._status.nodes_deselected(policy, [node.name])
             if policy.applied.frozen:
                 self._desired.recheck_retained(node=node.name)
+
+    def _in_scope(self, key: Key) -> Iterator[Policy]:
+        """The policies that have a rule for the object's kind, in its namespace or in all."""
+        for namespace in {key.namespace, ""}:
+            yield from self._by_scope.get((key.kind, namespace), ())
 
     def _use_kinds(self, policy: Policy, kind_refs: Set[KindRef]) -> None:
         before, policy.kind_refs = policy.kind_refs, frozenset(kind_refs)

@@ -1,5 +1,6 @@
 """A SyncPolicy or ClusterSyncPolicy: its parsed manifest, and the controller's state for it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,6 +56,10 @@ class Policy:
     def namespace(self) -> str:
         """Empty for a ClusterSyncPolicy."""
         return self.manifest.reference.namespace
+
+    def matches(self, key: Key, labels: Mapping[str, str]) -> bool:
+        """The object must be of a kind in `rules`, and in the policy's scope."""
+        return any(rule.matches(key, labels) for rule in self.rules[key.kind])
 
 
 def parse_manifest(obj: Json) -> PolicyManifest:

@@ -76,6 +76,13 @@ async def wait_bodies(desired, admin, kind, expected):
     await eventually(lambda: bodies_held() == expected, f"the bodies to be {expected}")
 
 
+async def select_after_the_list(desired, admin, *names, kind="Secret", api_version="v1"):
+    select(admin, "absent", kind=kind, api_version=api_version)
+    keys = {Key(f"{api_version}/{kind}", admin.namespace, name) for name in names}
+    await eventually(lambda: keys <= desired.items.keys(), "the kind to be listed")
+    select(admin, *names, kind=kind, api_version=api_version)
+
+
 async def test_a_body_comes_and_goes_with_its_assignment(admin, desired, lists):
     for name in ("login", "other"):
         admin.create(secret(name, {"k": name}))
@@ -83,7 +90,17 @@ async def test_a_body_comes_and_goes_with_its_assignment(admin, desired, lists):
     await wait_bodies(desired, admin, "v1/Secret", {"login": True, "other": False})
     select(admin, "other")
     await wait_bodies(desired, admin, "v1/Secret", {"login": False, "other": True})
-    assert lists == ["metadata.name=login", "metadata.name=other"]
+    assert lists == ["metadata.name=other"]
+
+
+async def test_what_a_policy_selects_is_read_only_once(admin, desired, lists):
+    *listed, unwanted = busy_cluster.add_helm_secrets(admin, admin.namespace, 3, 100)
+    select(admin, *listed, "watched")
+    expected = dict.fromkeys(listed, True) | {unwanted: False}
+    await wait_bodies(desired, admin, "v1/Secret", expected)
+    admin.create(secret("watched", {"k": "v"}))
+    await wait_bodies(desired, admin, "v1/Secret", expected | {"watched": True})
+    assert lists == []
 
 
 async def test_an_edit_of_an_assigned_object_needs_no_read(admin, desired, lists):
@@ -94,13 +111,13 @@ async def test_an_edit_of_an_assigned_object_needs_no_read(admin, desired, lists
     key = Key("v1/Secret", admin.namespace, "login")
     await eventually(lambda: desired.items[key].object_version.version == version, "the edit")
     assert desired.items[key].body
-    assert len(lists) == 1
+    assert lists == []
 
 
 async def test_many_bodies_are_read_with_one_list(admin, desired, lists, monkeypatch):
     monkeypatch.setattr(bodies, "_MAX_SINGLE_READS", 3)
     *wanted, unwanted = busy_cluster.add_helm_secrets(admin, admin.namespace, 6, 100)
-    select(admin, *wanted)
+    await select_after_the_list(desired, admin, *wanted)
     await wait_bodies(desired, admin, "v1/Secret", dict.fromkeys(wanted, True) | {unwanted: False})
     assert lists == [None]
 
@@ -108,7 +125,7 @@ async def test_many_bodies_are_read_with_one_list(admin, desired, lists, monkeyp
 async def test_a_name_with_the_punctuation_of_a_selector_is_read(admin, desired):
     name, group = "a,b=c\\d", "rbac.authorization.k8s.io/v1"
     admin.create({"apiVersion": group, "kind": "Role", "metadata": {"name": name}})
-    select(admin, name, kind="Role", api_version=group)
+    await select_after_the_list(desired, admin, name, kind="Role", api_version=group)
     await wait_bodies(desired, admin, f"{group}/Role", {name: True})
 
 
@@ -122,7 +139,7 @@ async def test_a_server_that_cannot_list_by_name_is_listed_whole(admin, desired,
 
     monkeypatch.setattr(Api, "list_all", without_selectors)
     admin.create(secret("login", {"k": "v"}))
-    select(admin, "login")
+    await select_after_the_list(desired, admin, "login")
     await wait_bodies(desired, admin, "v1/Secret", {"login": True})
 
 
