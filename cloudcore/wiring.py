@@ -189,6 +189,7 @@ class Replica:
             self.desired,
             self.changes,
             keyring,
+            self.node_status.renewals_are_late,
         )
         self.calls = CallServer(
             self.devices, {TOKEN_CALL: self.pod_tokens.answer, EVENTS_CALL: self.kubelet_events.answer}

@@ -7,7 +7,7 @@ of changes leaves as one batch for each node, and no node's backlog delays anoth
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -57,6 +57,7 @@ class Hub:
         desired: DesiredState,
         changes: ChangeQueue,
         keyring: Keyring,
+        renewals_are_late: Callable[[], bool],
     ) -> None:
         self._transport = transport
         self._handshakes = handshakes
@@ -70,7 +71,7 @@ class Hub:
         self._changes = changes
         self._keyring = keyring
         self._loop = asyncio.get_running_loop()
-        self._queue = PeerQueue(transport, self._serve_if_open)
+        self._queue = PeerQueue(transport, self._serve_if_open, renewals_are_late)
         self._warnings = WarnOnce(log)
 
     async def run(self) -> None:

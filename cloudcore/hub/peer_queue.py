@@ -2,6 +2,9 @@
 
 Each batch brings an ack, and a node that gets no answer sends probes. A replica that kept delivering while those
 piled up would fall ever further behind, until its sessions timed out.
+
+Renewing the nodes' Leases comes first too. A renewal takes several turns of the event loop, so it is slow while
+each turn builds batches, and a late one makes Kubernetes mark a connected node NotReady.
 """
 
 import asyncio
@@ -14,10 +17,16 @@ from cloudcore.hub.transport import BrokerTransport
 
 _PEERS_PER_TURN = 50
 _TURN_SECONDS = 0.005  # one large batch takes about as long
+# While renewals are late, each turn of deliveries is followed by a wait: this many times as long, up to a limit.
+_WAIT_FACTOR = 9
+_MAX_WAIT_SECONDS = 0.05
 
 
 class PeerQueue:
-    def __init__(self, transport: BrokerTransport, serve: Callable[[Peer], None]) -> None:
+    def __init__(
+        self, transport: BrokerTransport, serve: Callable[[Peer], None], renewals_are_late: Callable[[], bool]
+    ) -> None:
+        self._renewals_are_late = renewals_are_late
         self._transport = transport
         self._serve = serve
         self._answers: OrderedDict[Peer, None] = OrderedDict()
@@ -44,9 +53,12 @@ class PeerQueue:
     async def run(self) -> None:
         while await self._busy.wait():
             await self._serve_turn(self._answers, _PEERS_PER_TURN)
+            started = time.monotonic()
             # Never none, or a flood of frames would stop all deliveries.
             await self._serve_turn(self._deliveries, 1 if self._is_behind() else _PEERS_PER_TURN)
-            if self._answers or self._deliveries:
+            if self._deliveries and not self._answers and self._renewals_are_late():
+                await asyncio.sleep(min(_WAIT_FACTOR * (time.monotonic() - started), _MAX_WAIT_SECONDS))
+            elif self._answers or self._deliveries:
                 await asyncio.sleep(0)
             else:
                 self._busy.clear()

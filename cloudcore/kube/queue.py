@@ -44,8 +44,9 @@ class WorkQueue(Generic[K]):
         self._workers = workers
         self._gap_seconds = 1 / per_second if per_second else 0
         self._next_start = 0.0
-        # A key that is both due and running goes into `_ready` when its run ends.
-        self._due: set[K] = set()
+        # Since when each is due. A key that is both due and running goes into `_ready` when its run ends.
+        self._due: dict[K, float] = {}
+        self._waited_seconds = 0.0
         self._running: set[K] = set()
         self._ready: asyncio.Queue[K] = asyncio.Queue()
         # A heap entry counts only while it is also the one in `_delayed`.
@@ -65,12 +66,17 @@ class WorkQueue(Generic[K]):
         """Like `len`, without the keys that are being retried."""
         return len(self) - len(self._failures)
 
+    @property
+    def wait_seconds(self) -> float:
+        """How long the key that started last had been due. Zero if no other is waiting."""
+        return self._waited_seconds if self._due else 0
+
     def add(self, key: K, delay_seconds: float = 0) -> None:
         if key in self._due:
             return
         if delay_seconds <= 0:
             self._delayed.pop(key, None)
-            self._due.add(key)
+            self._due[key] = time.monotonic()
             if key not in self._running:
                 self._ready.put_nowait(key)
             return
@@ -106,7 +112,7 @@ class WorkQueue(Generic[K]):
             key = await self._ready.get()
             # Sleep even for 0 s: a reconciler that never yields must not block the event loop for a whole backlog.
             await asyncio.sleep(self._rate_limit_delay())
-            self._due.discard(key)
+            self._waited_seconds = time.monotonic() - self._due.pop(key)
             self._running.add(key)
             try:
                 await self._reconcile(key)

@@ -38,6 +38,7 @@ from proto.transport.session import SILENCE_SECONDS
 
 _MAX_SKEW_SECONDS = 300
 _RENEW_SECONDS = 20  # the node controller waits at least 40
+_LATE_SECONDS = 3
 _RENEWERS = 16  # enough for 5,000 nodes while a write takes up to 60 ms
 _KUBELET_IGNORED = (
     f"the device runs a kubelet, but the Node has the annotation {NO_KUBELET_ANNOTATION}: "
@@ -128,6 +129,9 @@ class NodeStatusWriter:
             tasks.create_task(self._lease_queue.run(), name="node leases")
             tasks.create_task(self._defaults_queue.run(), name="node defaults")
             tasks.create_task(self._lease_writer.run(), name="node vitals")
+
+    def renewals_are_late(self) -> bool:
+        return self._lease_queue.wait_seconds > _LATE_SECONDS
 
     def on_node(self, old: Node | None, new: Node | None) -> None:
         if new and new.fingerprint:

@@ -13,7 +13,9 @@ class FakeHub:
 
     def __init__(self):
         self.link = SimpleNamespace(has_unread=False, drain=self.drain)
-        self.queue = PeerQueue(SimpleNamespace(link=self.link, limiter=None), self.serve)
+        self.renewals_are_late = False
+        transport = SimpleNamespace(link=self.link, limiter=None)
+        self.queue = PeerQueue(transport, self.serve, lambda: self.renewals_are_late)
         self.turns = [[]]
 
     def serve(self, peer):
@@ -58,3 +60,20 @@ async def test_a_replica_that_is_behind_delivers_one_batch_in_a_turn(hub, backlo
         hub.queue.add_answer(peer)
     await hub.served(5)
     assert [sum(what == "batch" for _, what in turn) for turn in hub.turns[:5]] == [1] * 5
+
+
+@pytest.mark.parametrize("late", [False, True])
+async def test_deliveries_leave_the_loop_to_renewals_that_are_late(hub, monkeypatch, late):
+    waits, sleep = [], asyncio.sleep
+
+    async def recorded(seconds):
+        waits.append(seconds)
+        await sleep(0)
+
+    monkeypatch.setattr(asyncio, "sleep", recorded)
+    hub.renewals_are_late = late
+    for peer in range(500):
+        hub.queue.add_delivery(peer)
+    assert await hub.served(500) == [(peer, "batch") for peer in range(500)]
+    assert (max(waits) > 0) == late
+    assert max(waits) <= 0.05

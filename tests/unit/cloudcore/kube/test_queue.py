@@ -1,6 +1,7 @@
 import asyncio
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -45,6 +46,22 @@ async def test_a_key_added_while_it_runs_runs_again_afterwards(start):
     release.set()
     await eventually(lambda: len(queue) == 0)
     assert runs == ["a", "b", "a"]
+
+
+async def test_the_wait_counts_from_when_a_key_was_due_and_ends_with_the_backlog(start, monkeypatch):
+    clock, waits = SimpleNamespace(seconds=0), []
+    monkeypatch.setattr("cloudcore.kube.queue.time", SimpleNamespace(monotonic=lambda: clock.seconds))
+
+    async def reconcile(_):
+        waits.append(queue.wait_seconds)
+        clock.seconds += 10
+
+    queue = WorkQueue("test", reconcile)
+    for key in "abcd":
+        queue.add(key)
+    start(queue.run())
+    await eventually(lambda: len(queue) == 0)
+    assert waits == [0, 10, 20, 0]
 
 
 async def test_the_earliest_time_wins(start):
