@@ -5,6 +5,9 @@ piled up would fall ever further behind, until its sessions timed out.
 
 Renewing the nodes' Leases comes first too. A renewal takes several turns of the event loop, so it is slow while
 each turn builds batches, and a late one makes Kubernetes mark a connected node NotReady.
+
+With a cap on the publish rate, publishes are scarce and CPU is not. All peers then take turns in one order, so
+that one frame carries both an answer and a batch.
 """
 
 import asyncio
@@ -17,7 +20,7 @@ from cloudcore.hub.transport import BrokerTransport
 
 _PEERS_PER_TURN = 50
 _TURN_SECONDS = 0.005  # one large batch takes about as long
-# While renewals are late, each turn of deliveries is followed by a wait: this many times as long, up to a limit.
+# While renewals are late, a turn of deliveries is followed by a wait: this many times as long, up to a limit.
 _WAIT_FACTOR = 9
 _MAX_WAIT_SECONDS = 0.05
 
@@ -36,7 +39,7 @@ class PeerQueue:
 
     def add_answer(self, peer: Peer) -> None:
         """For a peer that has sent a frame, or whose timer is due."""
-        self._answers[peer] = None
+        (self._deliveries if self._transport.limiter else self._answers)[peer] = None
         self._busy.set()
 
     def add_delivery(self, peer: Peer) -> None:
@@ -45,7 +48,9 @@ class PeerQueue:
 
     def may_deliver(self, peer: Peer) -> bool:
         """Whether the peer that is being served may be sent a batch. If not, it is served again in its turn."""
-        if peer is self._delivering or not (self._deliveries or self._is_behind()):
+        if peer is self._delivering or not (
+            self._deliveries or self._is_behind() or self._renewals_are_late()
+        ):
             return True
         self.add_delivery(peer)
         return False
@@ -53,10 +58,10 @@ class PeerQueue:
     async def run(self) -> None:
         while await self._busy.wait():
             await self._serve_turn(self._answers, _PEERS_PER_TURN)
-            started = time.monotonic()
+            started, delivers = time.monotonic(), bool(self._deliveries)
             # Never none, or a flood of frames would stop all deliveries.
             await self._serve_turn(self._deliveries, 1 if self._is_behind() else _PEERS_PER_TURN)
-            if self._deliveries and not self._answers and self._renewals_are_late():
+            if delivers and not (self._answers or self._transport.limiter) and self._renewals_are_late():
                 await asyncio.sleep(min(_WAIT_FACTOR * (time.monotonic() - started), _MAX_WAIT_SECONDS))
             elif self._answers or self._deliveries:
                 await asyncio.sleep(0)

@@ -68,7 +68,7 @@ class WorkQueue(Generic[K]):
 
     @property
     def wait_seconds(self) -> float:
-        """How long the key that started last had been due. Zero if no other is waiting."""
+        """How long the key that succeeded last had been due. Zero if a failure followed, or none is waiting."""
         return self._waited_seconds if self._due else 0
 
     def add(self, key: K, delay_seconds: float = 0) -> None:
@@ -112,13 +112,15 @@ class WorkQueue(Generic[K]):
             key = await self._ready.get()
             # Sleep even for 0 s: a reconciler that never yields must not block the event loop for a whole backlog.
             await asyncio.sleep(self._rate_limit_delay())
-            self._waited_seconds = time.monotonic() - self._due.pop(key)
+            waited_seconds = time.monotonic() - self._due.pop(key)
             self._running.add(key)
             try:
                 await self._reconcile(key)
             except Exception as error:
+                self._waited_seconds = 0
                 self._retry(key, error)
             else:
+                self._waited_seconds = waited_seconds
                 if self._failures.pop(key, None) and self._warned and not self._failures:
                     self._warned.clear()
                     logger.info("%s: working again", self.name)

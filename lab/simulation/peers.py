@@ -71,7 +71,7 @@ class SimulatedCloud:
         if self.session and now >= self.session.silence_deadline:
             self.session = self.sync = None
         if self.session:
-            for message in self.sync.step() if self.sync else ():
+            for message in self.sync.step() if self.sync and self.sync.may_have_messages() else ():
                 self.session.send(message)
             frames += self.session.poll(now)
         return frames

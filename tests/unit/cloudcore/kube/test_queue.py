@@ -48,20 +48,24 @@ async def test_a_key_added_while_it_runs_runs_again_afterwards(start):
     assert runs == ["a", "b", "a"]
 
 
-async def test_the_wait_counts_from_when_a_key_was_due_and_ends_with_the_backlog(start, monkeypatch):
+async def test_the_wait_counts_from_when_a_key_was_due_and_ends_with_a_failure_or_the_backlog(
+    start, monkeypatch
+):
     clock, waits = SimpleNamespace(seconds=0), []
     monkeypatch.setattr("cloudcore.kube.queue.time", SimpleNamespace(monotonic=lambda: clock.seconds))
 
-    async def reconcile(_):
+    async def reconcile(key):
         waits.append(queue.wait_seconds)
         clock.seconds += 10
+        if key == "c":
+            raise ApiError(503, "ServiceUnavailable", "later")
 
     queue = WorkQueue("test", reconcile)
-    for key in "abcd":
+    for key in "abcdef":
         queue.add(key)
     start(queue.run())
-    await eventually(lambda: len(queue) == 0)
-    assert waits == [0, 10, 20, 0]
+    await eventually(lambda: len(waits) == 6)
+    assert waits == [0, 0, 10, 0, 30, 0]
 
 
 async def test_the_earliest_time_wins(start):
