@@ -130,6 +130,7 @@ def test_it_installs_in_a_restricted_namespace_and_removes_the_install_jobs_righ
 @after("test_it_installs_in_a_restricted_namespace_and_removes_the_install_jobs_rights")
 def test_a_device_joins_with_the_commands_in_the_notes(release):
     notes = release.notes.replace("--node NAME", "--node till")
+    assert "cloudcore check --system-namespace " in notes
     make_token = re.search(r"kubectl (.* cloudcore token.*)", notes)[1].split()
     token = release.world.cluster.kubectl(*make_token).strip()
     join = re.search(r"edgecore (join .*)", notes)[1].replace("TOKEN", token).split()

@@ -106,6 +106,12 @@ def test_advertised_names_reach_the_certificates(helm):
     assert hosts(cloud["containers"][0])[1:] == ["c.example", "10.0.0.1", "b.example"]
 
 
+def test_the_bundled_mosquitto_is_pinned_to_2_0_21_or_later(helm):
+    image = pod_of(helm.template(BUNDLED), "mosquitto")["containers"][0]["image"]
+    major, minor, patch = map(int, image.removeprefix("eclipse-mosquitto:").split("."))
+    assert (major, minor, patch) >= (2, 0, 21)
+
+
 def test_an_own_broker_replaces_mosquitto(helm):
     rendered = helm.template(OWN_BROKER)
     assert "mosquitto" not in yaml.safe_dump(rendered)
