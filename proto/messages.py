@@ -21,7 +21,10 @@ from proto.limits import (
     MAX_NAME_CHARS,
     MAX_PATHS,
     MAX_STORE_ID_CHARS,
+    MAX_STREAM_CAUSE_CHARS,
+    MAX_STREAM_REQUEST_BYTES,
     MAX_TEXT_CHARS,
+    MAX_TRANSFERS,
     MIB,
 )
 
@@ -37,12 +40,15 @@ _Key = Annotated[bytes, Meta(max_length=32)]
 
 
 class Channel(IntEnum):
-    """Messages are ordered within a channel. A channel with a lower number has priority."""
+    """Messages are ordered within a channel. `proto.transport.channels` decides which channel sends next."""
 
     CONTROL = 0
-    REPORTS = 1
+    CALLS = 1
     SYNC = 2
-    STREAMS = 3
+    INTERACTIVE = 3
+    BULK = 4
+    STATUSES = 5
+    REPORTS = 6
 
 
 class MessagePart(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
@@ -62,6 +68,8 @@ class Hello(Message, frozen=True, tag=1):
     agent: _Word
     instance: _Key = b""  # random for each process
     bundle: _Key = b""  # `bundle_digest` of the CAs that it trusts
+    capabilities: _Number = 0  # these two are the offer; see `proto.capabilities`
+    heartbeat_seconds: _Number = 0
 
 
 def bundle_digest(bundle: bytes) -> bytes:
@@ -69,9 +77,11 @@ def bundle_digest(bundle: bytes) -> bytes:
 
 
 class Welcome(Message, frozen=True, tag=2):
-    """The cloud accepts the session. `protocol` is the version that both ends will speak."""
+    """The cloud accepts the session. The fields are what both ends will use."""
 
     protocol: int
+    capabilities: _Number = 0
+    heartbeat_seconds: _Number = 0
 
 
 class CloseReason(StrEnum):
@@ -131,7 +141,7 @@ class Renewal(Message, frozen=True, tag=6):
 class Request(Message, frozen=True, tag=7):
     """A call that needs the cloud's answer. The edge numbers its calls; `proto.rpc` has the bodies."""
 
-    channel = Channel.REPORTS
+    channel = Channel.CALLS
 
     number: _Number
     call: _Word
@@ -141,7 +151,7 @@ class Request(Message, frozen=True, tag=7):
 class Reply(Message, frozen=True, tag=8):
     """`code` is an HTTP status. `body` is JSON below 300, and otherwise the cause as text."""
 
-    channel = Channel.REPORTS
+    channel = Channel.CALLS
 
     number: int
     code: int
@@ -154,7 +164,7 @@ class Status(Message, frozen=True, tag=9):
     `data` is from `proto.sync.status_overlay.pack_status`.
     """
 
-    channel = Channel.REPORTS
+    channel = Channel.STATUSES
 
     kind: _Kind
     namespace: _Word
@@ -173,11 +183,19 @@ class KindSummary(MessagePart, frozen=True):
     description_crc: _Number
 
 
+class StoredTransfer(MessagePart, frozen=True):
+    """The edge has the first `size_bytes` of a large put's data on disk."""
+
+    id: _Digest
+    size_bytes: _Number
+
+
 class Summary(SyncMessage, frozen=True, tag=10):
     """A digest of each kind in the store. It is the first sync message, and is sent once in a session."""
 
     store_id: Annotated[str, Meta(max_length=MAX_STORE_ID_CHARS)]
     kinds: Annotated[tuple[KindSummary, ...], Meta(max_length=MAX_KINDS)]
+    transfers: Annotated[tuple[StoredTransfer, ...], Meta(max_length=MAX_TRANSFERS)] = ()
 
 
 class Inspect(SyncMessage, frozen=True, tag=11):
@@ -208,7 +226,10 @@ class Branches(SyncMessage, frozen=True, tag=12):
 
 
 class Put(MessagePart, frozen=True):
-    """`data` is a zstd frame. If `base` is set, the dictionary is the stored body whose hash starts with it."""
+    """`data` is a zstd frame. If `base` is set, the dictionary is the stored body whose hash starts with it.
+
+    If `transfer` is set, `data` is only the end of the frame, and follows the parts of that transfer.
+    """
 
     kind: str
     namespace: str
@@ -216,6 +237,16 @@ class Put(MessagePart, frozen=True):
     hash: bytes
     data: bytes
     base: bytes = b""
+    transfer: _Digest = b""
+
+
+class Part(MessagePart, frozen=True):
+    """Some of the data of a large put of this kind. It replaces whatever the transfer has from `offset` on."""
+
+    kind: str
+    transfer: Annotated[bytes, Meta(min_length=16, max_length=16)]
+    offset: _Number
+    data: bytes
 
 
 class Delete(MessagePart, frozen=True):
@@ -234,6 +265,8 @@ class Batch(SyncMessage, frozen=True, tag=13):
     kinds: tuple[KindInfo, ...] = ()
     unloaded: frozenset[str] | None = None
     retired: tuple[str, ...] = ()
+    part: Part | None = None
+    abandoned: tuple[_Digest, ...] = ()  # transfers whose parts the edge deletes
 
 
 class Ack(SyncMessage, frozen=True, tag=14):
@@ -243,10 +276,17 @@ class Ack(SyncMessage, frozen=True, tag=14):
     rejected: Annotated[tuple[_Number, ...], Meta(max_length=1000)] = ()
 
 
-class OpenLog(Message, frozen=True, tag=20):
-    """Requests a container's log. The edge may send `credit_bytes` of it before it receives a StreamCredit."""
+class StreamMessage(Message, frozen=True):
+    """`proto.streams` chooses the channel of a stream's data, and of what must follow that data."""
 
-    stream: int
+    channel = Channel.CALLS
+
+    stream: _Number
+
+
+class OpenLog(StreamMessage, frozen=True, tag=20):
+    """Release 0.1.0's StreamOpen, which can only ask for a container's log."""
+
     credit_bytes: int
     namespace: str
     pod: str
@@ -257,25 +297,40 @@ class OpenLog(Message, frozen=True, tag=20):
     previous: bool = False
 
 
-class StreamCredit(Message, frozen=True, tag=21):
-    stream: int
-    credit_bytes: int
+class StreamCredit(StreamMessage, frozen=True, tag=21):
+    """The receiver may send this many more bytes. The first one accepts the stream."""
+
+    credit_bytes: _Number
 
 
-class StreamData(Message, frozen=True, tag=22):
-    channel = Channel.STREAMS
-
-    stream: _Number
+class StreamData(StreamMessage, frozen=True, tag=22):
     data: Annotated[bytes, Meta(max_length=256 * KIB)]
 
 
-class StreamEnd(Message, frozen=True, tag=23):
-    """Ends a stream. Either end may send it."""
+class StreamEnd(StreamMessage, frozen=True, tag=23):
+    """Release 0.1.0's StreamClose and StreamReset in one."""
 
-    channel = Channel.STREAMS
-
-    stream: _Number
     error: _Text = ""
+
+
+class StreamOpen(StreamMessage, frozen=True, tag=24):
+    """`request` is for the service to read. The receiver may send `credit_bytes` before it gets a StreamCredit."""
+
+    service: _Word
+    interactive: bool
+    credit_bytes: _Number
+    request: Annotated[bytes, Meta(max_length=MAX_STREAM_REQUEST_BYTES)] = b""
+
+
+class StreamClose(StreamMessage, frozen=True, tag=25):
+    """The sender has no more data, and still reads."""
+
+
+class StreamReset(StreamMessage, frozen=True, tag=26):
+    """Ends both directions. `reason` is a `proto.streams.stream.ResetReason`, or one of a later release."""
+
+    reason: _Word
+    cause: Annotated[str, Meta(max_length=MAX_STREAM_CAUSE_CHARS)] = ""
 
 
 MESSAGE_TYPES: tuple[type[Message], ...] = (
@@ -297,6 +352,9 @@ MESSAGE_TYPES: tuple[type[Message], ...] = (
     StreamCredit,
     StreamData,
     StreamEnd,
+    StreamOpen,
+    StreamClose,
+    StreamReset,
 )
 
 # The types that cloudcore reads, and the largest size of each. That leaves room for a later release's fields.
@@ -312,4 +370,8 @@ UPWARD_BYTES: dict[type[Message], int] = {
     Ack: 64 * KIB,
     StreamData: 320 * KIB,
     StreamEnd: 256 * KIB,
+    StreamOpen: 32 * KIB,
+    StreamCredit: KIB,
+    StreamClose: KIB,
+    StreamReset: 16 * KIB,
 }

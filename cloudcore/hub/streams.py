@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.trust.refusals import RequestRefused
 from kubetether.logs import printable
-from proto.limits import MAX_STREAMS
+from proto.limits import MAX_LOGS
 from proto.messages import Message, StreamCredit, StreamData, StreamEnd
 
 _WINDOW_BYTES = 128 * 1024
@@ -83,8 +83,8 @@ class LogStreams:
         if not self._devices.is_connected(node):
             raise offline_error(node)
         of_node = self._open.setdefault(node, {})
-        if len(of_node) >= MAX_STREAMS:
-            cause = f"{MAX_STREAMS} logs of node {node} are being read already"
+        if len(of_node) >= MAX_LOGS:
+            cause = f"{MAX_LOGS} logs of node {node} are being read already"
             raise RequestRefused(429, "Busy", cause, "end one of them, then try again")
         number = next(self._numbers)
         stream = of_node[number] = LogStream(node, number, self._devices.by_name[node].send)

@@ -30,7 +30,7 @@ from kubetether.errors import UserError
 from kubetether.logs import printable
 from proto.join import ErrorReply
 from proto.json_struct import Json
-from proto.limits import MAX_STREAMS
+from proto.limits import MAX_LOGS
 from proto.messages import OpenLog
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class LogRoute:
         self._shards = shards
         self._streams = streams
         self._readers = FairShare(_MAX_READERS)
-        self._node_readers = FairShare(MAX_STREAMS)
+        self._node_readers = FairShare(MAX_LOGS)
 
     def add_to(self, app: web.Application) -> None:
         app.router.add_get("/v1/logs/{namespace}/{pod}", self._answer, allow_head=False)

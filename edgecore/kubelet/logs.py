@@ -12,7 +12,7 @@ from bus.uplink import Uplink
 from edgecore.kubelet.log_files import LogFile, runs_in
 from edgecore.store import Store, StoreError
 from proto.items import Key
-from proto.limits import MAX_STREAMS
+from proto.limits import MAX_LOGS
 from proto.messages import OpenLog, StreamCredit, StreamData, StreamEnd
 from proto.transport.dialer import SessionEnded, SessionOpened
 from proto.transport.session import Session
@@ -89,10 +89,8 @@ class PodLogServer:
         session, session_streams = self._uplink.session, self._open
         if session is None or self._tasks is None or request.stream in session_streams:
             return
-        if len(session_streams) >= MAX_STREAMS:
-            self._uplink.send(
-                session, StreamEnd(request.stream, f"{MAX_STREAMS} logs are being read already")
-            )
+        if len(session_streams) >= MAX_LOGS:
+            self._uplink.send(session, StreamEnd(request.stream, f"{MAX_LOGS} logs are being read already"))
             return
         stream = _LogStream(self._uplink, session, request)
 

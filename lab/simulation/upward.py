@@ -175,6 +175,10 @@ def seed_messages() -> list[Message]:
         messages.Ack(1, (0,)),
         messages.StreamData(1, b"a line\n"),
         messages.StreamEnd(1, "no log"),
+        messages.StreamOpen(2, "unknown", True, 4096, b"request"),
+        messages.StreamCredit(1, 4096),
+        messages.StreamClose(1),
+        messages.StreamReset(1, "failed", "no log"),
     ]
 
 

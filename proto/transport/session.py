@@ -4,6 +4,7 @@ A message is encoded, queued on its channel, encrypted, and sent in sealed frame
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 from proto.codec import ANY_DIRECTION, UPWARD, encode
@@ -53,6 +54,8 @@ class Session:
         )
         self._pieces: deque[bytes] = deque()  # acked, and not decrypted yet
         self._suspected_at = NEVER
+        # Is told of each message that is sent or read, with its encoded size.
+        self.on_message: Callable[[Message, int], None] = lambda message, size_bytes: None
 
     @property
     def all_acked(self) -> bool:
@@ -83,7 +86,8 @@ class Session:
         return self._suspected_at + timeout_seconds + 2 * self.stream.round_trip_seconds
 
     def send(self, message: Message) -> None:
-        self.send_encoded(message.channel, encode(message))
+        self.send_encoded(message.channel, data := encode(message))
+        self.on_message(message, len(data))
 
     def send_encoded(self, channel: int, message: bytes) -> None:
         self._outgoing.put(channel, message)
@@ -126,7 +130,10 @@ class Session:
             self._incoming.put(self._cipher.decrypt(self._pieces.popleft()))
             if not self._incoming.has_chunk:
                 return None
-        return self._decoder.decode(data) if (data := self._incoming.read()) else None
+        if (data := self._incoming.read()) and (message := self._decoder.decode(data)):
+            self.on_message(message, len(data))
+            return message
+        return None
 
     def stop_reading(self) -> None:
         """Frees what was received and not read. Only `accept_acks` may take further frames."""

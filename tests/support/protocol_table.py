@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 _PAGE = Path(__file__).parents[2] / "docs/reference/protocol.md"
-_ROW = re.compile(r"^\| (\d+) \| ([A-Z]\w+) \| (?:\d, (up|down|both)|in FINISH) \|", re.MULTILINE)
+_ROW = re.compile(r"^\| (\d+) \| ([A-Z]\w+) \| (?:\d(?: or \d)?, (up|down|both)|in FINISH) \|", re.MULTILINE)
 
 # The name, tag and direction of each. Hello has no direction, because it is a part of the handshake.
 ROWS = [(name, int(tag), direction) for tag, name, direction in _ROW.findall(_PAGE.read_text())]

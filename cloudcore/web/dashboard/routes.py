@@ -39,7 +39,7 @@ from cloudcore.web.fair_share import FairShare
 from kubetether.logs import printable
 from proto.json_struct import Json
 
-_MAX_STREAMS = 64
+_MAX_LOGS = 64
 _TICK_SECONDS = 1.0
 _MAX_TICK_SECONDS = 8.0  # a browser gives up after 12 s of silence
 # A large view is drawn less often, so that a stream takes about a twentieth of a CPU.
@@ -63,7 +63,7 @@ class Dashboard:
         self._auth = auth
         self._informers = OnDemandInformers(api)
         self._node_views = NodeViews(api, nodes, desired)
-        self._streams = FairShare(_MAX_STREAMS)
+        self._streams = FairShare(_MAX_LOGS)
 
     def add_to(self, app: web.Application) -> None:
         nodes, name, node = self._node_views, f"{{name:{_NAME}}}", f"{{node:{_NAME}}}"

@@ -18,7 +18,7 @@ from lab.ports import LOOPBACK, reserved_port
 from lab.process import Process
 from lab.site import CLOUDCORE, Cloudcore
 from lab.waiting import until
-from proto.limits import MAX_STREAMS
+from proto.limits import MAX_LOGS
 from support.container_logs import append, record
 
 BIG_LINES = [b"%d %s" % (n, b"x" * 1000) for n in range(1000)]  # many windows of credit
@@ -148,8 +148,8 @@ def test_a_refusal_names_its_cause(ask, target, options, status, cause):
 
 
 def test_a_caller_that_leaves_frees_its_stream_even_if_silent_and_forwarded(ask):
-    followers = [ask("web?follow=true&tail=0", standby=True) for _ in range(MAX_STREAMS)]
-    assert [answer.status for answer in (*followers, ask("web"))] == [200] * MAX_STREAMS + [429]
+    followers = [ask("web?follow=true&tail=0", standby=True) for _ in range(MAX_LOGS)]
+    assert [answer.status for answer in (*followers, ask("web"))] == [200] * MAX_LOGS + [429]
     for follower in followers:
         follower.disconnect()
     until(lambda: ask("web?tail=0").read() == b"", "the streams to be freed")
@@ -161,7 +161,7 @@ def test_a_user_who_holds_all_of_a_nodes_streams_yields_one_to_another(logs, ask
         answer = ask("web?follow=true&tail=0&user=forged", standby=standby)
         return answer.status == 200 and answer
 
-    followers = [until(follow, "a free stream") for _ in range(MAX_STREAMS)]
+    followers = [until(follow, "a free stream") for _ in range(MAX_LOGS)]
     server = f"--server={(logs.standby if standby else logs.site.cloud).url}"
     done = subprocess.run(logs.command("web", "--previous", server), capture_output=True, timeout=60)
     assert (done.stdout, done.stderr) == (b"before\n", b"")

@@ -1,5 +1,6 @@
 """Deployed devices depend on every value here. None may ever change."""
 
+import msgpack
 import pytest
 
 from bus.topics import Topics
@@ -19,15 +20,20 @@ from proto.messages import (
     KindSummary,
     Leaf,
     OpenLog,
+    Part,
     Put,
     Renewal,
     Reply,
     Report,
     Request,
     Status,
+    StoredTransfer,
+    StreamClose,
     StreamCredit,
     StreamData,
     StreamEnd,
+    StreamOpen,
+    StreamReset,
     Summary,
     Welcome,
 )
@@ -80,7 +86,8 @@ def test_the_canonical_form_its_digest_and_its_place():
     assert description_crc(KindInfo("v1/ConfigMap", "configmaps", True, ("cm",))) == 1884270935
 
 
-MESSAGES = [
+# As release 0.1.0 sends them.
+RELEASED = [
     (Hello(1, b"k", "n", "a", b"i", b"b"), b"\x97\x01\x01\xc4\x01k\xa1n\xa1a\xc4\x01i\xc4\x01b"),
     (Health("e", 7, "alive"), b"\x95\x04\xa1e\x07\xa5alive\x00"),
     (Health("", 7, "", 3), b"\x95\x04\xa0\x07\xa0\x03"),
@@ -119,8 +126,50 @@ MESSAGES = [
 ]
 
 
-@pytest.mark.parametrize(("message", "data"), MESSAGES)
-def test_messages(message, data):
+# The types that are new, or have got more fields.
+CURRENT = [
+    (
+        Hello(1, b"k", "n", "a", b"i", b"b", 7, 220),
+        b"\x99\x01\x01\xc4\x01k\xa1n\xa1a\xc4\x01i\xc4\x01b\x07\xcc\xdc",
+    ),
+    (Welcome(1, 7, 20), b"\x94\x02\x01\x07\x14"),
+    (Summary("s", (), (StoredTransfer(b"t", 9),)), b"\x94\x0a\xa1s\x90\x91\x92\xc4\x01t\x09"),
+    (
+        Batch(
+            1,
+            (Put("k", "s", "n", b"h", b"d", b"b", b"t"),),
+            part=Part("k", b"t" * 16, 5, b"d"),
+            abandoned=(b"a",),
+        ),
+        b"\x99\x0d\x01\x91\x97\xa1k\xa1s\xa1n\xc4\x01h\xc4\x01d\xc4\x01b\xc4\x01t\x90\x90\xc0\x90"
+        b"\x94\xa1k\xc4\x10tttttttttttttttt\x05\xc4\x01d\x91\xc4\x01a",
+    ),
+    (StreamOpen(1, "s", True, 2, b"r"), b"\x96\x18\x01\xa1s\xc3\x02\xc4\x01r"),
+    (StreamClose(1), b"\x92\x19\x01"),
+    (StreamReset(1, "r", "c"), b"\x94\x1a\x01\xa1r\xa1c"),
+]
+MESSAGES = RELEASED + CURRENT
+
+
+def without_additions(value, released):
+    """Drops the fields at the end of each array that the released form lacks, as a released peer does."""
+    if not isinstance(released, list):
+        return value
+    return [without_additions(*pair) for pair in zip(value[: len(released)], released, strict=True)]
+
+
+@pytest.mark.parametrize(("message", "data"), RELEASED)
+def test_released_messages_are_read_and_at_most_get_fields_at_their_end(message, data):
+    assert decode(data) == message
+    if type(message) in {type(current) for current, _ in CURRENT}:
+        sent = msgpack.unpackb(encode(message))
+        assert msgpack.packb(without_additions(sent, msgpack.unpackb(data))) == data
+    else:
+        assert encode(message) == data
+
+
+@pytest.mark.parametrize(("message", "data"), CURRENT)
+def test_current_messages(message, data):
     assert (encode(message), decode(data)) == (data, message)
 
 

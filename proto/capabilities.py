@@ -1,0 +1,66 @@
+"""What a session may use beyond release 0.1.0. The edge offers in its Hello, and the cloud grants in its Welcome."""
+
+from enum import IntFlag
+from typing import NamedTuple
+
+from proto.errors import ProtocolError
+from proto.messages import Hello, Welcome
+
+HEARTBEAT_SECONDS = 20
+METERED_HEARTBEAT_SECONDS = 220  # the shortest common idle limit of a NAT or a load balancer is 4 minutes
+MAX_HEARTBEAT_SECONDS = 600
+
+
+class Capability(IntFlag):
+    TRANSFERS = 1  # several batches in flight, and large objects in parts
+    STREAMS = 2
+    SLOW_HEARTBEAT = 4
+
+
+NO_CAPABILITIES = Capability(0)
+ALL_CAPABILITIES = Capability.TRANSFERS | Capability.STREAMS | Capability.SLOW_HEARTBEAT
+
+# Each capability in a user's words, and the first version that has it.
+_DESCRIPTIONS = {
+    Capability.TRANSFERS: ("resumable transfers", "0.2.0"),
+    Capability.STREAMS: ("streams", "0.2.0"),
+    Capability.SLOW_HEARTBEAT: ("a slow heartbeat", "0.2.0"),
+}
+
+
+class Terms(NamedTuple):
+    """What one end offers, or what both have agreed on. The defaults are those of release 0.1.0."""
+
+    capabilities: Capability = NO_CAPABILITIES
+    heartbeat_seconds: int = HEARTBEAT_SECONDS
+
+    def has(self, capability: Capability) -> bool:
+        return capability in self.capabilities
+
+
+CURRENT_TERMS = Terms(ALL_CAPABILITIES)
+
+
+def grant(hello: Hello, own: Capability = ALL_CAPABILITIES) -> Terms:
+    """The cloud's answer to an offer. Bits that only a later release knows are dropped."""
+    shared = Capability(hello.capabilities & own)
+    if Capability.SLOW_HEARTBEAT not in shared:
+        return Terms(shared)
+    return Terms(shared, min(max(hello.heartbeat_seconds, HEARTBEAT_SECONDS), MAX_HEARTBEAT_SECONDS))
+
+
+def read_grant(welcome: Welcome, offer: Terms) -> Terms:
+    """Raises ProtocolError if the cloud grants what was not offered."""
+    seconds = welcome.heartbeat_seconds or HEARTBEAT_SECONDS
+    if (
+        welcome.capabilities & ~int(offer.capabilities)
+        or not HEARTBEAT_SECONDS <= seconds <= offer.heartbeat_seconds
+    ):
+        raise ProtocolError("cloudcore granted what this edgecore did not offer")
+    return Terms(Capability(welcome.capabilities), seconds)
+
+
+def why_missing(capability: Capability, program: str) -> str:
+    """`program` is the peer that lacks it: edgecore or cloudcore."""
+    name, version = _DESCRIPTIONS[capability]
+    return f"{program} is too old for {name}: upgrade it to {version} or later"
