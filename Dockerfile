@@ -1,5 +1,5 @@
 # One image for both programs. It has no entry point, so the command names the program:
-#   docker run --rm kubetether:0.1.0 cloudcore --help
+#   docker run --rm kubetether:0.2.0 cloudcore --help
 FROM python:3.11.11-slim-bookworm AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 WORKDIR /source

@@ -12,7 +12,7 @@ x-confined: &confined
 
 x-ours: &ours
   <<: *confined
-  image: kubetether:0.1.0
+  image: kubetether:0.2.0
   pull_policy: never  # the `keys` service builds it
   init: true
   tmpfs: [/tmp]

@@ -120,7 +120,7 @@ def test_every_container_is_unprivileged_and_healthy(project, containers):
     for name in SERVERS - {"apiserver"}:
         assert containers[name]["State"]["Health"]["Status"] == "healthy", name
     assert (
-        project.docker.docker("run", "--rm", "--network=none", "kubetether:0.1.0", "id", "-u").stdout
+        project.docker.docker("run", "--rm", "--network=none", "kubetether:0.2.0", "id", "-u").stdout
         == "10001\n"
     )
 

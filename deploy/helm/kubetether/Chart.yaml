@@ -2,6 +2,6 @@ apiVersion: v2
 name: kubetether
 description: cloudcore, which keeps Kubernetes objects and images in sync on edge devices, and its MQTT broker
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 keywords: [edge, mqtt, sync]
