@@ -5,7 +5,9 @@ control returns once it has taken effect.
 """
 
 import asyncio
+import math
 import random
+import socket
 import threading
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -21,10 +23,15 @@ _Packets = asyncio.Queue[
 _PUBLISH, _QOS_1, _PUBACK = 0x30, 0x02, b"\x40\x02"
 _SLICE_BYTES = 512
 _QUEUED_PACKETS = 256
+_SEGMENT_BYTES = 1460
+_SMALL_BUFFER_BYTES = 4096
+_CATCH_UP_SECONDS = 0.02  # of a wake-up that came late
 
 
 class Relay:
     """Listens on `port`. `bytes_up` is the TCP payload passed towards the target, `bytes_down` from it."""
+
+    _reader_limit_bytes = 65536
 
     def __init__(self, target_port: int) -> None:
         self.target_port = target_port
@@ -92,7 +99,25 @@ class Relay:
     async def _restore(self) -> None:
         self._flowing.set()
         if self._server is None:
-            self._server = await asyncio.start_server(self._accept, LOOPBACK, self.port, backlog=1024)
+            sock = self._new_socket()
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind((LOOPBACK, self.port))
+            self._server = await asyncio.start_server(
+                self._accept, sock=sock, backlog=1024, limit=self._reader_limit_bytes
+            )
+
+    def _new_socket(self) -> socket.socket:
+        # asyncio sets TCP_NODELAY only if the protocol is named.
+        return socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, socket.IPPROTO_TCP)
+
+    async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        sock = self._new_socket()
+        try:
+            await self._loop.sock_connect(sock, (LOOPBACK, self.target_port))
+        except BaseException:
+            sock.close()
+            raise
+        return await asyncio.open_connection(sock=sock, limit=self._reader_limit_bytes)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self._server is None:
@@ -108,7 +133,7 @@ class Relay:
     async def _carry(self, near_reader: asyncio.StreamReader, near_writer: asyncio.StreamWriter) -> None:
         await self._flowing.wait()
         try:
-            far_reader, far_writer = await asyncio.open_connection(LOOPBACK, self.target_port)
+            far_reader, far_writer = await self._connect()
         except OSError:
             return
         try:
@@ -123,9 +148,12 @@ class Relay:
         """Lets a subclass delay or drop bytes. Yields the readers of what arrives in each direction."""
         yield up, down
 
+    async def _read(self, reader: asyncio.StreamReader, *, up: bool) -> bytes:
+        return await reader.read(65536)
+
     async def _pump(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, up: bool) -> None:
         with suppress(OSError):
-            while data := await reader.read(65536):
+            while data := await self._read(reader, up=up):
                 await self._flowing.wait()
                 if up:
                     self.bytes_up += len(data)
@@ -138,6 +166,37 @@ class Relay:
         writer.close()
         with suppress(OSError):
             await writer.wait_closed()
+
+
+class RateLimitedRelay(Relay):
+    """A slow link for any protocol, TLS included. Each direction has the whole rate, for all connections together.
+
+    Its buffers are small, so what it cannot carry yet waits at the sender, as it does behind a modem.
+    `bits_per_second` counts TCP payload, and may be changed at any time.
+    """
+
+    _reader_limit_bytes = _SMALL_BUFFER_BYTES // 2  # a reader holds twice its limit
+
+    def __init__(self, target_port: int, bits_per_second: float = math.inf) -> None:
+        super().__init__(target_port)
+        self.bits_per_second = bits_per_second
+        self._busy_until = {True: 0.0, False: 0.0}  # by `up`
+
+    def _new_socket(self) -> socket.socket:
+        sock = super()._new_socket()
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SMALL_BUFFER_BYTES)
+        # The sender's kernel sizes its own buffer in segments, and those of loopback have 64 KiB.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SEGMENT_BYTES)
+        return sock
+
+    async def _read(self, reader: asyncio.StreamReader, *, up: bool) -> bytes:
+        data = await reader.read(_SLICE_BYTES)
+        await self._flowing.wait()
+        now = self._loop.time()
+        starts_at = max(self._busy_until[up], now - _CATCH_UP_SECONDS)
+        self._busy_until[up] = starts_at + len(data) * 8 / self.bits_per_second
+        await asyncio.sleep(self._busy_until[up] - now)
+        return data
 
 
 class SlowRelay(Relay):

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from lab.ports import LOOPBACK, reserved_port
-from lab.servers.relay import Relay, SlowRelay
+from lab.servers.relay import RateLimitedRelay, Relay, SlowRelay
 
 
 @pytest.fixture
@@ -101,3 +101,28 @@ def test_a_slow_relay_takes_its_time_and_loses_only_whole_messages():
         assert 0 < len(lost) == relay.messages_lost < relay.messages == 30
         assert arrived == b"".join(publish(number) for number in range(30) if number not in lost) + ping
         assert answers.read(4 * len(lost)) == b"".join(b"\x40\x02" + number.to_bytes(2) for number in lost)
+
+
+@pytest.mark.parametrize("up", [True, False], ids=["up", "down"])
+def test_a_rate_limit_holds_the_sender_back_and_can_be_lifted(up):
+    with (
+        socket.create_server((LOOPBACK, 0)) as server,
+        RateLimitedRelay(server.getsockname()[1], 80_000) as relay,
+        socket.create_connection((LOOPBACK, relay.port), timeout=30) as near,
+        server.accept()[0] as far,
+    ):
+        sender, receiver = (near, far) if up else (far, near)
+        sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        sender.settimeout(0.2)
+        receiver.settimeout(30)
+        started = time.monotonic()
+        with pytest.raises(TimeoutError):
+            sender.sendall(bytes(100_000))
+        assert 0 < relay.bytes_total <= 10_000 * (time.monotonic() - started + 0.02)
+
+        relay.bits_per_second = 1e9
+        sender.settimeout(30)
+        sender.sendall(bytes(400_000))  # 40 s at the first rate
+        sender.shutdown(socket.SHUT_WR)
+        with receiver.makefile("rb") as arrived:
+            assert len(arrived.read()) == (relay.bytes_up if up else relay.bytes_down) > 400_000
