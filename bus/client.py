@@ -21,7 +21,8 @@ import aiomqtt
 from bus.access import BrokerAccess
 from bus.address import BrokerAddress
 from bus.dial import dial
-from bus.failures import BrokerError, login_failure, socket_failure
+from bus.failures import BrokerError, SocketErrorLog, login_failure, socket_failure
+from bus.liveness import MAX_REPLY_SECONDS, keep_alive, wait_while_bytes_move
 from bus.metrics import LINK_BYTES
 from bus.proxy import proxy_for
 from bus.tls import Credentials
@@ -30,9 +31,6 @@ from kubetether.handlers import report_failure
 from kubetether.logs import WarnOnce
 from proto.limits import MIB
 
-_CONNECT_SECONDS = 15.0
-_KEEPALIVE_SECONDS = 30  # longer than a heartbeat, so that a healthy link sends no MQTT pings
-_KEEPALIVE_CHECK_SECONDS = 5  # a broker waits 1.5 times the keepalive
 _MAX_UNSENT_BYTES = MIB
 # paho reads one packet in each turn of the event loop, but a busy turn sends dozens. Without more reads, the
 # replies would pile up at the broker until sessions time out.
@@ -53,23 +51,14 @@ class MqttLogin(NamedTuple):
     credentials: Callable[[], Credentials]
     access: BrokerAccess
     will: tuple[str, bytes] | None = None
-
-
-class _SocketErrorLog(logging.Logger):
-    """Captures socket errors, such as a TLS alert, which paho reports only through its log."""
-
-    last_error: OSError | None = None
-
-    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
-        if args and isinstance(args[0], OSError):
-            self.last_error = args[0]
+    keepalive_seconds: int = 30  # longer than a heartbeat, so that a healthy link sends no MQTT pings
 
 
 class MqttClient(aiomqtt.Client):
     def __init__(
         self, address: BrokerAddress, login: MqttLogin, sock: socket.socket, on_frame: OnFrame, mqtt5: bool
     ) -> None:
-        self._log = _SocketErrorLog("paho", logging.CRITICAL)
+        self._log = SocketErrorLog("paho", logging.CRITICAL)
         super().__init__(
             address.host,
             address.port,
@@ -77,7 +66,7 @@ class MqttClient(aiomqtt.Client):
             logger=self._log,
             protocol=aiomqtt.ProtocolVersion.V5 if mqtt5 else aiomqtt.ProtocolVersion.V311,
             clean_session=None if mqtt5 else True,  # MQTT 5 starts clean by default
-            keepalive=_KEEPALIVE_SECONDS,
+            keepalive=login.keepalive_seconds,
             timeout=float("inf"),
             transport="websockets" if address.websocket else "tcp",
             websocket_path=address.path or None,
@@ -85,6 +74,7 @@ class MqttClient(aiomqtt.Client):
             will=aiomqtt.Will(*login.will) if login.will else None,
         )
         self._client._create_socket_connection = lambda: sock  # type: ignore[method-assign]
+        self._client.connect_timeout = MAX_REPLY_SECONDS  # paho's 5 s are too few for TLS on a slow link
         # TLS takes over the socket. Shutting down this duplicate unblocks a thread that is stuck in a
         # handshake.
         self._tcp = sock.dup()
@@ -106,7 +96,7 @@ class MqttClient(aiomqtt.Client):
         self._waiting_to_write = False
         self._handshake_done = False
         self._corked = False
-        self._received_since_ping = False
+        self._read_at = self._written_at = time.monotonic()
         self._ping_timer: asyncio.TimerHandle | None = None
         self.closed = asyncio.Event()
         self.has_unread = False  # the last read used up its turn
@@ -172,15 +162,17 @@ class MqttClient(aiomqtt.Client):
     def ping(self, timeout_seconds: float) -> None:
         """Pings the broker, and drops the connection unless something is received in time."""
         if self._ping_timer is None and not self.closed.is_set():
-            self._received_since_ping = False
             self._client._send_pingreq()
-            self._ping_timer = self._loop.call_later(timeout_seconds, self._on_ping_timeout)
+            self._ping_timer = self._loop.call_later(timeout_seconds, self._on_ping_timeout, self._read_at)
 
-    def _on_ping_timeout(self) -> None:
+    def _on_ping_timeout(self, read_at: float) -> None:
         self._ping_timer = None
-        if not self._received_since_ping:
-            self._log.last_error = OSError("it has gone silent")
-            self.abort()
+        if self._read_at == read_at:
+            self._drop_as_silent()
+
+    def _drop_as_silent(self) -> None:
+        self._log.last_error = OSError("it has gone silent")
+        self.abort()
 
     async def ended(self) -> BrokerError:
         """Waits until the connection has ended, and returns the cause."""
@@ -195,17 +187,26 @@ class MqttClient(aiomqtt.Client):
         self._handshake_done = True
         if sock := self._client.socket():
             self._loop.add_reader(sock.fileno(), self._read)
-            self._misc_task = self._loop.create_task(self._keep_alive(), name="mqtt-keepalive")
             self._write()
         try:
             await asyncio.shield(self._connected)
         except aiomqtt.MqttError as error:
             raise login_failure(str(getattr(error, "rc", error)), self._access) from None
+        if self._client.socket():  # closing it cancels this task
+            self._misc_task = self._loop.create_task(self._keep_alive(), name="mqtt-keepalive")
         await self.set_subscriptions(filters)
 
     async def _keep_alive(self) -> None:
-        while not self._client.loop_misc():
-            await asyncio.sleep(_KEEPALIVE_CHECK_SECONDS)
+        await keep_alive(
+            self._client.keepalive,
+            lambda: self._written_at,
+            lambda: self._read_at,
+            self._client._send_pingreq,
+        )
+        self._drop_as_silent()
+
+    async def wait_for_reply(self, *tasks: asyncio.Task[Any]) -> None:
+        await wait_while_bytes_move(self._tcp, tasks)
 
     async def set_subscriptions(self, filters: Sequence[str]) -> None:
         """Subscribes to exactly these filters.
@@ -309,8 +310,8 @@ class MqttClient(aiomqtt.Client):
         self._drained.set()
 
     def _read(self) -> None:
-        self._received_since_ping = True
-        ends_at = time.monotonic() + _READ_SECONDS
+        self._read_at = time.monotonic()
+        ends_at = self._read_at + _READ_SECONDS
         try:
             for _ in range(_PACKETS_PER_TURN):
                 packet = self._client._in_packet  # paho replaces this object when the packet is complete
@@ -328,6 +329,7 @@ class MqttClient(aiomqtt.Client):
     def _write(self) -> None:
         if self.closed.is_set():
             return
+        self._written_at = time.monotonic()
         self._cork(len(self._client._out_packet) > 1)
         self._client.loop_write()
         self._cork(False)
@@ -370,11 +372,11 @@ async def connect(
 
 
 async def await_broker_reply(client: MqttClient, request: Coroutine[None, None, None]) -> None:
-    """Raises LinkError if the broker refuses, hangs up or takes too long."""
+    """Raises BrokerError if the broker refuses, hangs up or goes silent."""
     establishing = asyncio.create_task(request, name="mqtt-connect")
     ending = asyncio.create_task(client.ended(), name="mqtt-connect-ended")
     try:
-        await asyncio.wait([establishing, ending], timeout=_CONNECT_SECONDS, return_when="FIRST_COMPLETED")
+        await client.wait_for_reply(establishing, ending)
         if ending.done():
             # a refused login also disconnects, and gives the better error
             await asyncio.wait([establishing], timeout=0.05)

@@ -1,6 +1,8 @@
 """Turns a failed broker connection into an error with a cause and a remedy."""
 
+import logging
 import ssl
+from typing import Any
 
 from paho.mqtt.client import WebsocketConnectionError
 
@@ -28,6 +30,16 @@ class BrokerError(Exception):
         self.refused = refused or certificate
         self.certificate = certificate
         self.reached = reached
+
+
+class SocketErrorLog(logging.Logger):
+    """Captures socket errors, such as a TLS alert, which paho reports only through its log."""
+
+    last_error: OSError | None = None
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        if args and isinstance(args[0], OSError):
+            self.last_error = args[0]
 
 
 def socket_failure(error: OSError, *, reached: bool = True) -> BrokerError:

@@ -7,6 +7,7 @@ It speaks MQTT 3.1.1, which every broker supports and which costs one byte less 
 import asyncio
 import itertools
 import logging
+import random
 from collections.abc import Awaitable, Callable, Sequence
 
 from bus.acl_probe import find_acl_denial
@@ -14,9 +15,10 @@ from bus.address import BrokerAddress
 from bus.client import MqttClient, MqttLogin, OnFrame, await_broker_reply, connect
 from bus.failures import BrokerError
 from bus.metrics import BROKER_CONNECTED, BROKER_FAILURES
-from kubetether.backoff import Backoff
+from kubetether.backoff import backoff_seconds
 from kubetether.logs import WarnOnce
 from kubetether.waiting import wait_at_most
+from proto.transport.reconnect import ReconnectPolicy
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,10 @@ class BrokerLink:
         filters: Sequence[str],
         on_frame: OnFrame,
         on_connect: Callable[[], None],
+        *,
+        metered: bool = False,
     ) -> None:
+        """A `metered` link pays for each attempt, so it retries far less often once an outage is long."""
         self.problem: str | None = "not yet connected to the broker"
         self.failure: BrokerError | None = None  # of the latest attempt that failed
         self.on_certificate_refused: Callable[[], None] = lambda: (
@@ -47,6 +52,7 @@ class BrokerLink:
         self._filters = filters
         self._on_frame = on_frame
         self._on_connect = on_connect
+        self._retries = ReconnectPolicy(random.Random(), backoff_seconds, metered=metered)
         self._client: MqttClient | None = None
         self._connected = asyncio.Event()
         self._reconnect_requested = asyncio.Event()
@@ -131,9 +137,6 @@ class BrokerLink:
     async def run(self, on_stop: Callable[[], None]) -> None:
         """When cancelled, calls `on_stop` while frames can still be sent."""
         loop = asyncio.get_running_loop()
-        # An unreachable broker is retried often, since that costs almost no bytes. A refusal costs a
-        # handshake.
-        unreachable_backoff, refused_backoff = Backoff(0.2, 2.5), Backoff(0.2, 60.0)
         quiet_until = loop.time() + _GRACE_SECONDS
         addresses = itertools.cycle(self._addresses)
         address = next(addresses)
@@ -143,11 +146,13 @@ class BrokerLink:
                 await asyncio.sleep(suspended_seconds)
             self._reconnect_requested.clear()
             mqtt5 = self._mqtt5
+            self._retries.attempting(loop.time())
             try:
                 async with connect(address, self.login, self._filters, self._on_frame, mqtt5) as client:
                     if self._reconnect_requested.is_set():
                         continue
                     connected_at = loop.time()
+                    self._retries.connected(connected_at)
                     error = await self._serve_connection(address, client, on_stop)
             except BrokerError as failure:
                 if mqtt5:  # brokers refuse a version in many ways, so retry with 3.1.1
@@ -161,19 +166,19 @@ class BrokerLink:
                     self._connection_warning.report(self.problem)
                 if failure.certificate:
                     self.on_certificate_refused()
-                wait_seconds = (refused_backoff if failure.refused else unreachable_backoff).next()
+                wait_seconds = self._retries.failed(
+                    loop.time(), reached=failure.reached, refused=failure.refused
+                )
             else:
                 if self._reconnect_requested.is_set():  # a requested reconnect is not an error
                     continue
                 self.problem = f"lost the broker at {address}: {error}"
                 self._connection_warning.report(self.problem)
                 BROKER_FAILURES.labels("lost").inc()
-                unreachable_backoff.reset()
                 self._brief_connections += 1
                 if loop.time() - connected_at > _STABLE_SECONDS:
-                    refused_backoff.reset()
                     self._brief_connections = 0
-                wait_seconds = refused_backoff.next()
+                wait_seconds = self._retries.lost(loop.time())
             address = next(addresses)
             await wait_at_most(self._reconnect_requested, wait_seconds)
 

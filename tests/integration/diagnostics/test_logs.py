@@ -15,7 +15,7 @@ JSON = ["--log-format=json"]
 
 
 async def test_a_connection_that_keeps_being_taken_over_is_logged_once(broker, caplog, monkeypatch):
-    monkeypatch.setattr("bus.link.Backoff.next", lambda self: 0.05)
+    monkeypatch.setattr("bus.link.backoff_seconds", lambda *_, **__: 0.05)
     address, login = parse_broker(broker.url), MqttLogin("till", None, BrokerAccess())
     connected = asyncio.Queue()
     link = BrokerLink([address], login, ["a"], print, lambda: connected.put_nowait(None))
