@@ -30,6 +30,7 @@ async def run_cloud(settings: Settings) -> None:
             except* LeaseLost:
                 log.warning("another replica has taken over, so this one starts again")
             finally:
+                await replica.node_leases.save_all()
                 await asyncio.gather(replica.member.release(), replica.election.release())
 
 

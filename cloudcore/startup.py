@@ -76,7 +76,7 @@ class Startup:
             tasks.create_task(replica.impersonation_role.run(), name="impersonation role")
             tasks.create_task(self.run_sync(), name="sync")
             tasks.create_task(self._serve_nodes(), name="serving")
-            await replica.balancer.run(self._relist_for_new_shards)
+            await replica.balancer.run(self._relist_for_new_shards, replica.node_leases.save_released)
 
     async def run_sync(self) -> None:
         """Loads the policies and the ObjectSyncs into the desired state, and then keeps their status."""

@@ -18,6 +18,7 @@ from cloudcore.controllers.jobs.kind import JobKind
 from cloudcore.controllers.machines.controller import MachineController
 from cloudcore.controllers.nodes.lease_writer import NodeLeaseWriter
 from cloudcore.controllers.nodes.status import NodeStatusWriter
+from cloudcore.controllers.nodes.traffic_totals import TrafficTotals
 from cloudcore.controllers.nodes.vitals_tracker import VitalsTracker
 from cloudcore.controllers.objectsync.controller import ObjectSyncReconciler
 from cloudcore.controllers.objectsync.decision import ObjectSyncDecider
@@ -72,6 +73,7 @@ from cloudcore.web.address import AddressPublisher
 from cloudcore.web.dashboard.routes import Dashboard
 from cloudcore.web.join import join_routes
 from cloudcore.web.logs import LogRoute
+from cloudcore.web.node_metrics import node_metrics_route
 from proto.messages import (
     Ack,
     Branches,
@@ -117,7 +119,8 @@ class Replica:
         self.served = ServedShards()
         self.changes = ChangeQueue(self.devices, self.served)
         self.pause = PauseState()
-        self.traffic = TrafficMeter()
+        self.traffic = TrafficMeter(self.desired.kinds)
+        self.traffic_totals = TrafficTotals(self.traffic, self.devices)
         self.policy_counts = ReplicaCounts()
 
     def _build_shard_controllers(self, api: Api, namespace: str) -> None:
@@ -140,8 +143,10 @@ class Replica:
             api, nodes, served, pause, desired, self.changes, object_sync_index, decider, events
         )
 
-        self.vitals = VitalsTracker(nodes, devices, pause, self.traffic, desired, served, self.changes)
-        self.node_leases = NodeLeaseWriter(api.with_pool("node leases"), nodes, devices, served, self.vitals)
+        self.vitals = VitalsTracker(nodes, devices, pause, self.traffic_totals, desired, served, self.changes)
+        self.node_leases = NodeLeaseWriter(
+            api.with_pool("node leases"), nodes, devices, served, self.vitals, self.traffic_totals
+        )
         self.node_status = NodeStatusWriter(api, nodes, devices, served, self.node_leases)
 
         self.impersonation_role = ImpersonationRole(api, nodes, devices, self.election.is_leader)
@@ -175,7 +180,7 @@ class Replica:
         nodes, devices, keyring = self.nodes, self.devices, self.keyring
         self.transport = BrokerTransport(nodes, self.traffic, keyring, settings, self.member.lease_valid)
         self.handshakes = HandshakeLimiter(nodes, keyring, self.transport.publish, self.transport.limiter)
-        self.peers = PeerTable(nodes, devices, self.pause, keyring)
+        self.peers = PeerTable(nodes, devices, self.pause, keyring, self.traffic)
         self.router = Router[str]()
         self.hub = Hub(
             self.transport,
@@ -222,6 +227,7 @@ class Replica:
             )
         )
         LogRoute(api, self.nodes, self.auth, keyring, self.balancer, self.log_streams).add_to(app)
+        app.add_routes([node_metrics_route(self.auth, self.traffic_totals)])
         self.dashboard.add_to(app)
         self.replica_link.add_to(app)
 
@@ -292,9 +298,7 @@ class Replica:
             self.log_streams.on_device,
             self.follower.on_device,
         )
-        self.devices.removed.add(
-            self.traffic.take, self.vitals.forget, self.log_streams.on_device, self.follower.on_device
-        )
+        self.devices.removed.add(self.vitals.forget, self.log_streams.on_device, self.follower.on_device)
         self.devices.removed.add(
             self.kubelet_status.forget, self.kubelet_events.forget, self.pod_tokens.forget
         )

@@ -86,15 +86,15 @@ class Cloudcore(Daemon):
         self.get("/readyz")
         return True
 
-    def get(self, path: str) -> str:
-        """The body of a 200 answer. These pages are public, so the certificate is not checked."""
+    def get(self, path: str, token: str = "") -> str:
+        """The body of a 200 answer. The server is the lab's own, on loopback, so its certificate is not checked."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
         with closing(
             http.client.HTTPSConnection(LOOPBACK, self.port, context=context, timeout=10)
         ) as connection:
-            connection.request("GET", path)
+            connection.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
             response = connection.getresponse()
             text = response.read().decode()
         if response.status != 200:

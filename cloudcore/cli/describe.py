@@ -17,7 +17,7 @@ def describe(
     output: OutputFlag = Output.table,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Show a node's pending objects, last error, clock skew, certificate and running work.
+    """Show a node's pending objects, last error, clock skew, certificate, running work and traffic by cause.
 
     Example:
       cloudcore describe store-417

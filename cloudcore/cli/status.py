@@ -28,7 +28,7 @@ def status(
 ) -> None:
     """Show each edge node's connection, pending objects and traffic.
 
-    A count that ends in ? is the last one known, and may be out of date. TODAY and MONTH are traffic.
+    A count that ends in ? is the last one known, and may be out of date. TODAY and MONTH are estimated IP bytes.
 
     Example:
       cloudcore status -l region=north -w

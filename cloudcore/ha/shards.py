@@ -92,13 +92,18 @@ class ShardBalancer:
                 if self._last_seen.get(shard) != (seen := (lease, lease.holder not in terms)):
                     self._last_seen[shard], self._released_at[shard] = seen, time.monotonic()
 
-    async def run(self, relist: Callable[[float], Awaitable[None]]) -> None:
-        """`relist` returns once every cache has been listed after the given monotonic time."""
+    async def run(
+        self, relist: Callable[[float], Awaitable[None]], save: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`relist` returns once every cache has been listed after the given monotonic time.
+
+        `save` is awaited after shards are no longer served, and before another replica can take them.
+        """
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._rebalance(), name="shard leases")
+            tasks.create_task(self._rebalance(save), name="shard leases")
             tasks.create_task(self._serve_acquired(relist), name="new shards")
 
-    async def _rebalance(self) -> None:
+    async def _rebalance(self, save: Callable[[], Awaitable[None]]) -> None:
         while True:
             self._changed.clear()
             self.observe()
@@ -107,6 +112,7 @@ class ShardBalancer:
             self._serve(self._served.current & self._owned)
             if self._owned != self._served.current:
                 self._acquired.set()
+            await save()
             await asyncio.gather(*(self._write(*write) for write in writes))
             left_seconds = min(map(self._leases.seconds_left, members), default=0)
             await wait_at_most(self._changed, RETRY_SECONDS if writes else left_seconds or RETRY_SECONDS)

@@ -14,6 +14,7 @@ from cloudcore.hub.duplicate_identity import is_duplicate
 from cloudcore.hub.pause import PauseState
 from cloudcore.hub.peer import Peer
 from cloudcore.hub.rations import NodeRations
+from cloudcore.hub.traffic import TrafficMeter
 from cloudcore.trust.keyring import Keyring
 from kubetether.logs import WarnOnce, printable
 from proto.errors import ProtocolError
@@ -33,7 +34,12 @@ _CLOSING_BYTES = (
 
 class PeerTable:
     def __init__(
-        self, nodes: NodeCache, devices: DeviceRegistry, pause: PauseState, keyring: Keyring
+        self,
+        nodes: NodeCache,
+        devices: DeviceRegistry,
+        pause: PauseState,
+        keyring: Keyring,
+        traffic: TrafficMeter,
     ) -> None:
         self.batch_sizes = BatchSizes()
         self.admitted: dict[str, Peer] = {}  # by node name
@@ -43,6 +49,7 @@ class PeerTable:
         self._devices = devices
         self._pause = pause
         self._keyring = keyring
+        self._traffic = traffic
         self._loop = asyncio.get_running_loop()
         self._warnings = WarnOnce(log)
         SESSIONS.set_function(lambda: len(self.admitted))
@@ -79,6 +86,7 @@ class PeerTable:
             self.end(former, "")
         peer.admitted, peer.rations, peer.unadmitted_room_bytes = True, device.rations, _CLOSING_BYTES
         self.admitted[peer.name] = peer
+        self._traffic.follow(peer.id, peer.session)
         self.review_certificate(peer)
         device.connected, device.agent, device.heard_at = True, peer.hello.agent, time.time()
         device.send, device.health, device.store_id = partial(self._send, peer), None, ""

@@ -1,19 +1,35 @@
-"""Counts the bytes of each edge node's MQTT messages, in both directions."""
+"""Counts the bytes of each edge node's link, in both directions."""
 
-from collections import Counter
+import time
+from collections.abc import Container
 
 from proto.names import node_id
+from proto.traffic import Reading, TrafficAccount
+from proto.transport.session import Session
+
+_NOTHING = Reading(0, {})
 
 
 class TrafficMeter:
-    def __init__(self) -> None:
-        self._bytes_by_id: Counter[str] = Counter()
+    def __init__(self, kinds: Container[str]) -> None:
+        self._kinds = kinds
+        self._accounts: dict[str, TrafficAccount] = {}  # by node id
 
-    def count(self, known_id: str, topic: str, frame: bytes) -> None:
-        """Adds a PUBLISH at QoS 0: a type byte, a length in groups of 7 bits, the topic and the frame."""
-        rest_bytes = 2 + len(topic) + len(frame)
-        self._bytes_by_id[known_id] += 1 + (rest_bytes.bit_length() + 6) // 7 + rest_bytes
+    def account(self, known_id: str) -> TrafficAccount:
+        if (account := self._accounts.get(known_id)) is None:
+            account = self._accounts[known_id] = TrafficAccount(self._kinds)
+        return account
 
-    def take(self, node: str) -> int:
-        """The bytes since the last call for this node."""
-        return self._bytes_by_id.pop(node_id(node), 0)
+    def follow(self, known_id: str, session: Session) -> None:
+        """The node's frames belong to this session from now on."""
+        account = self.account(known_id)
+        account.on_session()
+        session.on_message = account.on_message
+
+    def take(self, node: str, *, final: bool) -> Reading:
+        """The bytes since the last call for this node. `final` means that it has no session."""
+        account = self._accounts.get(node_id(node))
+        return account.take(time.monotonic(), final=final) if account else _NOTHING
+
+    def forget(self, node: str) -> None:
+        self._accounts.pop(node_id(node), None)

@@ -86,7 +86,7 @@ class BrokerTransport:
             return False
         topic = self._topics.down(to_id)
         self.link.send(topic, frame)
-        self._meter(to_id, topic, frame)
+        self._meter(to_id, topic, frame, down=True)
         return True
 
     def _receive(self, topic: str, data: bytes) -> None:
@@ -95,16 +95,16 @@ class BrokerTransport:
             if sender is None:
                 raise BadFrame("wrong-topic" if topic else "retained")
             if shard_of(sender) in self.shards:  # otherwise it was in transit when we unsubscribed
-                self._meter(sender, topic, data)
+                self._meter(sender, topic, data, down=False)
                 self._on_frame(sender, parse(data))
         except BadFrame as error:
             DROPPED_FRAMES.labels(error.cause).inc()
         except Exception as error:  # it would end the broker connection that all nodes share
             report_failure(self._failures, f"a frame on {printable(topic)}", error)
 
-    def _meter(self, known_id: str, topic: str, frame: bytes) -> None:
+    def _meter(self, known_id: str, topic: str, frame: bytes, *, down: bool) -> None:
         if known_id in self._nodes.names_by_id:
-            self._traffic.count(known_id, topic, frame)
+            self._traffic.account(known_id).on_frame(len(topic), frame, down=down)
 
     def _on_connect(self) -> None:
         self.connected_at = asyncio.get_running_loop().time()

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from cloudcore.controllers.nodes.traffic import OBJECTS, Traffic
 from cloudcore.controllers.nodes.vitals import PendingObject, Vitals
 from cloudcore.summaries.delivery import KnownState
 from cloudcore.summaries.node_row import STATES, NodeRow
@@ -54,8 +55,8 @@ COLUMNS = (
     StatusColumn("IN-SYNC", lambda row, vitals, now: _counts(row.known)[0]),
     StatusColumn("PENDING", lambda row, vitals, now: _counts(row.known)[1]),
     StatusColumn("AGENT", lambda row, vitals, now: printable(vitals.agent, 40) or "-"),
-    StatusColumn("TODAY", lambda row, vitals, now: size(vitals.bytes_today)),
-    StatusColumn("MONTH", lambda row, vitals, now: size(vitals.bytes_this_month)),
+    StatusColumn("TODAY", lambda row, vitals, now: size(vitals.ip_bytes_today.total)),
+    StatusColumn("MONTH", lambda row, vitals, now: size(vitals.ip_bytes_this_month.total)),
 )
 HEADINGS = ("NODE", "STATE", *(column.heading for column in COLUMNS))
 
@@ -175,11 +176,36 @@ def _facts(known: KnownState, vitals: Vitals, now: float) -> list[tuple[str, str
         *(("" if number else "Pending", text) for number, text in enumerate(pending)),
         *(("" if number else "Frozen", text) for number, text in enumerate(frozen)),
         ("Outbox", outbox),
-        ("Traffic", f"{size(vitals.bytes_today)} today, {size(vitals.bytes_this_month)} this month (UTC)"),
+        *(("" if number else "Traffic", text) for number, text in enumerate(_traffic(vitals))),
         ("Last error", error),
         ("Clock", clock),
         ("Certificate", "not known" if expires is None else f"valid until {_timestamp(expires, now)}"),
         ("Work", work),
+    ]
+
+
+def traffic_rows(vitals: Vitals) -> list[tuple[str, int, int]]:
+    """Each cause in words, with its bytes of today and of this month. The month's largest comes first."""
+    today, month = _by_cause(vitals.ip_bytes_today), _by_cause(vitals.ip_bytes_this_month)
+    rows = [(cause, today.get(cause, 0), month.get(cause, 0)) for cause in month | today]
+    return sorted(rows, key=lambda row: -row[2])
+
+
+def _by_cause(traffic: Traffic) -> dict[str, int]:
+    return {
+        f"{OBJECTS}: {printable(kind, 400)}" if kind else cause: count
+        for cause, kind, count in traffic.parts()
+    }
+
+
+def _traffic(vitals: Vitals) -> list[str]:
+    today, month = size(vitals.ip_bytes_today.total), size(vitals.ip_bytes_this_month.total)
+    rows = [(cause, size(today), size(month)) for cause, today, month in traffic_rows(vitals)]
+    lines = [("CAUSE", "TODAY", "MONTH"), *rows] if rows else []
+    width = max((len(line[0]) for line in lines), default=0)
+    return [
+        f"{today} today, {month} this month (estimated IP bytes; days in UTC)",
+        *(f"{line[0]:<{width}} {line[1]:>10} {line[2]:>10}" for line in lines),
     ]
 
 

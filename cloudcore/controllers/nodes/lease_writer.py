@@ -1,15 +1,17 @@
 """Writes each node's Lease. The vitals go with every renewal, and also soon after an important change.
 
 A change is checked a second later. A delivery that has finished by then, and left the counts as they were,
-causes no write.
+causes no write. The bytes since the last write are saved before a shard is released, and before the replica stops.
 """
 
 import asyncio
 import logging
 from collections import defaultdict
+from contextlib import suppress
 
 import msgspec
 
+from cloudcore.controllers.nodes.traffic_totals import TrafficTotals, without_bytes
 from cloudcore.controllers.nodes.vitals import LEASE_NAMESPACE, VITALS_ANNOTATION, Vitals, vitals_by_uid
 from cloudcore.controllers.nodes.vitals_tracker import VitalsTracker
 from cloudcore.desired.nodes import Node, NodeCache
@@ -20,6 +22,7 @@ from cloudcore.kube.conditions import micro_timestamp
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import LEASES
+from cloudcore.kube.slices import in_slices
 from kubetether.backoff import Backoff
 from kubetether.logs import printable
 from proto.json_struct import Json
@@ -33,6 +36,8 @@ _WORKERS = 4
 _WRITES_PER_SECOND = 100
 _RECONNECT_SECONDS = 15.0  # how long a node gets to reconnect after a restart or handover
 _LEASE_SECONDS = 40
+_SAVE_SECONDS = 1.0  # the nodes have no replica meanwhile
+_SAVERS = 16
 # The node controller ignores renewals of a Lease that it first saw without a renewTime.
 _NEVER_RENEWED = "1970-01-01T00:00:01.000000Z"
 
@@ -40,13 +45,10 @@ _NEVER_RENEWED = "1970-01-01T00:00:01.000000Z"
 def _urgent_part(vitals: Vitals) -> Vitals:
     """The vitals without the fields that can wait for the next renewal."""
     return msgspec.structs.replace(
-        vitals,
+        without_bytes(vitals),
         written_at=0,
         replica="",
         last_contact=None if vitals.connected else vitals.last_contact,
-        day="",
-        bytes_today=0,
-        bytes_this_month=0,
         lag_seconds=0.0,
     )
 
@@ -77,6 +79,7 @@ class NodeLeaseWriter:
         devices: DeviceRegistry,
         served: ServedShards,
         tracker: VitalsTracker,
+        traffic: TrafficTotals,
     ) -> None:
         self._api = api
         self._nodes = nodes
@@ -84,12 +87,17 @@ class NodeLeaseWriter:
         self._served = served
         self._queue = WorkQueue("node vitals", self._write_if_changed, workers=_WORKERS, per_second=2000)
         self._tracker = tracker
-        self._stored: dict[str, Vitals] = {}
+        self._traffic = traffic
+        self._stored: dict[str, Vitals] = {}  # as last read or sent
+        self._unconfirmed: set[str] = set()  # their last write may or may not have been applied
+        # The nodes that are no longer served, each with what `_stored` had, until their bytes are saved.
+        self._released: dict[str, Vitals | None] = {}
         self._write_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # keep writes in order
         self._restored = asyncio.Event()
         # Those whose vitals have been read from the Leases.
         self._restored_shards: frozenset[int] = frozenset()
         self._shards_gained = asyncio.Event()
+        self._shards: frozenset[int] = frozenset()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -103,19 +111,68 @@ class NodeLeaseWriter:
         await self._restored.wait()
         await self._write(name, renew=renew, always=True)
 
+    async def save_released(self) -> None:
+        """Saves the bytes of the nodes that are no longer served. Their next replica must not have started yet."""
+        released, self._released = self._released, {}
+        try:
+            await self._save_bytes({name: stored for name, stored in released.items() if stored})
+        finally:
+            for name in released:
+                self._forget(name)
+
+    async def save_all(self) -> None:
+        """Call it once the hub has stopped, and while the shards are still held."""
+        self._released |= self._stored
+        await self.save_released()
+
+    async def _save_bytes(self, stored: dict[str, Vitals]) -> None:
+        """Changes only the counts of bytes. The largest go first, since a large fleet takes longer than there is."""
+        unsaved: list[tuple[int, str, Vitals]] = []
+        async for name, before in in_slices(stored.items()):
+            vitals = self._traffic.fill_in(name, before)
+            new_bytes = vitals.ip_bytes_this_month.total - before.ip_bytes_this_month.total
+            if vitals.ip_bytes_this_month.total and (new_bytes or name in self._unconfirmed):
+                unsaved.append((abs(new_bytes), name, vitals))
+        unsaved.sort(key=lambda entry: entry[0])
+        left = len(unsaved)
+
+        async def save() -> None:
+            nonlocal left
+            while unsaved:
+                _, name, vitals = unsaved.pop()
+                with suppress(ApiError):
+                    async with self._write_locks[name]:
+                        if node := self._nodes.edges.get(name):
+                            await self._store(node, vitals, None)
+                    left -= 1
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SAVE_SECONDS), asyncio.TaskGroup() as savers:
+                for _ in range(min(_SAVERS, left)):
+                    savers.create_task(save(), name="saving bytes")
+        if left:
+            log.info("the latest bytes of %d nodes could not be saved, and are not counted", left)
+
+    def _forget(self, name: str) -> None:
+        self._stored.pop(name, None)
+        self._released.pop(name, None)
+        self._unconfirmed.discard(name)
+        self._traffic.forget(name)
+        if name in self._write_locks and not self._write_locks[name].locked():
+            del self._write_locks[name]
+
     def on_vitals(self, name: str) -> None:
         self._queue.add(name, _DEBOUNCE_SECONDS)
 
     def on_node(self, old: Node | None, _: Node | None) -> None:
         if old and old.name not in self._nodes.edges:
-            self._stored.pop(old.name, None)
+            self._forget(old.name)
             self._write_locks.pop(old.name, None)
 
     def on_shards(self) -> None:
-        for name in self._nodes.edges_in(self._restored_shards - self._served.current):
-            self._stored.pop(name, None)
-            if name in self._write_locks and not self._write_locks[name].locked():
-                del self._write_locks[name]
+        lost, self._shards = self._shards - self._served.current, self._served.current
+        for name in self._nodes.edges_in(lost):
+            self._released[name] = self._stored.pop(name, None)
         self._restored_shards &= self._served.current
         if self._restored_shards != self._served.current:
             self._restored.clear()
@@ -129,6 +186,7 @@ class NodeLeaseWriter:
             if vitals := found.get(self._nodes.edges[name].uid):
                 self._stored[name] = vitals
                 self._tracker.restore(name, vitals)
+                self._traffic.restore(name, vitals)
             self._queue.add(name, _DEBOUNCE_SECONDS)
         self._restored_shards |= shards
         if self._restored_shards == self._served.current:
@@ -171,12 +229,14 @@ class NodeLeaseWriter:
                 return False
             node = self._nodes.edges[name]
             vitals, stored = self._tracker.measure(name), self._stored.get(name)
-            if not always and stored and _urgent_part(stored) == _urgent_part(vitals):
+            may_skip = not always and name not in self._unconfirmed
+            if may_skip and stored and _urgent_part(stored) == _urgent_part(vitals):
                 return False
-            self._stored.pop(name, None)  # a write that fails may still have been applied
+            self._stored[name] = vitals
+            self._unconfirmed.add(name)
             await self._store(node, vitals, micro_timestamp() if renew and vitals.connected else None)
             if self._may_write(name) and self._nodes.edges[name].uid == node.uid:
-                self._stored[name] = vitals
+                self._unconfirmed.discard(name)
                 self._tracker.written(name, vitals)
             return True
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from cloudcore.controllers.nodes.traffic import Traffic
 from proto.json_struct import Json, JsonStruct
 
 LEASE_NAMESPACE = "kube-node-lease"
@@ -52,8 +53,8 @@ class Vitals(JsonStruct, frozen=True):
     in_step: int | None = None
     pending: int | None = None
     oldest_pending: tuple[PendingObject, ...] = ()
-    day: str = ""  # in UTC, such as 2026-01-31: the day and month of the next two fields
-    bytes_today: int = 0
+    day: str = ""  # in UTC, such as 2026-01-31: the day and month of all counts of bytes
+    bytes_today: int = 0  # these two are MQTT bytes
     bytes_this_month: int = 0
     lag_seconds: float = 0.0  # of the slowest delivery since the last write
     outbox: int | None = None
@@ -68,14 +69,21 @@ class Vitals(JsonStruct, frozen=True):
     removals: PendingRemovals | None = None  # only in a pause, once the store is compared
     unnamed_work: int = 0  # how many more work items there are than `work` lists
     frozen: FrozenObjects | None = None  # such objects count as neither in sync nor pending
+    ip_bytes_today: Traffic = Traffic()
+    ip_bytes_this_month: Traffic = Traffic()
 
 
 def read_vitals(lease: Json) -> Vitals | None:
     text = (lease["metadata"].get("annotations") or {}).get(VITALS_ANNOTATION, "")
     try:
-        return msgspec.json.decode(text, type=Vitals)
+        vitals = msgspec.json.decode(text, type=Vitals)
     except (ValueError, RecursionError):
         return None
+    if vitals.ip_bytes_this_month.total or not vitals.bytes_this_month:
+        return vitals
+    # Release 0.1.0 wrote them. Its MQTT bytes are the least that the link has cost.
+    today, month = (Traffic(count, unknown=count) for count in (vitals.bytes_today, vitals.bytes_this_month))
+    return msgspec.structs.replace(vitals, ip_bytes_today=today, ip_bytes_this_month=month)
 
 
 def vitals_by_uid(leases: Iterable[Json]) -> dict[str, Vitals]:
@@ -97,5 +105,6 @@ def as_of(vitals: Vitals, now: float) -> Vitals:
     today = utc_day(now)
     if vitals.day == today:
         return vitals
-    this_month = vitals.bytes_this_month if vitals.day[:7] == today[:7] else 0
-    return msgspec.structs.replace(vitals, day=today, bytes_today=0, bytes_this_month=this_month)
+    if vitals.day[:7] != today[:7]:
+        vitals = msgspec.structs.replace(vitals, bytes_this_month=0, ip_bytes_this_month=Traffic())
+    return msgspec.structs.replace(vitals, day=today, bytes_today=0, ip_bytes_today=Traffic())

@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 from prometheus_client import Gauge, Histogram
 
-from cloudcore.controllers.nodes.vitals import FrozenObjects, PendingObject, PendingRemovals, Vitals, as_of
+from cloudcore.controllers.nodes.traffic_totals import TrafficTotals
+from cloudcore.controllers.nodes.vitals import FrozenObjects, PendingObject, PendingRemovals, Vitals
 from cloudcore.desired.nodes import Node, NodeCache
 from cloudcore.desired.state import DesiredState
 from cloudcore.hub.change_queue import ChangeQueue
 from cloudcore.hub.devices import Device, DeviceRegistry
 from cloudcore.hub.pause import PauseState
 from cloudcore.hub.served_shards import ServedShards
-from cloudcore.hub.traffic import TrafficMeter
 from kubetether.handlers import Handlers
 from kubetether.logs import printable
 from proto.items import Key, is_frozen
@@ -62,7 +62,7 @@ class VitalsTracker:
         nodes: NodeCache,
         devices: DeviceRegistry,
         pause: PauseState,
-        traffic: TrafficMeter,
+        traffic: TrafficTotals,
         desired: DesiredState,
         served: ServedShards,
         changes: ChangeQueue,
@@ -105,14 +105,12 @@ class VitalsTracker:
             self._read_device(tracked, device)
             if device.sync and recount:
                 self._count(name, tracked, device.sync)
-        vitals, new_bytes = as_of(tracked.vitals, now), self._traffic.take(name)
+        vitals = self._traffic.fill_in(name, tracked.vitals)
         work = self._work(name)
         tracked.vitals = replace(
             vitals,
             written_at=int(now),
             replica=self._replica,
-            bytes_today=vitals.bytes_today + new_bytes,
-            bytes_this_month=vitals.bytes_this_month + new_bytes,
             lag_seconds=round(tracked.lag_seconds, 3),
             work=work[:_MAX_NAMED],
             unnamed_work=len(work[_MAX_NAMED:]),

@@ -23,7 +23,7 @@ class _Series:
 
 
 def _traffic_counter(vitals: Vitals) -> tuple[int, str, int]:
-    return vitals.written_at, vitals.day[:7], vitals.bytes_this_month
+    return vitals.written_at, vitals.day[:7], vitals.ip_bytes_this_month.total
 
 
 def _shifted(values: "array[float]", minutes: int) -> "array[float]":
@@ -48,7 +48,7 @@ class NodeHistory:
             if passed := end // 60 - start // 60:
                 series.bytes, series.lag = _shifted(series.bytes, passed), _shifted(series.lag, passed)
             before = series.month_bytes if series.month == vitals.day[:7] else 0
-            per_second = max(0, vitals.bytes_this_month - before) / (end - start)
+            per_second = max(0, vitals.ip_bytes_this_month.total - before) / (end - start)
             # After a long gap, the bytes belong to the reconnection and not to the gap.
             if passed > 2:
                 per_second, start, end = per_second * (end - start), end, end + 1

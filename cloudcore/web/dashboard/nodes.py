@@ -21,7 +21,7 @@ from cloudcore.kube.resources import (
     SYNC_POLICIES,
 )
 from cloudcore.summaries.node_row import NodeRow, node_row
-from cloudcore.summaries.node_text import frozen_summary
+from cloudcore.summaries.node_text import frozen_summary, traffic_rows
 from cloudcore.web.dashboard.history import NodeHistory
 from cloudcore.web.dashboard.objects import object_rows, parse_sync_record
 from cloudcore.web.dashboard.on_demand import NotLoaded, OnDemandInformers, ViewReads
@@ -139,7 +139,8 @@ class NodeViews:
         facts = {f.encode_name: head[f.name] for f in msgspec.structs.fields(Vitals) if f.name in head}
         for field in ("oldestPending", "removals", "frozen"):
             facts.pop(field, None)  # these name objects, which needs another permission
-        own = {"state": row.state, "labels": row.labels, "problem": _problem(row), "known": row.known}
+        own: Json = {"state": row.state, "labels": row.labels, "problem": _problem(row), "known": row.known}
+        own["traffic"] = traffic_rows(row.vitals) if row.vitals else []
         return ViewSnapshot(facts | own | {"history": self._history.plot(node.uid, now)})
 
     def objects(self, reads: ViewReads, name: str) -> ViewSnapshot:

@@ -8,6 +8,7 @@ import json
 import pytest
 
 from lab import manifests
+from lab.process import run
 from lab.releases import TODAY
 from lab.site import Edge, Installation, Site
 from lab.waiting import until, until_equal
@@ -230,6 +231,18 @@ def test_the_nodes_get_a_provider_id_and_the_default_labels(upgraded):
         node = upgraded.api.get("Node", name)
         assert node["spec"]["providerID"] == f"kubetether://{name}"
         assert node["metadata"]["labels"].items() >= (DEFAULT_LABELS | NORTH).items()
+
+
+def test_each_version_reads_the_bytes_that_the_other_has_counted(upgraded, released):
+    def vitals(program):
+        command = [*program, "status", "-o", "json", f"--kubeconfig={upgraded.site.cluster.kubeconfig}"]
+        rows = json.loads(run(command).stdout)["nodes"]
+        return next(row["vitals"] for row in rows if row["name"] == upgraded.till.name)
+
+    month = until(
+        lambda: (month := vitals(TODAY.cloudcore)["ipBytesThisMonth"])["sessions"] and month, "a split"
+    )
+    assert 0 < month["unknown"] < vitals(released.cloudcore)["bytesThisMonth"]
 
 
 def test_a_pin_still_follows_its_object(upgraded):

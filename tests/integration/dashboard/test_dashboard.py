@@ -69,6 +69,14 @@ def run_to_end(site, job):
     until(lambda: manifests.ended_status(site.api.get(job["kind"], job["metadata"]["name"])), "the job's end")
 
 
+def test_a_nodes_page_splits_its_traffic_by_cause(page, relay):
+    page.goto(relay.url("fleet/till-1"))
+    card = page.locator("section", has=page.get_by_role("heading", name="Traffic by cause"))
+    for cause in ("sessions", "objects: v1/Node"):
+        expect(card.get_by_role("row").filter(has_text=cause)).to_contain_text(re.compile(r"\d k?B"))
+    expect(card).to_contain_text("An estimate of IP bytes")
+
+
 def test_only_a_valid_token_signs_in(site, viewer):
     policy = viewer.reload().headers["content-security-policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy

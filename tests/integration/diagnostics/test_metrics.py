@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from lab import manifests
+from lab.bench.estimates import Estimates
 from lab.process import run
 from lab.waiting import until
 from support.metric_pages import edge_metric, series
@@ -92,8 +93,8 @@ def test_a_page_has_only_our_metrics_and_names_no_node_or_object(fleet):
         assert series(page)["kubetether_broker_connected",] == 1
 
 
-def test_the_docs_and_the_alerts_name_the_metrics_that_are_served(fleet):
-    served = set().union(*map(metric_names, fleet.pages()))
+def test_the_docs_and_the_alerts_name_the_metrics_that_are_served(fleet, module_site):
+    served = set().union(*map(metric_names, (*fleet.pages(), Estimates(module_site).page())))
     assert names_in("deploy/alerts.yaml") <= served
     assert names_in("docs/reference/metrics.md") <= served
     assert {name for name in served if "_process_" not in name} <= names_in("docs/reference/metrics.md")

@@ -106,14 +106,15 @@ async def test_a_node_that_changes_is_reported_with_its_labels_first(replica):
 
 @pytest.mark.parametrize("cause", ["its Node is deleted", "its shard moves"])
 async def test_nothing_is_kept_of_a_device_that_is_no_longer_served(replica, cause):
-    replica.traffic.count("till", "topic", b"frame")
+    replica.traffic.account("till").on_frame(5, b"frame", down=False)
     replica.follower.take()
     if cause == "its shard moves":
         replica.served.update(frozenset())
+        await replica.node_leases.save_released()
     else:
         replica.nodes._apply(till(), None)
     assert replica.devices.by_name == replica.vitals._tracked == {}
-    assert replica.traffic.take("till") == 0
+    assert replica.traffic._accounts == replica.traffic_totals.nodes == {}
     assert replica.follower.take().nodes == {"till": None}
 
 

@@ -32,13 +32,14 @@ function facts(node) {
   const known = (value, format) => (value == null || value === "" ? "not known" : format(value));
   const { lastCounts, outbox, lastOutbox, clockSkewSeconds, work, unnamedWork } = node.known;
   const objects = (which) => known(node.known[which], count) + (lastCounts ? ` (${count(lastCounts[which])} as of ${moment(lastCounts.at)})` : "");
+  const estimate = ({ total = 0 }) => (total ? `about ${bytes(total)}` : bytes(0));
   const pairs = [
     ["Last contact", known(node.lastContact, moment)],
     ["Objects in sync", objects("inStep")],
     ["Objects pending", objects("pending")],
     ["Outbox", known(outbox, count) + (lastOutbox == null ? "" : ` (${count(lastOutbox)} at the last report)`)],
-    ["Traffic today", known(node.bytesToday, bytes)],
-    ["Traffic this month", known(node.bytesThisMonth, bytes)],
+    ["Traffic today", known(node.ipBytesToday, estimate)],
+    ["Traffic this month", known(node.ipBytesThisMonth, estimate)],
     ["Agent", known(node.agent, String)],
     ["Clock skew", known(clockSkewSeconds, (skew) => `${count(skew)} s`)],
     ["Certificate expires", known(node.certificateExpires, moment)],
@@ -50,6 +51,14 @@ function facts(node) {
     h("dl", {}, pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)))),
     h("p", { class: "labels" }, Object.entries(node.labels).map(([key, value]) =>
       h("a", { href: `#/fleet?${new URLSearchParams({ label: `${key}=${value}` })}`, "data-key": key }, value ? `${key}=${value}` : key))),
+  ];
+}
+
+function causes(rows) {
+  if (!rows.length) return note("No traffic is counted for this month.");
+  return [
+    table(["Cause", "Today", "This month"], rows.map(([cause, today, month]) => [cause, bytes(today), bytes(month)])),
+    note("An estimate of IP bytes in both directions, with TLS and TCP. Days and months are in UTC."),
   ];
 }
 
@@ -65,7 +74,7 @@ const DELIVERY = {
 };
 
 export function nodePage(page, name) {
-  const [summary, traffic, lag, objects, remarks] = Array.from({ length: 5 }, () => h("div"));
+  const [summary, traffic, lag, split, objects, remarks] = Array.from({ length: 6 }, () => h("div"));
   objects.className = "objects";
   let all = [];
   const list = pager(
@@ -91,6 +100,7 @@ export function nodePage(page, name) {
   const showNode = (node) => {
     fill(summary, facts(node));
     fill(traffic, plot(node.history.bytes, node.history.end, bytes));
+    fill(split, causes(node.traffic));
     fill(lag, plot(node.history.lag, node.history.end, seconds));
   };
   page.show(name, page.live(
@@ -98,6 +108,7 @@ export function nodePage(page, name) {
     showNode,
     card("", summary),
     h("div", { class: "pair" }, card("Traffic per minute", traffic), card("Delivery lag", lag)),
+    card("Traffic by cause", split),
     card("Objects", page.live(`fleet/${name}/objects`, showObjects, h("div", { class: "filters" }, field("Search", search)), remarks, objects)),
   ));
 }

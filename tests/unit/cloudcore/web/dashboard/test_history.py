@@ -1,5 +1,6 @@
 import json
 
+from cloudcore.controllers.nodes.traffic import Traffic
 from cloudcore.controllers.nodes.vitals import Vitals
 from cloudcore.web.dashboard.history import MINUTES, NodeHistory
 
@@ -9,7 +10,8 @@ def test_history_shares_bytes_among_minutes_and_leaves_gaps():
 
     def add_sample(at, total, lag=0.0, day="2026-01-31"):
         history.add_sample(
-            "till", Vitals(1, at, connected=True, day=day, bytes_this_month=total, lag_seconds=lag)
+            "till",
+            Vitals(1, at, connected=True, day=day, ip_bytes_this_month=Traffic(total), lag_seconds=lag),
         )
 
     add_sample(6030, 1000, lag=2)
