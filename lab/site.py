@@ -21,7 +21,7 @@ from lab.process import Command, Process, run
 from lab.servers.broker import Broker, SecuredBroker
 from lab.servers.cluster import Cluster, kubectl
 from lab.servers.nats import NatsCluster
-from lab.servers.relay import Relay
+from lab.servers.relay import RateLimitedRelay, Relay
 from lab.waiting import LabError, until
 
 # -P keeps a folder named like one of our packages, in the caller's directory, from being imported instead.
@@ -267,24 +267,28 @@ class Site:
         name: str,
         *,
         labels: Mapping[str, str] | None = None,
-        relay: bool = False,
+        relay: bool | Relay = False,
         start: bool = True,
         flags: Sequence[str] = (),
     ) -> Edge:
-        """Joins a device, runs it and waits for its first sync. With `relay`, its `link` can be broken."""
+        """Joins a device, runs it and waits for its first sync. With `relay`, its `link` can be broken.
+
+        That is a new plain relay, unless one is given.
+        """
         return self.add_edges(name, labels=labels, relay=relay, start=start, flags=flags)[0]
 
     def add_edges(
         self,
         *names: str,
         labels: Mapping[str, str] | None = None,
-        relay: bool = False,
+        relay: bool | Relay = False,
         start: bool = True,
         flags: Sequence[str] = (),
     ) -> list[Edge]:
         """Like `add_edge`, in parallel."""
         for name in names:
-            self.own(Edge(self, name, self.add_relay() if relay else None, flags))
+            link = self.add_relay() if relay is True else relay or None
+            self.own(Edge(self, name, link, flags))
         token = self.installation.token
 
         def bring_up(edge: Edge) -> Edge:
@@ -315,6 +319,10 @@ class Site:
     def add_relay(self) -> Relay:
         """A relay to the broker that counts bytes and can be broken."""
         return self._stack.enter_context(Relay(self.broker.port))
+
+    def add_rate_limited_relay(self) -> RateLimitedRelay:
+        """It has no limit until its `bits_per_second` is set."""
+        return self._stack.enter_context(RateLimitedRelay(self.broker.port))
 
     def own(self, edge: E) -> E:
         """Adds an edge that the caller built to `edges`, and kills it when the site ends."""

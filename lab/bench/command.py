@@ -16,6 +16,7 @@ from lab import manifests
 from lab.bench import (
     broadcast,
     churn,
+    contacts,
     fanout,
     growth,
     handover,
@@ -30,6 +31,8 @@ from lab.bench import (
     prepull,
     scale,
     shard_memory,
+    slow_links,
+    statuses,
     traffic,
     unread,
     unwanted,
@@ -50,12 +53,29 @@ class Scenario(NamedTuple):
     description: str
     run: Run
     mostly_waits: bool = False  # such scenarios run at the same time, on one site
+    tls: bool = False  # the broker is that of `cloudcore broker-config`, and not an open one
 
 
 SCENARIOS = {
     "edit": Scenario("bytes for a small edit of a large object", traffic.edit, mostly_waits=True),
     "idle": Scenario("bytes a day on an idle link", traffic.idle, mostly_waits=True),
     "outage": Scenario("time to catch up after an outage", outage.outage, mostly_waits=True),
+    "contacts": Scenario(
+        "what 30 s contacts at 64 kbit/s deliver", contacts.contacts, mostly_waits=True, tls=True
+    ),
+    "resets": Scenario(
+        "late edits on a link that is reset every 5 s", contacts.resets, mostly_waits=True, tls=True
+    ),
+    "overtaking": Scenario(
+        "time for a small edit behind a large object", slow_links.overtaking, mostly_waits=True, tls=True
+    ),
+    "slow-link": Scenario(
+        "time for one object at 2,400 bit/s", slow_links.slow_link, mostly_waits=True, tls=True
+    ),
+    "statuses": Scenario(
+        "acks beside more statuses than the link carries", statuses.statuses, mostly_waits=True, tls=True
+    ),
+    "resume": Scenario("bytes sent twice when a large object is interrupted", contacts.resume, tls=True),
     "reconnect": Scenario("bytes to reconnect with nothing changed", traffic.reconnect),
     "latency": Scenario("time from an API write to the edge's disk", latency.latency),
     "fanout": Scenario("time for 20 changes to reach 100 nodes (workload W)", fanout.fanout),
@@ -100,11 +120,9 @@ def main(argv: Sequence[str]) -> int:
     runs["large-policy-replicas"] = partial(
         large_policy.three_replicas, node_count=options.crowd_nodes, connected=options.connected
     )
-    waiting = [name for name in names if name in SCENARIOS and SCENARIOS[name].mostly_waits]
-    groups = [group for group in (waiting, *([name] for name in names if name not in waiting)) if group]
     machine = describe_machine()
     outcomes: Outcomes = {}
-    for group in groups:
+    for group in _groups(names):
         needs_world = group[0] in POD_SCENARIOS
         if needs_world and (reason := why_no_world()):
             print(f"Skipping {group[0]}: {reason}", file=sys.stderr)
@@ -130,6 +148,13 @@ def report(outcomes: Outcomes) -> int:
     for fault in faults:
         print(f"\n{fault}", file=sys.stderr)
     return 1 if faults else 0
+
+
+def _groups(names: Sequence[str]) -> list[list[str]]:
+    """The scenarios of a group run at the same time, on one site."""
+    waiting = [name for name in names if name in SCENARIOS and SCENARIOS[name].mostly_waits]
+    shared = ([name for name in waiting if SCENARIOS[name].tls == tls] for tls in (False, True))
+    return [group for group in (*shared, *([name] for name in names if name not in waiting)) if group]
 
 
 def _allow_many_files() -> None:
@@ -243,7 +268,7 @@ def _run_group(names: Sequence[str], runs: Mapping[str, Run]) -> Outcomes:
         # Unlike an executor's, these threads are daemons, so Ctrl-C does not wait for a scenario to end.
         with (
             Cluster(folder) as cluster,
-            Site(Installation(cluster), folder, open_broker=True) as site,  # bytes are defined over mqtt://
+            Site(Installation(cluster), folder, open_broker=not SCENARIOS[names[0]].tls) as site,
             ThreadPool(len(names)) as threads,
         ):
             outcomes = dict(

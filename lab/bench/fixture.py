@@ -9,6 +9,7 @@ from lab import manifests
 from lab.bench.meters import open_store
 from lab.client import Json
 from lab.process import Process
+from lab.servers.relay import RateLimitedRelay
 from lab.site import Edge, Site
 from lab.waiting import until, until_equal
 
@@ -45,6 +46,11 @@ class Fixture:
         names = (f"{self.namespace}-{number}" for number in range(count))
         return self.site.add_edges(*names, labels=self.node_labels, relay=relay)
 
+    def add_limited_edge(self, suffix: str = "0", *, start: bool = True) -> tuple[Edge, RateLimitedRelay]:
+        """An edge and its link, which has no limit yet."""
+        link, name = self.site.add_rate_limited_relay(), f"{self.namespace}-{suffix}"
+        return self.site.add_edge(name, labels=self.node_labels, relay=link, start=start), link
+
     def add_policy(self, *, receipts: bool = True) -> None:
         """Sends this scenario's SYNCED ConfigMaps to its nodes."""
         rule = {"apiVersion": "v1", "kind": "ConfigMap", "selector": {"matchLabels": {SET_LABEL: SYNCED}}}
@@ -63,6 +69,11 @@ class Fixture:
 
         with ThreadPoolExecutor(8) as threads:
             return list(threads.map(create_one, numbers))
+
+    def create_incompressible(self, name: str, size_bytes: int) -> Json:
+        """Makes a ConfigMap of random bytes, which takes at least that many on a link."""
+        noise = {"binaryData": {"noise": base64.b64encode(secrets.token_bytes(size_bytes)).decode()}}
+        return self.api.create(manifests.config_map(name, {}, {SET_LABEL: SYNCED}) | noise)
 
     def write(self, name: str, data: Mapping[str, str]) -> Json:
         return self.api.patch("ConfigMap", name, {"data": dict(data)})

@@ -15,7 +15,8 @@ from lab.client import Json
 from lab.process import Process
 from lab.servers.relay import Relay
 from lab.site import Edge
-from lab.waiting import until
+from lab.waiting import DEFAULT_TIMEOUT_SECONDS, until
+from proto.compression import compress
 
 # Several times the half second after which a delayed ack is sent, and far less than a heartbeat.
 QUIET_SECONDS = 2.0
@@ -48,13 +49,25 @@ class StorePoller:
             self._db.execute("SELECT count(*) FROM objects WHERE kind = 'v1/ConfigMap'").fetchall()[0][0]
         )
 
-    def wait_for(self, config_map: Json, poll_seconds: float = 0.01) -> float:
+    def compressed_bytes(self, name: str | None = None) -> int:
+        """The size of one ConfigMap or of all, each compressed as cloudcore sends it."""
+        query = "SELECT body FROM objects WHERE kind = 'v1/ConfigMap' AND name = coalesce(?, name)"
+        return sum(len(compress(body)) for (body,) in self._db.execute(query, (name,)).fetchall())
+
+    def wait_for(
+        self, config_map: Json, poll_seconds: float = 0.01, timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+    ) -> float:
         """Returns the `time.monotonic()` at which this version was first seen."""
         metadata = config_map["metadata"]
         query = "SELECT cloud_version FROM objects WHERE kind = 'v1/ConfigMap' AND namespace = ? AND name = ?"
         key, expected = (metadata["namespace"], metadata["name"]), [(metadata["resourceVersion"],)]
         what = f"version {metadata['resourceVersion']} of {metadata['name']} to reach the edge's disk"
-        until(lambda: self._db.execute(query, key).fetchall() == expected, what, pause_seconds=poll_seconds)
+        until(
+            lambda: self._db.execute(query, key).fetchall() == expected,
+            what,
+            timeout_seconds,
+            pause_seconds=poll_seconds,
+        )
         return time.monotonic()
 
 
