@@ -37,8 +37,10 @@ def megabytes_a_day(count_bytes: int, window_seconds: float) -> float:
     return count_bytes * 86_400 / window_seconds / 1e6
 
 
-def spread(seconds: Sequence[float]) -> str:
-    return f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+def spread(seconds: Sequence[float], digits: int = 2) -> str:
+    return (
+        f"{statistics.median(seconds):.{digits}f} s ({min(seconds):.{digits}f} to {max(seconds):.{digits}f})"
+    )
 
 
 def table(figures: Mapping[str, Sequence[Figure]]) -> str:

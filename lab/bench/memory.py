@@ -8,6 +8,8 @@ from lab.bench.meters import resident_mebibytes
 from lab.waiting import LabError
 from proto.limits import KIB
 
+EDGECORE_MEBIBYTES = 60
+
 
 def memory(fixture: Fixture, count: int = 1000) -> Iterator[Figure]:
     (edge,) = fixture.add_edges(relay=False)
@@ -20,4 +22,10 @@ def memory(fixture: Fixture, count: int = 1000) -> Iterator[Figure]:
         raise LabError(f"{edge.name} serves {served} ConfigMaps of {count}")
     resident = resident_mebibytes(edge)
     context = f"peak {resident_mebibytes(edge, peak=True):.1f} MiB; empty: {empty:.1f} MiB"
-    yield Figure(f"edgecore, resident, holding {count:,} objects of 4 KiB", resident, 65, MEBIBYTES, context)
+    yield Figure(
+        f"edgecore, resident, holding {count:,} objects of 4 KiB",
+        resident,
+        EDGECORE_MEBIBYTES,
+        MEBIBYTES,
+        context,
+    )

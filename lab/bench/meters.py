@@ -5,7 +5,7 @@ import platform
 import re
 import sqlite3
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -81,33 +81,37 @@ class CpuMeter:
     """Adds up the user and system time that processes spend inside `running()`."""
 
     def __init__(self, processes: Metered) -> None:
+        self.latest: dict[str, float] = {}  # the seconds of the last `running()` alone
         self._processes = processes
-        self._ticks: Counter[str] = Counter()
+        self._total: defaultdict[str, float] = defaultdict(float)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._ticks.subtract(self._read())
+        before = self._read()
         yield
-        self._ticks.update(self._read())
+        self.latest = {name: (now - before[name]) / 1e9 for name, now in self._read().items()}
+        for name, seconds in self.latest.items():
+            self._total[name] += seconds
 
     def seconds(self, per: int = 1) -> dict[str, float]:
-        return {name: ticks / os.sysconf("SC_CLK_TCK") / per for name, ticks in self._ticks.items()}
+        return {name: seconds / per for name, seconds in self._total.items()}
 
     def _read(self) -> dict[str, int]:
         return {
-            name: sum(map(_cpu_ticks, [some] if isinstance(some, Process) else some))
+            name: sum(map(_cpu_nanoseconds, [some] if isinstance(some, Process) else some))
             for name, some in self._processes.items()
         }
 
 
-def _cpu_ticks(process: Process, *, children: bool = False) -> int:
-    after_name = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-    return sum(map(int, after_name[11 : 15 if children else 13]))
+def _cpu_nanoseconds(process: Process) -> int:
+    """Of all its threads. /proc counts in ticks of 10 ms, which is too coarse for one round of a scenario."""
+    return time.clock_gettime_ns(~process.pid << 3 | 2)  # the id that clock_getcpuclockid(3) gives on Linux
 
 
 def cpu_seconds_with_children(process: Process) -> float:
     """A child counts once it has ended."""
-    return _cpu_ticks(process, children=True) / os.sysconf("SC_CLK_TCK")
+    after_name = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, after_name[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def resident_mebibytes(process: Process, *, peak: bool = False) -> float:

@@ -1,6 +1,6 @@
-"""A process of receivers for workload W: simulated nodes, or direct watches of the API server.
+"""A process of receivers for workload W: simulated nodes, or watches of the API server or of local APIs.
 
-Both kinds decode each object that they get, on the same event loop, and are timed by the same tracker. They
+All of them decode each object that they get, on the same event loop, and are timed by the same tracker. They
 have a process to themselves so that the writer does not delay them, and so that their CPU time can be read.
 """
 
@@ -9,8 +9,8 @@ import functools
 import sys
 import time
 from collections import defaultdict
+from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
@@ -26,25 +26,30 @@ ROUND_FIELD = "round"
 _WATCH_SECONDS = 3600
 
 
-class ReceiverConfig(msgspec.Struct):
-    """Nodes join with `cloud_url` and `token`; watches use the last three."""
-
-    kind: Literal["nodes", "watches"]
+class SimulatedNodes(msgspec.Struct, tag=True):
     names: list[str]
-    objects: int
     cloud_url: str
     token: str
-    folder: str
-    kubeconfig: str
+
+
+class Watches(msgspec.Struct, tag=True):
+    """One watch for each entry of `kubeconfigs`, each on its own connection."""
+
+    kubeconfigs: list[str]
     path: str
     selector: str
 
 
+class _Config(msgspec.Struct):
+    receivers: SimulatedNodes | Watches
+    objects: int
+
+
 class ReceiverProcess(Process):
-    def __init__(self, config: ReceiverConfig) -> None:
-        path = Path(config.folder) / f"{config.kind}.json"
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.write_bytes(msgspec.json.encode(config))
+    def __init__(self, folder: Path, name: str, receivers: SimulatedNodes | Watches, objects: int) -> None:
+        path = folder / f"{name}.json"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.encode(_Config(receivers, objects)))
         program = f"from {__name__} import main; main()"
         super().__init__([sys.executable, "-P", "-c", program, path], path.with_suffix(".log"))
 
@@ -73,35 +78,41 @@ class _RoundTracker:
             self.record(receiver, msgspec.json.decode(item.body))
 
 
-async def _run_nodes(config: ReceiverConfig, tracker: _RoundTracker) -> None:
+async def _run_nodes(nodes: SimulatedNodes, objects: int, folder: Path) -> None:
+    tracker = _RoundTracker(len(nodes.names) * objects)
     async with asyncio.TaskGroup() as tasks:
-        for name in config.names:
+        for name in nodes.names:
             store = MemoryStore(functools.partial(tracker.record_item, name))
-            agent = await join_node(name, config.cloud_url, config.token, Path(config.folder), store)
+            agent = await join_node(name, nodes.cloud_url, nodes.token, folder, store)
             tasks.create_task(agent.run(), name=name)
         print("all are started")
 
 
-async def _run_watches(config: ReceiverConfig, tracker: _RoundTracker) -> None:
+async def _run_watches(watches: Watches, objects: int) -> None:
+    tracker = _RoundTracker(len(watches.kubeconfigs) * objects)
     # Without a version the watch cache must first prove that it is current, which an older etcd cannot tell it.
-    query = {"labelSelector": config.selector, "resourceVersion": "0"}
+    query = {"labelSelector": watches.selector, "resourceVersion": "0"}
 
     async def watch(api: Api, name: str, accepted: asyncio.Event) -> None:
-        async with api.watch(config.path, query, _WATCH_SECONDS) as events:
+        async with api.watch(watches.path, query, _WATCH_SECONDS) as events:
             accepted.set()
             async for event in events:
                 tracker.record(name, event["object"])
-        raise ConnectionError(f"the API server ended the watch of {name}")
+        raise ConnectionError(f"the server ended {name}")
 
-    async with connect(Path(config.kubeconfig)) as api, asyncio.TaskGroup() as tasks:
-        for name in config.names:
-            accepted = asyncio.Event()
-            tasks.create_task(watch(api, name, accepted), name=name)
+    async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+        apis = {path: await stack.enter_async_context(connect(Path(path))) for path in {*watches.kubeconfigs}}
+        for number, path in enumerate(watches.kubeconfigs):
+            name, accepted = f"watch {number}", asyncio.Event()
+            tasks.create_task(watch(apis[path], name, accepted), name=name)
             await accepted.wait()
         print("all are started")
 
 
 def main() -> None:
-    config = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=ReceiverConfig)
-    run = _run_nodes if config.kind == "nodes" else _run_watches
-    serve(run(config, _RoundTracker(len(config.names) * config.objects)))
+    path = Path(sys.argv[1])
+    config = msgspec.json.decode(path.read_bytes(), type=_Config)
+    if isinstance(config.receivers, Watches):
+        serve(_run_watches(config.receivers, config.objects))
+    else:
+        serve(_run_nodes(config.receivers, config.objects, path.parent))

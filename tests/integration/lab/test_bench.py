@@ -1,6 +1,6 @@
 """The harness works, at a tiny scale. No figure is compared with its target here: that is for `make bench`."""
 
-from lab.bench import fanout, loop, pipeline, prepull
+from lab.bench import broadcast, fanout, loop, pipeline, prepull
 from lab.bench.command import report
 from lab.bench.fixture import Fixture
 
@@ -14,6 +14,24 @@ def test_a_scenario_runs_on_real_servers_and_prints_its_figure(site, capsys):
     printed = capsys.readouterr().out
     assert "| `fanout` | Workload W: 2 changes to 2 nodes" in printed
     assert "| `fanout` | cloudcore's CPU for W" in printed
+
+
+def test_the_real_fanout_scenario_goes_through_each_edgecores_local_api(site):
+    fixture = Fixture(site, site.namespace)
+    spread, memory = fanout.fanout_real(fixture, node_count=2, objects=2, rounds=1)
+
+    for edge in site.edges.values():
+        assert [one["data"]["round"] for one in edge.api.list("ConfigMap")] == ["1", "1"]
+    assert len(site.edges) == 2 and spread.cpu_seconds["a round through kubetether"]["the edgecores"] > 0
+    assert memory.value > 20
+
+
+def test_the_broadcast_scenario_measures_cpu_time_below_a_clock_tick(open_site, monkeypatch):
+    monkeypatch.setattr(broadcast, "_PAUSE_SECONDS", 0.01)
+    cpu, *times = broadcast.broadcast(Fixture(open_site, open_site.namespace), node_count=2, rounds=3)
+
+    assert cpu.cpu_seconds["a bare round"]["the sender"] > 0
+    assert [figure.value > 0 for figure in times] == [True, True]
 
 
 def test_the_prepull_scenario_runs_on_every_node(site):
