@@ -54,11 +54,18 @@ class ObjectFilter:
         )
 
     def matches(self, key: Key, body: bytes) -> bool:
-        if not self.scope.contains(key):
-            return False
-        if self._labels.requirements and not self._labels.matches(_labelled.decode(body).metadata.labels):
-            return False
-        obj = msgspec.json.decode(body) if self._fields else None
+        return self.scope.contains(key) and self.selects(body)
+
+    def selects(self, body: bytes) -> bool:
+        """Whether the selectors match. It runs twice for each change and watcher, so it makes few calls."""
+        if requirements := self._labels.requirements:
+            labels = _labelled.decode(body).metadata.labels or {}
+            for requirement in requirements:
+                if not requirement.matches(labels):
+                    return False
+        if not self._fields:
+            return True
+        obj = msgspec.json.decode(body)
         return all(
             (as_text(first(obj, f".{path}", "false" if path in _FLAGS else "")) == value) == equal
             for path, equal, value in self._fields

@@ -38,9 +38,10 @@ def choose_format(accept: str, possible: Collection[str] = ()) -> str:
 
 def with_local_version(row: Row) -> Any:
     """A stored body with the local resourceVersion put in. Only its metadata is parsed."""
-    fields = _shallow.decode(row.body)
-    metadata = _shallow.decode(fields["metadata"])
-    return fields | {"metadata": metadata | {"resourceVersion": str(row.version)}}
+    fields: dict[str, Any] = _shallow.decode(row.body)
+    fields["metadata"] = _shallow.decode(fields["metadata"])
+    fields["metadata"]["resourceVersion"] = str(row.version)
+    return fields
 
 
 class ObjectFormat:
@@ -55,8 +56,7 @@ class ObjectFormat:
     def list_item(self, row: Row) -> Any:
         return with_local_version(row)
 
-    def single(self, row: Row) -> Any:
-        return self.list_item(row)
+    single = list_item
 
     def bookmark(self, metadata: dict[str, Any]) -> Any:
         return {"kind": self._kind, "apiVersion": self._api_version, "metadata": metadata}
@@ -68,6 +68,8 @@ class MetadataFormat(ObjectFormat):
 
     def list_item(self, row: Row) -> Any:
         return _partial(with_local_version(row))
+
+    single = list_item
 
 
 def _partial(obj: Any) -> dict[str, Any]:

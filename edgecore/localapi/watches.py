@@ -1,12 +1,14 @@
 """Watch requests. A watch delivers every change after its resourceVersion in order, or ends with an error."""
 
 import asyncio
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from bus.timer import DeadlineTimer
 from edgecore.localapi.errors import StatusError
 from edgecore.localapi.formats import ResponseFormat
 from edgecore.localapi.lists import ObjectSelection
@@ -15,12 +17,14 @@ from edgecore.localapi.sending import ResponseWriter
 from edgecore.store import Expired, Store, StoreError, Withheld
 from edgecore.store.history import Change, Cursor
 from edgecore.store.queries import START, Position
-from kubetether.waiting import wait_at_most
+from edgecore.store.schema import Row
 
 BOOKMARK_SECONDS = 30.0
 MAX_WATCHES = 1024
 _MAX_SECONDS = 3600
 _PART_BYTES = 128 * 1024
+
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class WatchServer:
@@ -82,19 +86,17 @@ class WatchServer:
     async def _follow(self, cursor: Cursor, stream: "_WatchStream", seconds: float) -> None:
         now = asyncio.get_running_loop().time
         end_at, bookmark_at = now() + seconds, now() + BOOKMARK_SECONDS
-        while True:
-            before = cursor.version
-            await stream.send_changes(cursor)
-            ending = self._closing or now() >= end_at
-            if ending or now() >= bookmark_at:
-                await stream.bookmark(cursor.version)
-                bookmark_at = now() + BOOKMARK_SECONDS
-            if ending:
-                return
-            if cursor.version != before:
-                await asyncio.sleep(0)
-                continue
-            await wait_at_most(cursor.wake, min(end_at, bookmark_at) - now())
+        with closing(DeadlineTimer(cursor.wake.set)) as timer:
+            while True:
+                await stream.send_changes(cursor)
+                ending = self._closing or now() >= end_at
+                if ending or now() >= bookmark_at:
+                    await stream.bookmark(cursor.version)
+                    bookmark_at = now() + BOOKMARK_SECONDS
+                if ending:
+                    return
+                timer.set(min(end_at, bookmark_at))
+                await (asyncio.sleep(0) if cursor.is_behind else cursor.wake.wait())
 
 
 class _WatchStream:
@@ -115,7 +117,9 @@ class _WatchStream:
     async def send_initial(self, version: int) -> None:
         def next_part(after: Position) -> tuple[bytes, Position | None]:
             rows, end = self._selection.chunk(version, after)
-            return b"".join(_event("ADDED", self._form.single(row)) for _, row in rows), end
+            return _encode_lines(
+                [{"type": "ADDED", "object": self._form.single(row)} for _, row in rows]
+            ), end
 
         after: Position | None = START
         while after:
@@ -125,7 +129,7 @@ class _WatchStream:
     async def send_changes(self, cursor: Cursor) -> None:
         def next_part() -> tuple[bytes, int]:
             changes, version = cursor.peek(_PART_BYTES)
-            return b"".join(map(self._change, changes)), version
+            return _encode_lines(self._events(changes)), version
 
         cursor.wake.clear()
         cursor.version = await self._writer.send(next_part)
@@ -137,18 +141,19 @@ class _WatchStream:
             )
 
     async def send_event(self, event_type: str, obj: Any) -> None:
-        await self._writer.send(lambda: (_event(event_type, obj), None))
+        await self._writer.send(lambda: (_encode_lines([{"type": event_type, "object": obj}]), None))
 
-    def _change(self, change: Change) -> bytes:
+    def _events(self, changes: list[Change]) -> list[dict[str, Any]]:
         """To a watcher, an object that enters its selector is added, and one that leaves is deleted."""
-        matches = self._selection.object_filter.matches
-        old, new = (row if row and matches(change.key, row.body) else None for row in change[2:])
-        if new:
-            return _event("MODIFIED" if old else "ADDED", self._form.single(new))
-        if old:
-            return _event("DELETED", self._form.single(old._replace(version=change.version)))
-        return b""
-
-
-def _event(event_type: str, obj: Any) -> bytes:
-    return msgspec.json.encode({"type": event_type, "object": obj}) + b"\n"
+        object_filter, single = self._selection.object_filter, self._form.single
+        in_scope, selects = object_filter.scope.contains, object_filter.selects
+        events = []
+        for change in changes:
+            if not in_scope(change.key):
+                continue
+            old = change.old if change.old and selects(change.old.body) else None
+            if change.new and selects(change.new.body):
+                events.append({"type": "MODIFIED" if old else "ADDED", "object": single(change.new)})
+            elif old:
+                events.append({"type": "DELETED", "object": single(Row(change.version, old.body))})
+        return events

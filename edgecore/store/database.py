@@ -4,6 +4,7 @@ import logging
 import os
 import sqlite3
 from contextlib import closing, suppress
+from operator import methodcaller
 from pathlib import Path
 
 from edgecore.store.errors import StoreCorrupt, store_errors
@@ -32,7 +33,7 @@ def connect(path: Path, options: str) -> sqlite3.Connection:
     uri = f"{path.absolute().as_uri()}?{options}"
     db = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
     # A damaged name must reach the checks, which can work out the right one.
-    db.text_factory = lambda text: text.decode(errors="replace")
+    db.text_factory = methodcaller("decode", "utf-8", "replace")
     return db
 
 

@@ -8,8 +8,8 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
-from typing import NamedTuple
+
+import msgspec
 
 from edgecore.store.errors import Expired
 from edgecore.store.schema import Row
@@ -20,17 +20,18 @@ MAX_BYTES = 16 * 2**20
 _OVERHEAD_BYTES = 512
 
 
-class Change(NamedTuple):
+class Change(msgspec.Struct, gc=False):
     """One change of one key. Both `old` and `new` are None if the commit was too large or the old copy damaged."""
 
     version: int
     key: Key
     old: Row | None
     new: Row | None
+    size_bytes: int = _OVERHEAD_BYTES  # in memory; computed from the rows
 
-    @property
-    def size_bytes(self) -> int:
-        return _OVERHEAD_BYTES + sum(len(row.body) for row in (self.old, self.new) if row)
+    def __post_init__(self) -> None:
+        old, new = self.old, self.new
+        self.size_bytes = _OVERHEAD_BYTES + (len(old.body) if old else 0) + (len(new.body) if new else 0)
 
     @property
     def lacks_objects(self) -> bool:
@@ -50,19 +51,24 @@ class History:
         self._ended = False
 
     def extend(self, changes: Sequence[Change]) -> None:
+        if not changes:
+            return
+        self._first = self._first or changes[0].version
+        self.version = changes[-1].version
+        kinds = set()
         for change in changes:
-            self._first = self._first or change.version
-            self.version = change.version
-            if change.lacks_objects:
-                self._compacted_at[change.key.kind] = change.version
-            else:
+            kinds.add(kind := change.key.kind)
+            if change.new or change.old:
                 self._order.append(change)
-                self._by_kind[change.key.kind].append(change)
+                self._by_kind[kind].append(change)
                 self._size_bytes += change.size_bytes
-        for kind in {change.key.kind for change in changes}:
+            else:
+                self._compacted_at[kind] = change.version
+        for kind in kinds:
             for cursor in self._cursors[kind]:
                 cursor.wake.set()
-        self._trim()
+        if self._size_bytes > KEPT_BYTES:
+            self._trim()
 
     def end(self) -> None:
         """Expires every version, because the store is being replaced."""
@@ -76,7 +82,12 @@ class History:
         issued = version == self._opened_at or (self._first and self._first <= version <= self.version)
         if self._ended or not issued or version < self._compacted_at.get(kind, 0):
             raise Expired(f"too old resource version: {version} ({self.version})")
-        return list(takewhile(lambda change: change.version > version, reversed(self._by_kind[kind])))[::-1]
+        later = []
+        for change in reversed(self._by_kind[kind]):
+            if change.version <= version:
+                break
+            later.append(change)
+        return later[::-1]
 
     @contextmanager
     def follow(self, kind: str, version: int) -> Iterator["Cursor"]:
@@ -110,12 +121,16 @@ class Cursor:
         self._history = history
         self._kind = kind
 
+    @property
+    def is_behind(self) -> bool:
+        return self.version != self._history.version
+
     def peek(self, limit_bytes: int) -> tuple[list[Change], int]:
-        """The next changes, about `limit_bytes` of them, and the `version` to set once they are dealt with."""
-        taken = []
-        for change in self._history.since(self._kind, self.version):
-            taken.append(change)
-            limit_bytes -= change.size_bytes
+        """The next changes, with about `limit_bytes` to send, and the `version` to set once they are dealt with."""
+        changes = self._history.since(self._kind, self.version)
+        for count, change in enumerate(changes, 1):
+            if row := change.new or change.old:
+                limit_bytes -= _OVERHEAD_BYTES + len(row.body)
             if limit_bytes <= 0:
-                break
-        return taken, taken[-1].version if taken else self._history.version
+                return changes[:count], change.version
+        return changes, self._history.version

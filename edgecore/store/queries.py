@@ -18,6 +18,7 @@ _CHUNK_ROWS = 500
 _CHUNK_BYTES = 256 * 1024
 # The columns `claim` and `claim_hash` hold the status overlay. They are stored names.
 _COLUMNS = "kind, namespace, name, uid, cloud_version, hash, version, body, claim, claim_hash"
+_READ_OBJECT = f"SELECT {_COLUMNS} FROM objects WHERE kind = ? AND namespace = ? AND name = ?"
 
 Position = tuple[str, str]
 START: Position = ("", "")
@@ -60,7 +61,7 @@ class _Identified(JsonStruct, frozen=True):
 _identified = msgspec.json.Decoder(_Identified)
 
 
-class StoredObject(NamedTuple):
+class StoredObject(msgspec.Struct, frozen=True, gc=False):
     """All that is stored of one object. `body` is the cloud's, verbatim."""
 
     kind: str
@@ -76,7 +77,7 @@ class StoredObject(NamedTuple):
 
     @property
     def row(self) -> Row:
-        if (kubelet_status := self.kubelet_status) is None:
+        if not self.overlay or (kubelet_status := self.kubelet_status) is None:
             return Row(self.version, self.body)
         obj = msgspec.json.decode(self.body)
         served = (
@@ -89,8 +90,7 @@ class StoredObject(NamedTuple):
 
 def read_object(db: sqlite3.Connection, key: Key) -> StoredObject | None:
     """Raises Withheld if the body is damaged."""
-    query = f"SELECT {_COLUMNS} FROM objects WHERE kind = ? AND namespace = ? AND name = ?"
-    found = db.execute(query, key).fetchall()
+    found = db.execute(_READ_OBJECT, key).fetchall()
     return _checked(found[0]) if found else None
 
 

@@ -2,7 +2,6 @@
 
 import secrets
 import sqlite3
-from typing import NamedTuple
 
 import msgspec
 
@@ -53,7 +52,7 @@ class StoreState(msgspec.Struct, frozen=True):
         return self.unloaded is not None and not is_frozen(kind, self.unloaded)
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct, frozen=True, gc=False):
     """An object as it is served, with any status overlay applied, and the local version of its last change."""
 
     version: int

@@ -12,7 +12,6 @@ import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -33,6 +32,7 @@ from edgecore.store.queries import (
     sum_keys,
 )
 from edgecore.store.schema import Row
+from edgecore.store.thread import WriterThread
 from edgecore.store.writer import Committed, Writer
 from edgecore.system.read_only import is_read_only
 from kubetether.errors import UserError
@@ -61,7 +61,7 @@ class Store:
         self.object_withheld = Handlers[()]()
         self.withheld: set[Key] = set()
         self._path = path
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self._thread = WriterThread()
         self._reader: sqlite3.Connection | None = None
         self._damage = ""
         self._reopening: asyncio.Future[Writer] | None = None
@@ -182,24 +182,23 @@ class Store:
             announced = True
             self._unpublished.append(committed)
 
-        def publish(done: asyncio.Future[Committed]) -> None:
+        def publish(outcome: Committed | BaseException) -> None:
             if announced:
                 self._unpublished.popleft()
-            if (error := done.exception()) is None:
-                self.state, self._kinds, self._key_sums, applied = done.result()
+            if isinstance(outcome, Committed):
+                self.state, self._kinds, self._key_sums, applied = outcome
                 if self.withheld:
                     self.withheld.difference_update(change.key for change in applied)
                     if not self.withheld:
                         log.info("no object in store.db is withheld any more")
                 self.history.extend(applied)
                 self.changed.notify(applied)
-            elif isinstance(error, StoreCorrupt):
-                self._damage = str(error)
+            elif isinstance(outcome, StoreCorrupt):
+                self._damage = str(outcome)
 
-        commit = partial(self._writer.commit, changes, frozenset(self.withheld), announce)
-        future = asyncio.get_running_loop().run_in_executor(self._thread, commit)
-        future.add_done_callback(publish)
-        await asyncio.shield(future)
+        await self._thread.run(
+            partial(self._writer.commit, changes, frozenset(self.withheld), announce), publish
+        )
 
     def check(self) -> None:
         """Raise StoreCorrupt if the file was found damaged, or was deleted or replaced under us."""
@@ -229,13 +228,13 @@ class Store:
         """Leave no trace of any object in the files. Remove the objects first, so that watchers see them go."""
         with suppress(StoreError):
             await self._require_writable()
-            self.state = await asyncio.get_running_loop().run_in_executor(self._thread, self._writer.erase)
+            self.state = await self._thread.run(self._writer.erase)
             return
         await self._wait_until_reopened()
         await self._reopen(self._wipe)
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._thread.close()
         self._writer.close()
         # A read-only connection that closes last leaves the WAL files in place. Their space stays
         # allocated, so the store can be opened again on a disk that has filled up meanwhile.
@@ -265,7 +264,7 @@ class Store:
                     reader.close()
                 return open_writer()
 
-            self._reopening = asyncio.get_running_loop().run_in_executor(self._thread, close_and_open)
+            self._reopening = self._thread.run(close_and_open)
             self._reopening.add_done_callback(self._reopened)
         await asyncio.shield(self._reopening)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from edgecore.store import database
 from edgecore.store.errors import StoreCorrupt, StoreError, Withheld, store_errors
@@ -17,6 +18,7 @@ from edgecore.store.history import MAX_BYTES, Change
 from edgecore.store.queries import StoredObject, read_object, read_uid
 from edgecore.store.repair import find_damage, repair
 from edgecore.store.schema import (
+    Row,
     StoreState,
     new_store_id,
     read_kinds,
@@ -83,7 +85,8 @@ class Writer:
         self.state = read_state(self._db)
         self.kinds = read_kinds(self._db)
         self.key_sums = self.damage_report.key_sums
-        self._inodes = self._read_inodes()
+        files = (self._path, database.with_suffix(self._path, "-wal")) if self.writable else (self._path,)
+        self._inodes = {str(file): file.stat().st_ino for file in files}
         self._versions.start_above(self.state.version)
 
     def close(self) -> None:
@@ -96,45 +99,49 @@ class Writer:
     def check(self) -> None:
         """SQLite keeps writing to a file that was deleted or replaced, and those writes would not survive a restart."""
         with store_errors():
-            try:
-                if self._read_inodes() != self._inodes:
+            self._check_files()
+
+    def _check_files(self) -> None:
+        try:
+            for file, inode in self._inodes.items():
+                if os.stat(file).st_ino != inode:
                     raise StoreCorrupt("store.db was replaced while in use")
-            except FileNotFoundError:
-                raise StoreCorrupt("store.db was deleted while in use") from None
+        except FileNotFoundError:
+            raise StoreCorrupt("store.db was deleted while in use") from None
 
     def commit(
         self, changes: Changes, withheld: Set[Key], announce: Callable[[Committed], None]
     ) -> Committed:
         """Apply all or nothing. `announce` is called before any other connection can see the result."""
-        self.check()
-        kinds = {info.kind: info for info in changes.kinds if self.kinds.get(info.kind) != info}
-        key_sums = self.key_sums.copy()
         with store_errors(), self._db as db:
+            self._check_files()
             if withheld:
                 # SQLite skips the write of a page that equals its cached copy, which may still be sound.
                 db.execute("PRAGMA shrink_memory")
             db.execute("BEGIN IMMEDIATE")
-            for info in kinds.values():
-                db.execute("REPLACE INTO kinds VALUES (?, ?)", (info.kind, msgspec.json.encode(info)))
-            applied, size_bytes = [], 0
-            for change in self._apply(changes, withheld, key_sums):
+            applied, size_bytes, replaced_kinds = [], 0, set()
+            sums: dict[str, int] = {}
+            for change in self._apply(changes, withheld, sums):
                 size_bytes += change.size_bytes
-                applied.append(change if size_bytes <= MAX_BYTES else change._replace(old=None, new=None))
-            db.executemany(_REPORT, [(*key, report) for key, report in changes.reports])
-            retired = {
-                kind for kind in changes.retired if kind in self.kinds and not self._has_objects_of(kind)
-            }
-            db.executemany("DELETE FROM kinds WHERE kind = ?", [(kind,) for kind in retired])
+                if change.old or not change.new:
+                    replaced_kinds.add(change.key.kind)
+                applied.append(
+                    change if size_bytes <= MAX_BYTES else Change(change.version, change.key, None, None)
+                )
+            for key, report in changes.reports:
+                db.execute(_REPORT, (*key, report))
+            kinds = self._write_kinds(changes) if changes.kinds or changes.retired else self.kinds
             version = applied[-1].version if applied else self.state.version
             state = StoreState(self.state.id, version, self._unloaded_after(changes.unloaded))
             if state != self.state:
                 write_state(db, state)
-            kinds = {kind: info for kind, info in (self.kinds | kinds).items() if kind not in retired}
+            key_sums = self.key_sums
+            if sums:
+                key_sums = key_sums.copy()  # the reader still has the old one
+                key_sums.update(sums)
             committed = Committed(state, kinds, key_sums, applied)
             announce(committed)
-        self._erase_due |= any(
-            c.key.kind == _SECRET or is_work(c.key.kind) for c in applied if c.old or c.lacks_objects
-        )
+        self._erase_due |= _SECRET in replaced_kinds or any(map(is_work, replaced_kinds))
         if self._erase_due:
             self._erase_due = not self._empty_log()
         if changes.unloaded is not None:
@@ -145,7 +152,7 @@ class Writer:
     def erase(self) -> StoreState:
         """Rewrite a store that holds no object, so that no page of its files keeps a trace. It gets a new id."""
         self.check()
-        state = msgspec.structs.replace(self.state, id=new_store_id())
+        state = replace(self.state, id=new_store_id())
         with store_errors():
             if self._db.execute("SELECT 1 FROM objects NOT INDEXED LIMIT 1").fetchall():
                 raise StoreError("store.db still holds objects")
@@ -160,15 +167,27 @@ class Writer:
         self.state = state
         return state
 
-    def _apply(self, changes: Changes, withheld: Set[Key], key_sums: Counter[str]) -> Iterator[Change]:
-        """A change to a damaged object has no `old` or `new`, so the watchers of its kind list again."""
+    def _write_kinds(self, changes: Changes) -> dict[str, KindInfo]:
+        """Returns the kinds as they are after the transaction. Call it once the objects are written."""
+        changed = {info.kind: info for info in changes.kinds if self.kinds.get(info.kind) != info}
+        for info in changed.values():
+            self._db.execute("REPLACE INTO kinds VALUES (?, ?)", (info.kind, msgspec.json.encode(info)))
+        retired = {kind for kind in changes.retired if kind in self.kinds and not self._has_objects_of(kind)}
+        self._db.executemany("DELETE FROM kinds WHERE kind = ?", [(kind,) for kind in retired])
+        return {kind: info for kind, info in (self.kinds | changed).items() if kind not in retired}
+
+    def _apply(self, changes: Changes, withheld: Set[Key], sums: dict[str, int]) -> Iterator[Change]:
+        """Puts in `sums` how much each kind's key sum changes.
+
+        A change to a damaged object has no `old` or `new`, so the watchers of its kind list again.
+        """
         version = self._versions.next_after(self.state.version)
         for key, object_version, body in changes.puts:
             old, uid = self._read(key, withheld)
             if old and old.hash == object_version.hash:
                 continue
             if uid is None:
-                key_sums[key.kind] += hash(key)
+                sums[key.kind] = sums.get(key.kind, 0) + hash(key)
             elif old is None:
                 version += 1
                 if uid != object_version.uid:
@@ -184,10 +203,10 @@ class Writer:
                 old = None
             version += 1
             self._db.execute(_PUT, (*key, *object_version, version, body))
-            new = StoredObject(
-                key.kind, object_version.uid, object_version.hash, version, body, old.overlay if old else None
-            )
-            yield Change(version, key, old.row if old else None, new.row)
+            if old and old.overlay:
+                yield Change(version, key, old.row, replace(old, version=version, body=body).row)
+            else:
+                yield Change(version, key, old.row if old else None, Row(version, body))
         for key, expected_uid, overlay in changes.overlays:
             old, uid = self._read(key, withheld)
             if old is None and uid is not None:
@@ -195,20 +214,23 @@ class Writer:
             if old and uid == expected_uid:
                 version += 1
                 self._db.execute(_SET_OVERLAY, (*key, version, overlay, hashlib.sha256(overlay).digest()))
-                yield Change(version, key, old.row, old._replace(version=version, overlay=overlay).row)
+                yield Change(version, key, old.row, replace(old, version=version, overlay=overlay).row)
         for key, expected_uid in changes.removals:
             old, uid = self._read(key, withheld)
             if uid == expected_uid:
                 version += 1
                 self._db.execute(_REMOVE, key)
-                key_sums[key.kind] -= hash(key)
+                sums[key.kind] = sums.get(key.kind, 0) - hash(key)
                 yield Change(version, key, old.row if old else None, None)
 
     def _read(self, key: Key, withheld: Set[Key]) -> tuple[StoredObject | None, str | None]:
         """The object and its UID. Of a damaged object, only the UID is known."""
         if key not in withheld:
-            with suppress(Withheld):
+            try:
                 stored = read_object(self._db, key)
+            except Withheld:
+                pass
+            else:
                 return stored, stored.uid if stored else None
         return None, read_uid(self._db, key)
 
@@ -233,7 +255,3 @@ class Writer:
             for name in before | now
             if is_frozen(name, now) and (is_frozen(name, before) or not self._has_objects_of(name))
         )
-
-    def _read_inodes(self) -> list[int]:
-        files = (self._path, database.with_suffix(self._path, "-wal")) if self.writable else (self._path,)
-        return [file.stat().st_ino for file in files]
