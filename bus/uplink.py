@@ -4,8 +4,9 @@ Each message goes to the one handler that `router` has for its type. The table i
 """
 
 import asyncio
+import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from bus.access import BrokerAccess
 from bus.address import BrokerAddress
@@ -18,15 +19,21 @@ from bus.tls import Credentials, TlsCipher, session_context
 from bus.topics import Topics
 from kubetether import __version__
 from kubetether.backoff import backoff_seconds
-from kubetether.handlers import Handlers
+from kubetether.handlers import Handlers, report_failure
+from kubetether.logs import WarnOnce
+from proto.capabilities import ALL_CAPABILITIES, Terms
 from proto.errors import BadFrame, ProtocolError
-from proto.messages import CloseReason, Message, SyncMessage, bundle_digest
+from proto.limits import HEARTBEAT_SECONDS
+from proto.messages import Channel, CloseReason, Message, Source, SyncMessage, bundle_digest
 from proto.names import node_id
-from proto.transport.dialer import SessionDialer, SessionEnded, SessionOpened
+from proto.transport.dialer import SILENCE, SessionDialer, SessionEnded, SessionOpened
 from proto.transport.frames import NO_SESSION, Frame, FrameType
 from proto.transport.session import Session
 
+log = logging.getLogger(__name__)
+
 _BROKER_TIMEOUT_SECONDS = 3.0
+_KEEPALIVE_MARGIN_SECONDS = 10  # so that a link with heartbeats sends no MQTT pings
 _DIAGNOSIS_INTERVAL_SECONDS = 1800.0
 _STAY_AWAY_SECONDS = 120.0  # each login disconnects the other device that has this identity
 
@@ -39,7 +46,11 @@ class Uplink:
         brokers: Sequence[BrokerAddress],
         topics: Topics,
         access: BrokerAccess | None = None,
+        heartbeat_seconds: int = HEARTBEAT_SECONDS,
+        *,
+        metered: bool = False,
     ) -> None:
+        self.offer = Terms(ALL_CAPABILITIES, heartbeat_seconds)
         self.router = Router[()]()
         self.session_opened = Handlers[SessionOpened]()  # it may replace a session that never ended
         self.session_ended = Handlers[SessionEnded]()  # also after a handshake that failed
@@ -47,15 +58,25 @@ class Uplink:
         self._loop = asyncio.get_running_loop()
         self._up, self._down = topics.up(own_id), topics.down(own_id)
         self._dialer = SessionDialer(
-            node, __version__, lambda: TlsCipher(self._context), random.SystemRandom(), backoff_seconds
+            node,
+            __version__,
+            lambda: TlsCipher(self._context),
+            random.SystemRandom(),
+            backoff_seconds,
+            self.offer,
         )
         will = self._up, Frame(FrameType.RESET, NO_SESSION).encode()
-        login = MqttLogin(own_id, lambda: self._credentials, access or BrokerAccess(), will)
-        self.link = BrokerLink(brokers, login, [self._down], self._receive, self._connected)
+        keepalive_seconds = heartbeat_seconds + _KEEPALIVE_MARGIN_SECONDS
+        login = MqttLogin(
+            own_id, lambda: self._credentials, access or BrokerAccess(), will, keepalive_seconds
+        )
+        self.link = BrokerLink(brokers, login, [self._down], self._receive, self._connected, metered=metered)
         self._unanswered = asyncio.Event()
         self._timer = DeadlineTimer(self._flush)
         self._flush_due = False
+        self._polling = False
         self._started = False
+        self._failures = WarnOnce(log)
         self.use_credentials(credentials)
 
     @property
@@ -68,7 +89,7 @@ class Uplink:
         self._context = session_context(credentials, cloud=False)
         self._dialer.bundle = bundle_digest(credentials.bundle)
         self._dialer.redial()
-        self._flush_soon()
+        self.flush_soon()
 
     def send(self, session: Session, message: Message) -> None:
         """Drops the message if `session` is no longer the current one."""
@@ -77,12 +98,37 @@ class Uplink:
                 session.send(message)
             except ProtocolError as error:
                 self.close(CloseReason.BAD_PROTOCOL, str(error))
-            self._flush_soon()
+            self.flush_soon()
+
+    def add_source(self, channel: Channel, pull: Callable[[], Message | None]) -> Callable[[], None]:
+        """For a sender that could outrun the link. `pull` is asked for a message only when one can be sent.
+
+        Returns what to call when it has something to send. It is then asked until it has none, or the session ends.
+        """
+
+        def pull_isolated(_room_bytes: int, _now: float) -> Message | None:
+            try:
+                return pull()
+            except Exception as error:
+                report_failure(self._failures, f"the source of {channel.name.lower()}", error)
+                return None
+
+        source: Source = pull_isolated
+
+        def notify() -> None:
+            if session := self.session:
+                session.offer(channel, source)
+                self.flush_soon()
+
+        return notify
 
     def close(self, reason: CloseReason, message: str) -> None:
         """Ends the session. The dialer then opens another."""
+        if self._polling:  # a source has found a fault while a frame is being filled
+            self._loop.call_soon(self.close, reason, message)
+            return
         self._dialer.close(reason, message, self._loop.time())
-        self._flush_soon()
+        self.flush_soon()
 
     def restart_session(self) -> None:
         """For a sync message that may be lost. The next session compares digests, and so finds what is missing."""
@@ -113,7 +159,7 @@ class Uplink:
 
     def _connected(self) -> None:
         self._started = True
-        self._dialer.probe(self._loop.time())
+        self._dialer.on_connected(self._loop.time())
         self._flush()
 
     def _receive(self, topic: str, data: bytes) -> None:
@@ -126,9 +172,10 @@ class Uplink:
         else:
             # Handlers run first, so that an immediate answer leaves in the same frame as the ack.
             self._dispatch_events()
-            self._flush_soon()
+            self.flush_soon()
 
-    def _flush_soon(self) -> None:
+    def flush_soon(self) -> None:
+        """Sends what the session has, in the next turn of the event loop."""
         if not self._flush_due:
             self._flush_due = True
             self._loop.call_soon(self._flush)
@@ -138,10 +185,15 @@ class Uplink:
         if not self._started:
             return
         now = self._loop.time()
-        for frame in self._dialer.poll(now):
+        self._polling = True
+        try:
+            frames = self._dialer.poll(now)
+        finally:
+            self._polling = False
+        for frame in frames:
             self.link.send(self._up, frame)
-        if (session := self.session) and session.stream.overdue:
-            self.link.ping(_BROKER_TIMEOUT_SECONDS + 2 * session.stream.round_trip_seconds)
+        if (session := self.session) and session.pieces.overdue:
+            self.link.ping(_BROKER_TIMEOUT_SECONDS + session.pieces.answer_seconds)
         self._timer.set(self._dialer.deadline)
         if self._dialer.unanswered and self.link.connected:
             self._unanswered.set()
@@ -154,6 +206,8 @@ class Uplink:
             elif isinstance(event, SessionEnded):
                 if event.reason in (CloseReason.DUPLICATE_IDENTITY, CloseReason.WRONG_KEY):
                     self.link.suspend(_STAY_AWAY_SECONDS)
+                elif event.reason == SILENCE and self.link.connected:
+                    self.link.reconnect()  # drops what the broker has queued, which a handshake would wait behind
                 self.session_ended.notify(event)
             else:
                 self._dispatch_message(event)

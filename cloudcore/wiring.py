@@ -60,7 +60,7 @@ from cloudcore.hub.hub import Hub
 from cloudcore.hub.pause import PauseState
 from cloudcore.hub.peer_table import PeerTable
 from cloudcore.hub.served_shards import ServedShards
-from cloudcore.hub.streams import LogStreams
+from cloudcore.hub.streams import NodeStreams
 from cloudcore.hub.traffic import TrafficMeter
 from cloudcore.hub.transport import BrokerTransport
 from cloudcore.kube.api import Api
@@ -75,6 +75,7 @@ from cloudcore.web.join import join_routes
 from cloudcore.web.logs import LogRoute
 from cloudcore.web.node_metrics import node_metrics_route
 from proto.messages import (
+    STREAM_TYPES,
     Ack,
     Branches,
     Close,
@@ -82,8 +83,6 @@ from proto.messages import (
     Report,
     Request,
     Status,
-    StreamData,
-    StreamEnd,
     Summary,
 )
 from proto.names import cloud_user
@@ -199,7 +198,7 @@ class Replica:
         self.calls = CallServer(
             self.devices, {TOKEN_CALL: self.pod_tokens.answer, EVENTS_CALL: self.kubelet_events.answer}
         )
-        self.log_streams = LogStreams(self.devices)
+        self.streams = NodeStreams(self.peers, {})
 
     def _build_replication(self, api: Api, namespace: str) -> None:
         self.balancer = ShardBalancer(self.leases, self.member, self.served)
@@ -226,7 +225,7 @@ class Replica:
                 cached_key=self.nodes.fingerprint_of,
             )
         )
-        LogRoute(api, self.nodes, self.auth, keyring, self.balancer, self.log_streams).add_to(app)
+        LogRoute(api, self.nodes, self.auth, keyring, self.balancer, self.streams).add_to(app)
         app.add_routes([node_metrics_route(self.auth, self.traffic_totals)])
         self.dashboard.add_to(app)
         self.replica_link.add_to(app)
@@ -242,8 +241,8 @@ class Replica:
         route(Report, self.follower.on_report)  # the leader has a FollowerState too, for its own nodes
         route(Status, self.kubelet_status.on_status)
         route(Request, self.calls.on_request)
-        route(StreamData, self.log_streams.on_data)
-        route(StreamEnd, self.log_streams.on_end)
+        for message_type in STREAM_TYPES:
+            route(message_type, self.streams.on_message)
 
     def _connect_desired_state(self) -> None:
         """From the watches to the hub."""
@@ -295,10 +294,9 @@ class Replica:
             self.policy_status.mark_node,
             self.vitals.on_device,
             self.node_status.on_device,
-            self.log_streams.on_device,
             self.follower.on_device,
         )
-        self.devices.removed.add(self.vitals.forget, self.log_streams.on_device, self.follower.on_device)
+        self.devices.removed.add(self.vitals.forget, self.follower.on_device)
         self.devices.removed.add(
             self.kubelet_status.forget, self.kubelet_events.forget, self.pod_tokens.forget
         )

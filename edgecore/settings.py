@@ -7,6 +7,7 @@ from bus.access import BrokerAccess
 from bus.address import BrokerAddress
 from bus.topics import Topics
 from edgecore.images.choice import ImageOptions
+from proto.limits import HEARTBEAT_SECONDS
 
 
 class Settings(NamedTuple):
@@ -23,3 +24,5 @@ class Settings(NamedTuple):
     pod_logs_dir: Path
     allow_tasks: bool
     remove_token_file: bool = False
+    heartbeat_seconds: int = HEARTBEAT_SECONDS
+    metered: bool = False

@@ -18,6 +18,7 @@ from edgecore.agent.calls import CloudCaller
 from edgecore.agent.certificate_rotation import CertificateRotator
 from edgecore.agent.health import HealthReporter
 from edgecore.agent.session_log import SessionLogger
+from edgecore.agent.streams import CloudStreams
 from edgecore.agent.sync import FilePurge, StoreSyncer
 from edgecore.agent.work import Worker, WorkRunner, no_work
 from edgecore.cleanup.purge import DataFolderPurge
@@ -40,8 +41,10 @@ from edgecore.metrics import SESSIONS
 from edgecore.settings import Settings
 from edgecore.store import Store
 from edgecore.store.interface import Storage
+from edgecore.store.transfer_files import TransferFiles
 from edgecore.tasks.worker import task_workers
-from proto.messages import Batch, Inspect, OpenLog, Renewal, Reply, StreamCredit, StreamEnd
+from proto.messages import STREAM_TYPES, Batch, Inspect, OpenLog, Renewal, Reply
+from proto.streams.logs import LOGS_SERVICE
 from proto.sync.status_overlay import PODS_COMPLETE
 
 _CHECK_SECONDS = 2.0
@@ -49,11 +52,16 @@ _CHECK_SECONDS = 2.0
 
 class Agent:
     def __init__(
-        self, uplink: Uplink, store: Storage, workers: Mapping[str, Worker], purge: FilePurge | None = None
+        self,
+        uplink: Uplink,
+        store: Storage,
+        transfers: TransferFiles,
+        workers: Mapping[str, Worker],
+        purge: FilePurge | None = None,
     ) -> None:
         self.uplink = uplink
         self.work = WorkRunner(uplink, store, workers)
-        self.syncer = StoreSyncer(uplink, store, self.work, purge)
+        self.syncer = StoreSyncer(uplink, store, transfers, self.work, purge)
         self.health = HealthReporter(uplink)
         self.session_log = SessionLogger(uplink)
         self._connect_session()
@@ -97,7 +105,15 @@ class Edgecore:
         node, data_dir = identity.node, settings.data_dir
         brokers = settings.brokers or [parse_broker(url) for url in identity.brokers]
         topics = settings.topics or Topics(identity.topic_prefix)
-        uplink = self.uplink = Uplink(node, identity.credentials, brokers, topics, settings.broker_access)
+        uplink = self.uplink = Uplink(
+            node,
+            identity.credentials,
+            brokers,
+            topics,
+            settings.broker_access,
+            settings.heartbeat_seconds,
+            metered=settings.metered,
+        )
         self.caller = CloudCaller(uplink)
         self.certificates = CertificateRotator(uplink, data_dir, settings.join_url, settings.proxy)
         self.session_history = SessionHistory()
@@ -107,10 +123,13 @@ class Edgecore:
         self.endpoints = EndpointSliceCorrector(store, node)
         self.tokens = TokenManager(uplink, self.caller, store, data_dir, node)
         self.events = EventForwarder(uplink, self.caller)
-        self.pod_logs = PodLogServer(uplink, store, node, settings.pod_logs_dir)
+        self.pod_logs = PodLogServer(store, node, settings.pod_logs_dir)
+        self.streams = CloudStreams(uplink, {LOGS_SERVICE: self.pod_logs.service})
 
         purge = DataFolderPurge(data_dir, store, self.tokens.forget)
-        agent = self.agent = Agent(uplink, store, _workers(settings, store, node), purge)
+        agent = self.agent = Agent(
+            uplink, store, TransferFiles(data_dir), _workers(settings, store, node), purge
+        )
 
         # What the local API serves besides reads of the store.
         self.read_guard = KubeletReadGuard(store, node, self.liveness).check
@@ -145,9 +164,9 @@ class Edgecore:
         route(Batch, self.agent.syncer.on_sync_message)
         route(Renewal, self.certificates.on_renewal)
         route(Reply, self.caller.on_reply)
-        route(OpenLog, self.pod_logs.on_open_log)
-        route(StreamCredit, self.pod_logs.on_credit)
-        route(StreamEnd, self.pod_logs.on_end)
+        route(OpenLog, self.streams.on_message)
+        for message_type in STREAM_TYPES:
+            route(message_type, self.streams.on_message)
 
     def _connect_session(self) -> None:
         self.uplink.session_opened.add(
@@ -156,14 +175,14 @@ class Edgecore:
             self.session_history.on_session_opened,
             self.status_sender.on_session_opened,
             self.tokens.on_session_opened,
-            self.pod_logs.on_session_changed,
+            self.streams.on_session_changed,
         )
         self.uplink.session_ended.add(
             self.caller.on_session_changed,
             self.certificates.on_session_ended,
             self.session_history.on_session_ended,
             self.tokens.on_session_ended,
-            self.pod_logs.on_session_changed,
+            self.streams.on_session_changed,
         )
         self.uplink.link.on_certificate_refused = self.certificates.on_certificate_refused
         self.agent.health.outboxes += [self.status_sender.waiting, self.events.waiting]
@@ -176,7 +195,7 @@ class Edgecore:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.pod_logs.run(), name="pod-logs")
+            tasks.create_task(self.streams.run(), name="streams")
             tasks.create_task(self.agent.run(), name="agent")
             tasks.create_task(self.certificates.run(), name="certificates")
             tasks.create_task(self.liveness.run(), name="kubelet-liveness")

@@ -26,7 +26,7 @@ from proto.errors import BadFrame, ProtocolError
 from proto.items import Column, KindInfo, make_item
 from proto.limits import MAX_OBJECT_BYTES
 from proto.sync import packing
-from proto.transport import channels, frames, stream
+from proto.transport import channels, frames, pieces
 from proto.work import items, prepull
 
 _SESSION = b"fuzzing!"
@@ -46,7 +46,7 @@ def fuzz_frames(data: bytes) -> None:
         if frame.sealed:
             _SEALER.unseal(frame)
     receiver, incoming, outgoing = (
-        stream.ReliableStream(0),
+        pieces.PieceExchange(0),
         channels.Demultiplexer(codec.UPWARD.wants),
         channels.Multiplexer(),
     )
@@ -56,7 +56,7 @@ def fuzz_frames(data: bytes) -> None:
         while data:
             unsealed, data = data[1 : 1 + data[0]], data[1 + data[0] :]
             now += 0.7
-            receiver.poll(lambda _: (outgoing.take(30), outgoing.queued_bytes > 0), now)
+            receiver.poll(lambda *_: outgoing.take(30), now)
             header = frames.Frame(frames.FrameType(6 + len(data) % 2), _SESSION, unsealed).encode()
             sealed = header + hmac.digest(_KEY, b"up" + header, "sha256")[:8]
             with suppress(BadFrame):
@@ -144,7 +144,9 @@ def _message_seeds() -> list[bytes]:
         messages.Inspect(kind.kind, ("", "a")),
         messages.Branches(kind.kind, (messages.Branch((b"",), (messages.Leaf("n", "m", "1", _KEY, "2"),)),)),
         messages.Batch(1, (whole, delta), (messages.Delete(*_STORED.key, "1"),), (kind,), frozenset({"v1"})),
+        messages.Batch(2, part=messages.Part(kind.kind, bytes(16), 0, whole.data), abandoned=(bytes(16),)),
         messages.Ack(1, (0,)),
+        messages.StreamOpen(1, "logs", False, 4096, b"[]"),
     )
     bodies = _STORED.body, report, items.make_work(prepull.PULL_KIND, "1.1", pull).body
     return [*map(codec.encode, examples), whole.data, delta.data, *bodies]

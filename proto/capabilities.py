@@ -4,25 +4,22 @@ from enum import IntFlag
 from typing import NamedTuple
 
 from proto.errors import ProtocolError
+from proto.limits import HEARTBEAT_SECONDS, MAX_HEARTBEAT_SECONDS
 from proto.messages import Hello, Welcome
-
-HEARTBEAT_SECONDS = 20
-METERED_HEARTBEAT_SECONDS = 220  # the shortest common idle limit of a NAT or a load balancer is 4 minutes
-MAX_HEARTBEAT_SECONDS = 600
 
 
 class Capability(IntFlag):
     TRANSFERS = 1  # several batches in flight, and large objects in parts
     STREAMS = 2
     SLOW_HEARTBEAT = 4
+    CLOCK = 8  # in frames, for `proto.transport.window`
 
 
 NO_CAPABILITIES = Capability(0)
-ALL_CAPABILITIES = Capability.TRANSFERS | Capability.STREAMS | Capability.SLOW_HEARTBEAT
+ALL_CAPABILITIES = ~NO_CAPABILITIES
 
-# Each capability in a user's words, and the first version that has it.
+# Those that a user can ask for: in a user's words, and the first version that has it.
 _DESCRIPTIONS = {
-    Capability.TRANSFERS: ("resumable transfers", "0.2.0"),
     Capability.STREAMS: ("streams", "0.2.0"),
     Capability.SLOW_HEARTBEAT: ("a slow heartbeat", "0.2.0"),
 }
@@ -35,7 +32,7 @@ class Terms(NamedTuple):
     heartbeat_seconds: int = HEARTBEAT_SECONDS
 
     def has(self, capability: Capability) -> bool:
-        return capability in self.capabilities
+        return bool(int(self.capabilities) & int(capability))  # several times faster than IntFlag's own
 
 
 CURRENT_TERMS = Terms(ALL_CAPABILITIES)
@@ -43,7 +40,7 @@ CURRENT_TERMS = Terms(ALL_CAPABILITIES)
 
 def grant(hello: Hello, own: Capability = ALL_CAPABILITIES) -> Terms:
     """The cloud's answer to an offer. Bits that only a later release knows are dropped."""
-    shared = Capability(hello.capabilities & own)
+    shared = Capability(hello.capabilities & int(own))
     if Capability.SLOW_HEARTBEAT not in shared:
         return Terms(shared)
     return Terms(shared, min(max(hello.heartbeat_seconds, HEARTBEAT_SECONDS), MAX_HEARTBEAT_SECONDS))

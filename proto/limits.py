@@ -18,3 +18,7 @@ MAX_STORE_ID_CHARS = 64
 MAX_TEXT_CHARS = 128 * KIB  # of an error that a peer reports
 MAX_PATHS = 128  # of the hash tree, in one request
 MAX_LEAVES = 8  # in one branch of the hash tree
+
+HEARTBEAT_SECONDS = 20
+METERED_HEARTBEAT_SECONDS = 220  # the shortest common idle limit of a NAT or a load balancer is 4 minutes
+MAX_HEARTBEAT_SECONDS = 600

@@ -7,6 +7,7 @@ A device is not trusted, so each type that it sends has a size in `UPWARD_BYTES`
 """
 
 import hashlib
+from collections.abc import Callable
 from enum import IntEnum, StrEnum
 from typing import Annotated, ClassVar
 
@@ -57,6 +58,11 @@ class MessagePart(msgspec.Struct, array_like=True, frozen=True, omit_defaults=Tr
 
 class Message(MessagePart, frozen=True):
     channel: ClassVar[Channel] = Channel.CONTROL
+
+
+# Given the bytes that can leave at once and the time, returns the sender's next message, or None if it has none.
+# A message may be larger than that.
+Source = Callable[[int, float], Message | None]
 
 
 class Hello(Message, frozen=True, tag=1):
@@ -333,6 +339,16 @@ class StreamReset(StreamMessage, frozen=True, tag=26):
     cause: Annotated[str, Meta(max_length=MAX_STREAM_CAUSE_CHARS)] = ""
 
 
+# Those that travel both ways.
+STREAM_TYPES: tuple[type[StreamMessage], ...] = (
+    StreamCredit,
+    StreamData,
+    StreamEnd,
+    StreamOpen,
+    StreamClose,
+    StreamReset,
+)
+
 MESSAGE_TYPES: tuple[type[Message], ...] = (
     Hello,
     Welcome,
@@ -349,12 +365,7 @@ MESSAGE_TYPES: tuple[type[Message], ...] = (
     Batch,
     Ack,
     OpenLog,
-    StreamCredit,
-    StreamData,
-    StreamEnd,
-    StreamOpen,
-    StreamClose,
-    StreamReset,
+    *STREAM_TYPES,
 )
 
 # The types that cloudcore reads, and the largest size of each. That leaves room for a later release's fields.

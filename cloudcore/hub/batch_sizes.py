@@ -18,9 +18,14 @@ class BatchSizes:
         self._total_bytes = 0
 
     @property
+    def is_busy(self) -> bool:
+        """If so, each node has one small batch in flight."""
+        return self._total_bytes >= _BUSY_BYTES
+
+    @property
     def limit_bytes(self) -> float:
-        """On the wire, for the next batch. An object that is larger goes alone."""
-        return math.inf if self._total_bytes < _BUSY_BYTES else _SMALL_BATCH_BYTES
+        """On the wire, for the next batch."""
+        return _SMALL_BATCH_BYTES if self.is_busy else math.inf
 
     def set_unacked(self, node: str, size_bytes: int) -> None:
         self._total_bytes += size_bytes - self._unacked_bytes.pop(node, 0)

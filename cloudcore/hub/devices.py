@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from cloudcore.hub.rations import NodeRations
 from kubetether.handlers import Handlers
+from proto.capabilities import Terms
 from proto.items import Key
 from proto.messages import Health, KubeletHealth, Message
 from proto.sync.cloud import CloudSync
@@ -22,6 +23,7 @@ class Device:
     send: Callable[[Message], None] = lambda _: None
     heard_at: float = field(default_factory=time.time)
     agent: str = ""
+    terms: Terms = field(default_factory=Terms)  # of its latest session
     certificate_expires: int | None = None
     health: Health | None = None
     clock_skew_seconds: float = 0.0

@@ -28,12 +28,13 @@ from cloudcore.hub.transport import BrokerTransport
 from cloudcore.trust.keyring import Keyring
 from kubetether.handlers import report_failure
 from kubetether.logs import WarnOnce
+from proto.capabilities import Capability
 from proto.errors import BadFrame, ProtocolError
 from proto.messages import Ack, Batch, Branches, CloseReason, Health, Summary
 from proto.names import shard_of
 from proto.sync.cloud import CloudSync
 from proto.transport.frames import Frame, FrameType
-from proto.transport.stream import NEVER
+from proto.transport.pieces import NEVER
 
 log = logging.getLogger(__name__)
 
@@ -141,21 +142,28 @@ class Hub:
                         peer, CloseReason.RESYNC, "deletes are waiting behind a batch that cannot be stored"
                     )
                     return
-                sizes = self._peers.batch_sizes
-                if peer.sync.may_have_messages() and self._queue.may_deliver(peer):
-                    for message in peer.sync.step(paused=self._pause.active, wire_bytes=sizes.limit_bytes):
-                        session.send(message)
-                        if isinstance(message, Batch):
-                            peer.rations.on_batch(message)
-                sizes.set_unacked(peer.name, peer.sync.unacked_bytes)
-                if (learned := peer.sync.take_confirmed()) is not None:
-                    self._devices.stored.notify(peer.name, learned)
+                self._deliver(peer, peer.sync, now)
             self._publish(peer, now)
         except ProtocolError as error:
             self._peers.on_protocol_error(peer, error)
-        if session.stream.overdue:
+        if session.pieces.overdue:
             self._transport.link.ping(_BROKER_TIMEOUT_SECONDS)
-        peer.timer.set(min(ends_at, self._due_at(peer, now), session.stream.deadline))
+        peer.timer.set(min(ends_at, self._due_at(peer, now), session.pieces.deadline))
+
+    def _deliver(self, peer: Peer, sync: CloudSync, now: float) -> None:
+        session, sizes = peer.session, self._peers.batch_sizes
+        has_room = bool(sync.unacked_bytes) and not sizes.is_busy and session.has_room_for_batch(now)
+        if sync.may_have_messages(has_room) and self._queue.may_deliver(peer):
+            wire_bytes = min(sizes.limit_bytes, session.batch_bytes(now))
+            for message in sync.step(
+                paused=self._pause.active, wire_bytes=wire_bytes, link_has_room=has_room
+            ):
+                session.send(message)
+                if isinstance(message, Batch):
+                    peer.rations.on_batch(message)
+        sizes.set_unacked(peer.name, sync.unacked_bytes)
+        if (learned := sync.take_confirmed()) is not None:
+            self._devices.stored.notify(peer.name, learned)
 
     def _due_at(self, peer: Peer, now: float) -> float:
         """When a certificate is to be renewed, or a ration allows what has waited for it."""
@@ -172,6 +180,8 @@ class Hub:
         frames = session.poll_one_piece(now) if in_turns else session.poll(now)
         for frame in frames:
             self._transport.publish(peer.id, frame)
+        if peer.streams and frames:
+            peer.rations.on_stream_frames(frames)
         if in_turns and frames and not session.is_idle:
             peer.wake()
 
@@ -217,7 +227,13 @@ class Hub:
         if peer.sync:
             raise ProtocolError("a second summary came")
         count_resync(device.sync, summary.store_id)
-        device.sync = peer.sync = CloudSync(NodeView(self._desired, node), self._desired.packer, summary)
+        device.sync = peer.sync = CloudSync(
+            NodeView(self._desired, node),
+            self._desired.packer,
+            summary,
+            has_transfers=peer.session.terms.has(Capability.TRANSFERS),
+            former=device.sync,
+        )
         device.store_id = summary.store_id
         assigned = sum(1 for kind in self._desired.kinds_of(node) for _ in self._desired.keys_of(node, kind))
         peer.rations.spend("objects", assigned + len(summary.kinds), self._loop.time())

@@ -45,7 +45,7 @@ class Inbox:
             rations.on_keep_alive(now)
         else:
             raise BadFrame("rationed")
-        if session.stream.received_at == now:
+        if session.pieces.received_at == now:
             self._devices.by_name[peer.name].heard_at = time.time()
         self.read(peer, now)
 

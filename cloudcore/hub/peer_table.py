@@ -17,6 +17,7 @@ from cloudcore.hub.rations import NodeRations
 from cloudcore.hub.traffic import TrafficMeter
 from cloudcore.trust.keyring import Keyring
 from kubetether.logs import WarnOnce, printable
+from proto.capabilities import grant
 from proto.errors import ProtocolError
 from proto.limits import MIB
 from proto.messages import PROTOCOL_VERSION, Close, CloseReason, Message, Welcome
@@ -83,6 +84,7 @@ class PeerTable:
             return
         if former := self.admitted.get(peer.name):
             former.admitted = False
+            former.end_streams()
             self.end(former, "")
         peer.admitted, peer.rations, peer.unadmitted_room_bytes = True, device.rations, _CLOSING_BYTES
         self.admitted[peer.name] = peer
@@ -90,7 +92,9 @@ class PeerTable:
         self.review_certificate(peer)
         device.connected, device.agent, device.heard_at = True, peer.hello.agent, time.time()
         device.send, device.health, device.store_id = partial(self._send, peer), None, ""
-        peer.session.send(Welcome(min(peer.hello.protocol, PROTOCOL_VERSION)))
+        device.terms = grant(peer.hello)
+        peer.session.use(device.terms)
+        peer.session.send(Welcome(min(peer.hello.protocol, PROTOCOL_VERSION), *device.terms))
         log.info("%s is connected", peer.name)
         self._devices.changed.notify(peer.name)
 
@@ -167,6 +171,7 @@ class PeerTable:
     def _mark_disconnected(self, peer: Peer, why: str) -> None:
         if peer.admitted:
             peer.admitted, peer.sync = False, None
+            peer.end_streams()
             peer.session.stop_reading()  # the peer lingers, and its Device refers to it until the next session
             del self.admitted[peer.name]
             self.batch_sizes.set_unacked(peer.name, 0)

@@ -2,7 +2,7 @@
 
 A node that has overspent a ration is held until that has refilled: its frames are dropped before they are
 acked, so it sends them again and loses nothing. What cloudcore has asked for is paid back to the node, so
-delivery, scans and logs run at the speed of the link.
+delivery, scans and its streams run at the speed of the link.
 """
 
 import logging
@@ -102,8 +102,15 @@ class NodeRations:
     def on_batch(self, batch: Batch) -> None:
         """Pays for the node's acks of the batch's frames, and for its Ack."""
         size_bytes = sum(_MAX_ENTRY_BYTES + len(put.data) for put in batch.puts)
+        size_bytes += len(batch.part.data) if batch.part else 0
         self._add("frames", 4 + size_bytes / _SMALLEST_PIECE_BYTES)
         self._add("messages", 1)
+
+    def on_stream_frames(self, frames: list[bytes]) -> None:
+        """Pays for the acks of those that carry much data, and for the node's credit."""
+        count = sum(len(frame) >= _SMALLEST_PIECE_BYTES for frame in frames)
+        self._add("frames", count)
+        self._add("messages", count)
 
     def pay_back(self, size_bytes: int) -> None:
         """For data that cloudcore asked for, with its framing. Data in tiny messages still costs the node."""

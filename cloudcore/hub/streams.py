@@ -1,122 +1,66 @@
-"""The cloud's end of log streams. A node gets new flow-control credit only for bytes that a reader has taken."""
+"""The cloud's end of streams, for all the nodes that this replica serves."""
 
-import asyncio
-import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import NamedTuple
 
-from cloudcore.hub.devices import DeviceRegistry
-from cloudcore.trust.refusals import RequestRefused
-from kubetether.logs import printable
-from proto.limits import MAX_LOGS
-from proto.messages import Message, StreamCredit, StreamData, StreamEnd
+from bus.streams import AsyncStream, Service, SessionStreams
+from cloudcore.hub.peer import Peer
+from cloudcore.hub.peer_table import PeerTable
+from proto.limits import MIB
+from proto.messages import StreamData, StreamMessage
+from proto.streams.budget import StreamBudget
+from proto.streams.stream import IDLE_SECONDS, ResetReason, StreamError
 
-_WINDOW_BYTES = 128 * 1024
-
-
-class LogStream:
-    def __init__(self, node: str, number: int, send: Callable[[Message], None]) -> None:
-        self.send = send  # also identifies the session that the stream belongs to
-        self.ended = False
-        self._node = node
-        self.number = number
-        self._unread = bytearray()
-        self._credit_bytes = _WINDOW_BYTES
-        self._owed_bytes = 0
-        self._failure: RequestRefused | None = None
-        self._begun = asyncio.Event()
-        self._changed = asyncio.Event()
-
-    async def begun(self) -> None:
-        """Waits for the first data or the end. Raises RequestRefused if the node sends only an error."""
-        await self._begun.wait()
-        if self._failure and not self._unread:
-            raise self._failure
-
-    async def read(self) -> bytes:
-        """Empty at the end. Raises RequestRefused if the stream broke off."""
-        while not self._unread and not self.ended:
-            self._changed.clear()
-            await self._changed.wait()
-        if self._failure and not self._unread:
-            raise self._failure
-        data, self._unread = bytes(self._unread), bytearray()
-        self._owed_bytes += len(data)
-        if self._owed_bytes >= _WINDOW_BYTES // 2 and not self.ended:
-            self.send(StreamCredit(self.number, self._owed_bytes))
-            self._credit_bytes, self._owed_bytes = self._credit_bytes + self._owed_bytes, 0
-        return data
-
-    def feed(self, data: bytes) -> None:
-        if len(data) > self._credit_bytes:
-            self.abandon(_no_log(self._node, "it sent more than it was given credit for"))
-        elif not self.ended:
-            self._credit_bytes -= len(data)
-            self._unread += data
-            self._wake()
-
-    def end(self, failure: RequestRefused | None) -> None:
-        if not self.ended:
-            self.ended, self._failure = True, failure
-            self._wake()
-
-    def abandon(self, failure: RequestRefused | None = None) -> None:
-        if not self.ended:
-            self.end(failure)
-            self.send(StreamEnd(self.number))
-
-    def _wake(self) -> None:
-        self._begun.set()
-        self._changed.set()
+_MAX_STREAMS = 1024  # that the replica has opened, and as many that its nodes have
+_WINDOW_BYTES = 64 * MIB
 
 
-class LogStreams:
-    def __init__(self, devices: DeviceRegistry) -> None:
-        self._devices = devices
-        self._numbers = itertools.count(1)
-        # A stream counts until the node has ended it too, so that abandoned ones cannot pile up on a slow link.
-        self._open: dict[str, dict[int, LogStream]] = {}
+class NodeService(NamedTuple):
+    """As `bus.streams.Service`. `serve` gets the node's name first."""
 
-    @contextmanager
-    def open(self, node: str, opening: Callable[[int, int], Message]) -> Iterator[LogStream]:
-        """`opening` makes the first message from the stream's number and its credit in bytes."""
-        if not self._devices.is_connected(node):
-            raise offline_error(node)
-        of_node = self._open.setdefault(node, {})
-        if len(of_node) >= MAX_LOGS:
-            cause = f"{MAX_LOGS} logs of node {node} are being read already"
-            raise RequestRefused(429, "Busy", cause, "end one of them, then try again")
-        number = next(self._numbers)
-        stream = of_node[number] = LogStream(node, number, self._devices.by_name[node].send)
-        try:
-            stream.send(opening(number, _WINDOW_BYTES))
-            yield stream
-        finally:
-            stream.abandon()
-
-    def on_data(self, node: str, message: StreamData) -> None:
-        if stream := self._open.get(node, {}).get(message.stream):
-            if not stream.ended:
-                self._devices.by_name[node].rations.pay_back(len(message.data))
-            stream.feed(message.data)
-
-    def on_end(self, node: str, message: StreamEnd) -> None:
-        if stream := self._open.get(node, {}).pop(message.stream, None):
-            stream.end(_no_log(node, message.error) if message.error else None)
-
-    def on_device(self, node: str) -> None:
-        send = self._devices.by_name[node].send if self._devices.is_connected(node) else None
-        if any(stream.send is not send for stream in self._open.get(node, {}).values()):
-            for stream in self._open.pop(node).values():
-                stream.end(offline_error(node))
+    serve: Callable[[str, AsyncStream], Awaitable[None]]
+    idle_seconds: float = IDLE_SECONDS
 
 
-def offline_error(node: str) -> RequestRefused:
-    return RequestRefused(
-        503, "Offline", f"node {node} is offline", "its logs stay on it: try again when it is Ready"
-    )
+class NodeStreams:
+    def __init__(self, peers: PeerTable, services: Mapping[str, NodeService]) -> None:
+        self._peers = peers
+        self._services = services
+        self._budget = StreamBudget(_MAX_STREAMS, _WINDOW_BYTES)
 
+    def open(
+        self,
+        node: str,
+        service: str,
+        request: bytes = b"",
+        *,
+        interactive: bool = False,
+        idle_seconds: float = IDLE_SECONDS,
+    ) -> AbstractContextManager[AsyncStream]:
+        """Raises StreamError at once if the node is offline or too old, or a limit is reached."""
+        if (peer := self._peers.admitted.get(node)) is None:
+            raise StreamError(ResetReason.OFFLINE, f"node {node} is offline")
+        return self._streams_of(peer).open(
+            service, request, interactive=interactive, idle_seconds=idle_seconds
+        )
 
-def _no_log(node: str, error: str) -> RequestRefused:
-    remedy = "see `kubectl describe pod`, and edgecore's --pod-logs-dir"
-    return RequestRefused(409, "NoLog", f"on node {node}, {printable(error, 500)}", remedy)
+    def on_message(self, node: str, message: StreamMessage) -> None:
+        peer = self._peers.admitted[node]
+        streams = self._streams_of(peer)
+        stream = streams.table.get(message.stream)
+        streams.receive(message)
+        # cloudcore asked for the data of a stream that it opened, unless that broke the stream.
+        if isinstance(message, StreamData) and stream and stream.own and stream.error is None:
+            peer.rations.pay_back(len(message.data))
+
+    def _streams_of(self, peer: Peer) -> SessionStreams:
+        """Made when first needed, since most sessions never have a stream."""
+        if peer.streams is None:
+            services = {
+                name: Service(partial(service.serve, peer.name), service.idle_seconds)
+                for name, service in self._services.items()
+            }
+            peer.streams = SessionStreams(peer.session, peer.wake, services, cloud=True, shared=self._budget)
+        return peer.streams

@@ -5,18 +5,21 @@ The body is the log and nothing else. An interrupted log lacks HTTP's last chunk
 
 import asyncio
 import logging
+import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
 import aiohttp
 import msgspec
 from aiohttp import web
 
+from bus.streams import AsyncStream
 from bus.tls import client_context
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.ha.shards import ShardBalancer
-from cloudcore.hub.streams import LogStream, LogStreams, offline_error
+from cloudcore.hub.streams import NodeStreams
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.resources import PODS
@@ -31,7 +34,8 @@ from kubetether.logs import printable
 from proto.join import ErrorReply
 from proto.json_struct import Json
 from proto.limits import MAX_LOGS
-from proto.messages import OpenLog
+from proto.streams.logs import LOGS_SERVICE, LogRequest
+from proto.streams.stream import ResetReason, StreamError
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +59,7 @@ class LogRoute:
         auth: DelegatedAuth,
         keyring: Keyring,
         shards: ShardBalancer,
-        streams: LogStreams,
+        streams: NodeStreams,
     ) -> None:
         self._api = api
         self._nodes = nodes
@@ -103,40 +107,40 @@ class LogRoute:
             log.info("%s asks for the log of pod %s/%s", printable(user), namespace, name)
         pod = await self._find_pod(namespace, name)
         container, node = _container_of(pod, request.query.get("container", "")), self._node_of(pod)
-
-        def opening(stream: int, credit_bytes: int) -> OpenLog:
-            uid = pod["metadata"]["uid"]
-            return OpenLog(stream, credit_bytes, namespace, name, uid, container, tail, follow, previous)
+        asked = LogRequest(namespace, name, pod["metadata"]["uid"], container, tail, follow, previous)
 
         async with AsyncExitStack() as stack:
             stack.enter_context(self._readers.hold(request.task, user, "logs are being read"))
             if owner_url := self._shards.owner_url(node):
                 if forwarded:
-                    raise offline_error(node)
+                    raise _offline_error(node)
                 yield await stack.enter_async_context(self._forward(request, owner_url, user))
                 return
             what = f"logs of node {node} are being read"
             stack.enter_context(self._node_readers.hold(request.task, user, what, group=node))
-            stream = await self._open_stream(stack, node, opening)
             try:
-                await asyncio.wait_for(stream.begun(), _FIRST_ANSWER_SECONDS)
+                stream = await self._open_stream(stack, node, asked)
+                stream.close_write_soon()
+                await asyncio.wait_for(stream.accepted(), _FIRST_ANSWER_SECONDS)
             except TimeoutError:
                 cause = f"node {node} did not answer within {_FIRST_ANSWER_SECONDS} s"
                 raise RequestRefused(504, "Offline", cause, "check its link, then try again") from None
+            except StreamError as error:
+                raise _refusal_of(node, error) from None
             yield stream.read
 
-    async def _open_stream(
-        self, stack: AsyncExitStack, node: str, opening: Callable[[int, int], OpenLog]
-    ) -> LogStream:
+    async def _open_stream(self, stack: AsyncExitStack, node: str, asked: LogRequest) -> AsyncStream:
         """The stream of a reader that has left counts until the node has ended it too, so this may have to wait."""
+        # A followed log may be silent for ever. It ends when its reader leaves.
+        opening = partial(self._streams.open, node, LOGS_SERVICE, asked.encode(), idle_seconds=math.inf)
         for _ in range(int(_STREAM_WAIT_SECONDS / _STREAM_RETRY_SECONDS)):
             try:
-                return stack.enter_context(self._streams.open(node, opening))
-            except RequestRefused as refused:
-                if refused.status != 429:
+                return stack.enter_context(opening())
+            except StreamError as error:
+                if error.reason != ResetReason.BUSY:
                     raise
             await asyncio.sleep(_STREAM_RETRY_SECONDS)
-        return stack.enter_context(self._streams.open(node, opening))
+        return stack.enter_context(opening())
 
     @asynccontextmanager
     async def _forward(self, request: web.Request, owner_url: str, user: str) -> AsyncIterator[Read]:
@@ -179,10 +183,25 @@ class LogRoute:
         return str(node)
 
 
+def _offline_error(node: str) -> RequestRefused:
+    return RequestRefused(
+        503, "Offline", f"node {node} is offline", "its logs stay on it: try again when it is Ready"
+    )
+
+
+def _refusal_of(node: str, error: StreamError) -> RequestRefused:
+    if error.reason == ResetReason.OFFLINE:
+        return _offline_error(node)
+    cause = f"on node {node}, {printable(error.cause, 500)}"
+    if error.reason == ResetReason.BUSY:
+        return RequestRefused(429, "Busy", cause, "end one of them, then try again")
+    return RequestRefused(409, "NoLog", cause, "see `kubectl describe pod`, and edgecore's --pod-logs-dir")
+
+
 async def _copy(read: Read, request: web.Request) -> web.StreamResponse:
     headers = {"Content-Type": "text/plain", "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
     response = web.StreamResponse(headers=headers)
-    with suppress(RequestRefused, aiohttp.ClientError, OSError):
+    with suppress(StreamError, aiohttp.ClientError, OSError):
         await response.prepare(request)
         # aiohttp tells a handler that its caller has gone only when it writes, and a log can be silent.
         while request.transport and not request.transport.is_closing():

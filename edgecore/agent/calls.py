@@ -5,7 +5,7 @@ import itertools
 
 from bus.uplink import Uplink
 from kubetether.logs import printable
-from proto.messages import Reply, Request
+from proto.messages import Channel, Reply, Request
 from proto.transport.dialer import SessionEnded, SessionOpened
 
 _TIMEOUT_SECONDS = 30
@@ -31,21 +31,28 @@ class CloudCaller:
         self._numbers = itertools.count(1)
         self._in_flight = asyncio.Semaphore(_MAX_IN_FLIGHT)
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
+        self._unsent: dict[int, Request] = {}  # so that a call that has timed out is not sent later
+        self._notify = uplink.add_source(Channel.CALLS, self._pull)
 
-    async def call(self, name: str, body: bytes) -> bytes:
-        """Raises CallFailed: at once if there is no session."""
+    async def call(self, name: str, body: bytes, *, waits: bool = False) -> bytes:
+        """Raises CallFailed: at once if there is no session.
+
+        With `waits` it has no time limit but the session's, for a body that may take long to cross a slow link.
+        """
         number = next(self._numbers)
         try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS), self._in_flight:
-                if (session := self._uplink.session) is None:
+            async with asyncio.timeout(None if waits else _TIMEOUT_SECONDS), self._in_flight:
+                if self._uplink.session is None:
                     raise CallFailed(503, _NO_LINK)
                 answer = self._waiting[number] = asyncio.Future[Reply]()
-                self._uplink.send(session, Request(number, name, body))
+                self._unsent[number] = Request(number, name, body)
+                self._notify()
                 reply = await answer
         except TimeoutError:
             raise CallFailed(503, f"the cloud did not answer within {_TIMEOUT_SECONDS} s") from None
         finally:
             self._waiting.pop(number, None)
+            self._unsent.pop(number, None)
         if reply.code >= 300:
             raise CallFailed(reply.code, printable(reply.body.decode(errors="replace"), 600))
         return reply.body
@@ -57,3 +64,6 @@ class CloudCaller:
     def on_session_changed(self, _: SessionOpened | SessionEnded) -> None:
         for number in self._waiting:
             self.on_reply(Reply(number, 503, _NO_LINK.encode()))
+
+    def _pull(self) -> Request | None:
+        return self._unsent.pop(next(iter(self._unsent))) if self._unsent else None

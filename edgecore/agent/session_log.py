@@ -5,6 +5,7 @@ import logging
 
 from bus.uplink import Uplink
 from kubetether.logs import WarnOnce, printable
+from proto.capabilities import Capability, why_missing
 from proto.messages import CloseReason
 from proto.transport.dialer import SessionEnded, SessionOpened
 from proto.transport.session import Session
@@ -24,15 +25,29 @@ _REFUSALS: dict[str, str] = {
 }
 
 
+def heartbeat_refusal(uplink: Uplink) -> str:
+    """Empty unless the open session has a faster heartbeat than this device asked for."""
+    session = uplink.session
+    if session is None or session.terms.heartbeat_seconds >= uplink.offer.heartbeat_seconds:
+        return ""
+    cause = why_missing(Capability.SLOW_HEARTBEAT, "cloudcore")
+    return f"the heartbeat stays at {session.terms.heartbeat_seconds} s, because {cause}"
+
+
 class SessionLogger:
     def __init__(self, uplink: Uplink) -> None:
         self._uplink = uplink
         self._purged = False  # since the last session opened
         self._protocol_errors = 0  # sessions in a row that ended with one
         self._warning = WarnOnce(log)
+        self._heartbeat_warning = WarnOnce(log)
 
     def on_session_opened(self, opened: SessionOpened) -> None:
         self._purged = False
+        if refusal := heartbeat_refusal(self._uplink):
+            self._heartbeat_warning.report(refusal)
+        else:
+            self._heartbeat_warning.clear("cloudcore grants the slow heartbeat")
         if self._protocol_errors >= _FLAPPING_SESSIONS:
             asyncio.get_running_loop().call_later(_STEADY_SECONDS, self._log_open, opened.session)
         else:

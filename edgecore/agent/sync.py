@@ -14,8 +14,10 @@ from edgecore.agent.work import WorkRunner
 from edgecore.metrics import RESYNCS, STORE_FAILING
 from edgecore.store import StoreCorrupt, StoreError, Withheld, store_backoff
 from edgecore.store.interface import Storage
+from edgecore.store.transfer_files import TransferFiles
 from kubetether.handlers import Handlers, report_failure
 from kubetether.logs import WarnOnce
+from proto.capabilities import Capability
 from proto.errors import ProtocolError
 from proto.messages import Batch, CloseReason, Inspect
 from proto.sync.changes import Changes
@@ -26,7 +28,7 @@ from proto.work.items import is_work
 
 log = logging.getLogger(__name__)
 
-_MAX_QUEUED = 64  # cloudcore has at most one Batch and one Inspect in flight
+_MAX_QUEUED = 64  # cloudcore has at most 8 batches and one Inspect in flight
 
 
 class FilePurge(Protocol):
@@ -49,7 +51,12 @@ _Step = SessionOpened | Inspect | Batch | _Recover | _Purge
 
 class StoreSyncer:
     def __init__(
-        self, uplink: Uplink, store: Storage, work: WorkRunner, file_purge: FilePurge | None
+        self,
+        uplink: Uplink,
+        store: Storage,
+        transfers: TransferFiles,
+        work: WorkRunner,
+        file_purge: FilePurge | None,
     ) -> None:
         self.store_error = ""  # why the store cannot be written
         self.store_error_changed = Handlers[str]()
@@ -57,11 +64,12 @@ class StoreSyncer:
         self.purge_started = Handlers[()]()  # from now on, a restart finishes the purge
         self._uplink = uplink
         self._store = store
+        self._transfers = transfers
         self._work = work
         self._file_purge = file_purge
         self._queue: asyncio.Queue[_Step] = asyncio.Queue()
         self._session: Session | None = None  # the one that the current step belongs to
-        self._sync = EdgeSync(store)
+        self._sync = EdgeSync(store, transfers)
         self._corrupt = False
         self._purge_due = False
         self._store_warning = WarnOnce(log)
@@ -137,7 +145,7 @@ class StoreSyncer:
         if self._purge_due:
             await self._purge()
         if isinstance(step, SessionOpened):
-            self._session, self._sync = step.session, EdgeSync(self._store)
+            self._session, self._sync = step.session, EdgeSync(self._store, self._transfers)
         session = self._session
         if isinstance(step, _Recover):
             if self._corrupt:
@@ -146,6 +154,9 @@ class StoreSyncer:
             return  # the next session starts with a new summary
         elif isinstance(step, SessionOpened):
             RESYNCS.labels("session").inc()
+            if not session.terms.has(Capability.TRANSFERS):  # this cloud would never finish or abandon them
+                with suppress(StoreError):
+                    self._transfers.discard(self._transfers.sizes())
             self._uplink.send(session, self._sync.summary(self._store.id))
         elif isinstance(step, Inspect):
             self._uplink.send(session, self._sync.inspect(step))
@@ -153,15 +164,25 @@ class StoreSyncer:
             await self._apply_batch(session, step)
 
     async def _apply_batch(self, session: Session, batch: Batch) -> None:
+        if batch.abandoned:
+            self._transfers.discard(batch.abandoned)
+        if batch.part:
+            await asyncio.to_thread(self._transfers.write, batch.part)
         commit = self._sync.prepare(batch)
-        await self._commit(commit.changes)
+        if batch.part is None or commit.changes != Changes():
+            await self._commit(commit.changes)
+        self._set_store_error("")
+        if commit.finished:
+            with suppress(
+                StoreError
+            ):  # the batch must not be applied again, and the next session abandons them
+                self._transfers.discard(commit.finished)
         self._uplink.send(session, commit.ack)
         if commit.ack.rejected:
             RESYNCS.labels("rejected-delta").inc()
 
     async def _commit(self, changes: Changes) -> None:
         await self._store.commit(changes)
-        self._set_store_error("")
         keys = [item.key for item in changes.puts] + [removal.key for removal in changes.removals]
         if changes.unloaded is not None or any(map(is_work, {key.kind for key in keys})):
             self.work_changed.notify()

@@ -24,7 +24,7 @@ from kubetether import __version__
 from kubetether.logs import printable
 from proto.items import Key, split_kind
 from proto.json_struct import JsonStruct
-from proto.messages import Report
+from proto.messages import Channel, Report
 from proto.sync.changes import Changes
 from proto.transport.dialer import SessionOpened
 from proto.work.items import is_work, read_work
@@ -103,6 +103,7 @@ class WorkRunner:
         self._resend_all = False
         self._reconcile_due = asyncio.Event()
         self._send_due = asyncio.Event()
+        self._notify = uplink.add_source(Channel.REPORTS, self._pull)
         UNSENT_REPORTS.set_function(lambda: len(self._unsent))
 
     def running(self) -> list[str]:
@@ -218,8 +219,12 @@ class WorkRunner:
             self._send_due.clear()
             if self._resend_all:
                 self._resend_all, self._unsent = False, dict.fromkeys(self._outbox)
-            if (session := self._uplink.session) and self._unsent:
-                for key in self._unsent:
-                    self._uplink.send(session, self._outbox[key])
-                self._unsent.clear()
+            if self._uplink.session and self._unsent:
+                self._notify()
                 await asyncio.sleep(_SEND_GAP_SECONDS)
+
+    def _pull(self) -> Report | None:
+        if (key := next(iter(self._unsent), None)) is None:
+            return None
+        del self._unsent[key]
+        return self._outbox[key]

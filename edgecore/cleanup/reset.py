@@ -19,6 +19,7 @@ from edgecore.identity.files import (
 from edgecore.kubelet.token_files import TokenFiles
 from edgecore.store.database import CORRUPT_SUFFIXES
 from edgecore.store.database import FILE_NAME as STORE_FILE
+from edgecore.store.transfer_files import TransferFiles
 from edgecore.store.versions import FILE_NAME as VERSION_FILE
 from edgecore.tasks.journal_retention import FOLDER as JOURNALS
 from edgecore.tasks.journal_retention import journal_files
@@ -49,6 +50,7 @@ def reset_device(data_dir: Path, confirm: Callable[[], None]) -> ResetResult:
         has_images = (images / "claims").is_dir() and (images / "incoming").is_dir()
         names = (*_DATA_FILES, *_CORRUPT_STORES, *_IDENTITY, _PURGE_MARKER)
         files = [*tokens.paths(), *journal_files(data_dir), *_present(data_dir, names)]
+        files += TransferFiles(data_dir).paths()
         if not has_images and not files:
             return ResetResult(anything=False)
         with lock_data_dir(data_dir, remedy="stop it, then reset"):
@@ -97,6 +99,7 @@ def resume_purge(data_dir: Path) -> None:
 def remove_secrets_beside_store(data_dir: Path) -> None:
     _remove(data_dir, _CORRUPT_STORES)
     TokenFiles(data_dir).remove()
+    TransferFiles(data_dir).remove()
     _remove_journals(data_dir)
 
 

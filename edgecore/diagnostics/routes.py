@@ -8,6 +8,7 @@ from bus.address import BrokerAddress
 from bus.uplink import Uplink
 from edgecore.agent.calls import CloudCaller
 from edgecore.agent.health import HealthReporter
+from edgecore.agent.session_log import heartbeat_refusal
 from edgecore.agent.sync import StoreSyncer
 from edgecore.agent.work import WorkRunner
 from edgecore.diagnostics.findings import (
@@ -53,7 +54,7 @@ def diagnostic_routes(
             brokers=[str(address) for address in brokers],
             broker_connected=link.connected,
             session_seconds=int(now - history.opened_at) if uplink.session else None,
-            fault=(link.problem or "") if uplink.session else fault,
+            fault=(link.problem or heartbeat_refusal(uplink)) if uplink.session else fault,
             last_fault=history.last_fault,
             last_fault_seconds=None if history.ended_at is None else int(now - history.ended_at),
             outbox_depth=health.outbox_depth(),
@@ -61,6 +62,7 @@ def diagnostic_routes(
             kubelet=kubelet.state or "",
             store_error=syncer.store_error,
             withheld=[str(key) for key in sorted(store.withheld)[:_MAX_WITHHELD_NAMED]],
+            heartbeat_seconds=uplink.session.terms.heartbeat_seconds if uplink.session else None,
         )
 
     async def doctor(query: Mapping[str, str]) -> list[Finding]:

@@ -88,6 +88,7 @@ def status_lines(status: DeviceStatus) -> list[str]:
         "edgecore": f"{status.version}, {state}" + ("" if running else "; this is from the data folder"),
         "Broker": f"{', '.join(status.brokers)} ({connected if running else 'as learned at join'})",
         "Session": f"{session}: {status.fault}" if status.fault else session,
+        "Heartbeat": f"every {status.heartbeat_seconds} s" if status.heartbeat_seconds else "",
         "Last fault": "" if ago is None else f"{status.last_fault} ({duration_in_words(ago)} ago)",
         "Objects": objects or no_objects,
         "Damaged": ", ".join(status.withheld) + ("; withheld until sent again" if status.withheld else ""),

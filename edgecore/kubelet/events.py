@@ -1,4 +1,4 @@
-"""Accepts the Events of the kubelet and kube-proxy at once, and forwards them when the link is idle."""
+"""Accepts the Events of the kubelet and kube-proxy at once, and forwards them, one batch at a time."""
 
 import asyncio
 import logging
@@ -88,7 +88,7 @@ class EventForwarder:
         while await self._added.wait():
             await asyncio.sleep(_GATHER_SECONDS)
             session = self._uplink.session
-            if session and session.is_idle:
+            if session and not session.pieces.overdue:
                 await self._send()
                 if not self._queue.has_unsent:
                     self._added.clear()
@@ -97,7 +97,7 @@ class EventForwarder:
         if not (batch := self._queue.take(time.monotonic())):
             return
         try:
-            await self._caller.call(EVENTS_CALL, pack_events(batch))
+            await self._caller.call(EVENTS_CALL, pack_events(batch), waits=True)
             self._warning.clear("the cloud accepts events again")
         except CallFailed as failure:
             if failure.transient:

@@ -1,6 +1,7 @@
-"""Streams container logs to the cloud, no faster than the cloud grants credit."""
+"""The service that streams a container's log to the cloud."""
 
 import asyncio
+import math
 import re
 from contextlib import closing
 from pathlib import Path
@@ -8,14 +9,12 @@ from typing import Any
 
 import msgspec
 
-from bus.uplink import Uplink
+from bus.streams import AsyncStream, Service
 from edgecore.kubelet.log_files import LogFile, runs_in
 from edgecore.store import Store, StoreError
 from proto.items import Key
-from proto.limits import MAX_LOGS
-from proto.messages import OpenLog, StreamCredit, StreamData, StreamEnd
-from proto.transport.dialer import SessionEnded, SessionOpened
-from proto.transport.session import Session
+from proto.streams.logs import LogRequest, read_log_request
+from proto.streams.stream import ResetReason, StreamError
 
 _POLL_SECONDS = 0.25
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]*")
@@ -27,93 +26,23 @@ class _LogUnavailable(Exception):
     """Its message is shown to the user who asked for the log."""
 
 
-class _LogStream:
-    def __init__(self, uplink: Uplink, session: Session, request: OpenLog) -> None:
-        self.request = request
-        self.error = ""
-        self._uplink = uplink
-        self._session = session
-        self._credit_bytes = request.credit_bytes
-        self._credited = asyncio.Event()
-
-    def credit(self, more_bytes: int) -> None:
-        self._credit_bytes += more_bytes
-        self._credited.set()
-
-    def begin(self) -> None:
-        self._uplink.send(self._session, StreamData(self.request.stream, b""))
-
-    async def write(self, data: bytes) -> None:
-        while data:
-            while self._credit_bytes <= 0:
-                self._credited.clear()
-                await self._credited.wait()
-            piece, data = data[: self._credit_bytes], data[self._credit_bytes :]
-            self._credit_bytes -= len(piece)
-            self._uplink.send(self._session, StreamData(self.request.stream, piece))
-
-    def end(self) -> None:
-        self._uplink.send(self._session, StreamEnd(self.request.stream, self.error))
-
-
 class PodLogServer:
-    def __init__(self, uplink: Uplink, store: Store, node: str, folder: Path) -> None:
-        self._uplink = uplink
+    def __init__(self, store: Store, node: str, folder: Path) -> None:
+        self.service = Service(self._serve, idle_seconds=math.inf)  # cloudcore ends it when its reader leaves
         self._store = store
         self._node = node
         self._folder = folder
-        self._tasks: asyncio.TaskGroup | None = None
-        self._open: dict[int, tuple[_LogStream, asyncio.Task[None]]] = {}
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as self._tasks:
-            try:
-                await asyncio.Event().wait()
-            finally:
-                self._tasks = None
-
-    def on_session_changed(self, _: SessionOpened | SessionEnded) -> None:
-        for _stream, task in self._open.values():
-            task.cancel()
-        self._open = {}
-
-    def on_credit(self, credit: StreamCredit) -> None:
-        if credit.stream in self._open:
-            self._open[credit.stream][0].credit(credit.credit_bytes)
-
-    def on_end(self, end: StreamEnd) -> None:
-        if end.stream in self._open:
-            self._open[end.stream][1].cancel()
-
-    def on_open_log(self, request: OpenLog) -> None:
-        session, session_streams = self._uplink.session, self._open
-        if session is None or self._tasks is None or request.stream in session_streams:
-            return
-        if len(session_streams) >= MAX_LOGS:
-            self._uplink.send(session, StreamEnd(request.stream, f"{MAX_LOGS} logs are being read already"))
-            return
-        stream = _LogStream(self._uplink, session, request)
-
-        def finish(task: asyncio.Task[None]) -> None:
-            del session_streams[request.stream]
-            if task.cancelled():  # as when edgecore stops, which must not look like the log's end
-                stream.error = "the stream was cut short"
-            stream.end()
-
-        task = self._tasks.create_task(self._serve(stream), name=f"log {request.stream}")
-        task.add_done_callback(finish)
-        session_streams[request.stream] = stream, task
-
-    async def _serve(self, stream: _LogStream) -> None:
+    async def _serve(self, stream: AsyncStream) -> None:
         try:
-            await self._send(stream)
-        except (_LogUnavailable, StoreError) as error:
-            stream.error = str(error)
+            await self._send(stream, read_log_request(stream.request))
+        except (_LogUnavailable, StoreError, msgspec.DecodeError) as error:
+            raise StreamError(ResetReason.FAILED, str(error)) from None
         except OSError as error:
-            stream.error = f"cannot read the log under {self._folder}: {error.strerror}"
+            cause = f"cannot read the log under {self._folder}: {error.strerror}"
+            raise StreamError(ResetReason.FAILED, cause) from None
 
-    async def _send(self, stream: _LogStream) -> None:
-        request = stream.request
+    async def _send(self, stream: AsyncStream, request: LogRequest) -> None:
         if (pod := self._pod(request)) is None:
             raise _LogUnavailable("the pod has not reached the node")
         folder = self._folder_of(pod, request)
@@ -128,7 +57,7 @@ class PodLogServer:
         tail = None if request.tail is None else max(request.tail, 0)
         follow = request.follow and not request.previous
         with closing(await asyncio.to_thread(LogFile, folder / f"{runs[-1]}.log", tail)) as file:
-            stream.begin()
+            stream.accept()
             while True:
                 # Checked before reading, so that the container's last lines are not missed.
                 ended = not follow or await self._has_ended(request, folder, runs[-1])
@@ -138,7 +67,7 @@ class PodLogServer:
                     return
                 await asyncio.sleep(_POLL_SECONDS)
 
-    def _pod(self, request: OpenLog) -> dict[str, Any] | None:
+    def _pod(self, request: LogRequest) -> dict[str, Any] | None:
         row = self._store.row(Key("v1/Pod", request.namespace, request.pod))
         if row is None:
             return None
@@ -146,13 +75,13 @@ class PodLogServer:
         is_ours = pod["metadata"]["uid"] == request.uid and pod["spec"].get("nodeName") == self._node
         return pod if is_ours else None
 
-    def _folder_of(self, pod: dict[str, Any], request: OpenLog) -> Path:
+    def _folder_of(self, pod: dict[str, Any], request: LogRequest) -> Path:
         uid = (pod["metadata"].get("annotations") or {}).get(_MIRROR_ANNOTATION) or request.uid
         if not all(map(_NAME.fullmatch, (request.namespace, request.pod, uid, request.container))):
             raise _LogUnavailable("the pod's names do not name a log folder")
         return self._folder / f"{request.namespace}_{request.pod}_{uid}" / request.container
 
-    async def _has_ended(self, request: OpenLog, folder: Path, run: int) -> bool:
+    async def _has_ended(self, request: LogRequest, folder: Path, run: int) -> bool:
         if (pod := self._pod(request)) is None or (await asyncio.to_thread(runs_in, folder))[-1:] != [run]:
             return True
         status = _status_of(pod, request.container)

@@ -2,13 +2,15 @@
 
 There are no acks: the cloud's next copy of the object is the answer. A status is sent at most once for each session
 and copy, so one that the API server refuses or rewrites is not sent in an endless loop.
+
+A status is read from the store only when the link can take it. So on a slow link each object waits once, and is
+sent as it is by then.
 """
 
 import asyncio
 import math
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 import msgspec
 
@@ -18,10 +20,9 @@ from edgecore.store import Store, StoreError, Withheld, store_backoff
 from edgecore.store.history import Change
 from kubetether.waiting import wait_at_most
 from proto.items import Key
-from proto.messages import KubeletHealth, Status
+from proto.messages import Channel, KubeletHealth, Status
 from proto.sync.status_overlay import NODE, POD, has_ended, merge_status, pack_status, same_status
 from proto.transport.dialer import SessionOpened
-from proto.transport.session import Session
 
 _GAP_SECONDS = 0.1  # statuses written meanwhile collapse into the latest
 _ECHO_SECONDS = 1.0  # a copy that differs is often just the echo of the previous status
@@ -34,9 +35,12 @@ class StatusSender:
         self._liveness = liveness
         self._resend_all = False
         self._due: dict[Key, float] = {}
+        self._ready: dict[Key, None] = {}  # due, and waiting for the link
+        self._resend_node = False
         self._sent: dict[Key, tuple[bytes, int]] = {}  # the hashes of the cloud's copy and of the overlay
         self._changed_offline: set[Key] = set()
         self._wake = asyncio.Event()
+        self._notify = uplink.add_source(Channel.STATUSES, self._pull)
 
     def enqueue(self, key: Key, delay_seconds: float = 0) -> None:
         if self._uplink.session:
@@ -47,15 +51,15 @@ class StatusSender:
             self._changed_offline.add(key)
 
     def waiting(self) -> int:
-        """The number of objects whose status has changed since the last session of this process."""
-        return len(self._changed_offline)
+        """The number of objects whose status waits for a session, or for its turn on the link."""
+        return len(self._changed_offline.union(self._ready))
 
     async def run(self) -> None:
         backoff = store_backoff()
         while True:
             self._wake.clear()
             try:
-                if self._send_due():
+                if self._offer_due():
                     await asyncio.sleep(_GAP_SECONDS)
             except StoreError:
                 await asyncio.sleep(backoff.next())  # StoreSyncer reports the error and repairs the store
@@ -78,39 +82,53 @@ class StatusSender:
         self._resend_all = True
         self._wake.set()
 
-    def _send_due(self) -> bool:
-        if (session := self._uplink.session) is None:
+    def _offer_due(self) -> bool:
+        if self._uplink.session is None:
             self._due.clear()
             return False
         if self._resend_all:
             self._due = {key: 0.0 for kind in (NODE, POD) for key, _ in self._store.object_versions(kind)}
+            self._resend_all, self._resend_node = False, True
             self._sent.clear()
             self._changed_offline.clear()
-        now, sent_any = time.monotonic(), False
-        for key in [key for key, at in self._due.items() if at <= now]:
-            with suppress(Withheld):  # it is queued again when its new copy arrives
-                sent_any |= self._send(session, key)
+        now = time.monotonic()
+        due = [key for key, at in self._due.items() if at <= now]
+        for key in due:
             del self._due[key]
-        self._resend_all = False
-        return sent_any
+            self._ready[key] = None
+        if due:
+            self._notify()
+        return bool(due)
 
-    def _send(self, session: Session, key: Key) -> bool:
+    def _pull(self) -> Status | None:
+        while self._ready:
+            key = next(iter(self._ready))
+            del self._ready[key]
+            try:
+                if status := self._status_to_send(key):
+                    return status
+            except Withheld:
+                pass  # it is queued again when its new copy arrives
+            except StoreError:
+                self.enqueue(key, _ECHO_SECONDS)  # StoreSyncer reports the error and repairs the store
+        return None
+
+    def _status_to_send(self, key: Key) -> Status | None:
         stored = self._store.stored(key)
+        is_resent = self._resend_node and key.kind == NODE
+        self._resend_node &= not is_resent
         if stored is None or (kubelet_status := stored.kubelet_status) is None:
             self._sent.pop(key, None)
-            return False
+            return None
         obj = msgspec.json.decode(stored.body)
         merged = merge_status(key.kind, obj, kubelet_status)
         # A pod that has ended stays ended. Any other status may be stale unless the kubelet is alive.
         if self._liveness.state != KubeletHealth.ALIVE and not (key.kind == POD and has_ended(merged)):
-            return False
+            return None
         # After an outage the cloud's Node probably says NotReady, and our copy does not show that yet.
-        needs_sending = (
-            kubelet_status.finished or not same_status(merged, obj) or (self._resend_all and key.kind == NODE)
-        )
+        needs_sending = kubelet_status.finished or not same_status(merged, obj) or is_resent
         fingerprint = stored.hash, hash(stored.overlay)
         if not needs_sending or self._sent.get(key) == fingerprint:
-            return False
+            return None
         self._sent[key] = fingerprint
-        self._uplink.send(session, Status(*key, stored.uid, pack_status(kubelet_status)))
-        return True
+        return Status(*key, stored.uid, pack_status(kubelet_status))

@@ -120,7 +120,7 @@ class HostileLink:
 
     def probe(self) -> None:
         if self.session:
-            self.session.stream.probe(asyncio.get_running_loop().time())
+            self.session.pieces.probe(asyncio.get_running_loop().time())
             self._flush()
 
     def _flush(self) -> None:

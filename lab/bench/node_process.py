@@ -65,7 +65,7 @@ class _Node:
 
     def has_frame_since(self, moment: float) -> bool:
         session = self.uplink.session
-        return session is not None and session.stream.received_at > moment
+        return session is not None and session.pieces.received_at > moment
 
     def _on_put(self, _: Item) -> None:
         self._counters.bodies += 1

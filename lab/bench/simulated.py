@@ -10,6 +10,7 @@ from bus.uplink import Uplink
 from edgecore.identity.join import enroll
 from edgecore.images.backend import StoredImage
 from edgecore.images.prepull import PrePuller
+from edgecore.store.transfer_files import TransferFiles
 from edgecore.tasks.worker import task_workers
 from edgecore.wiring import Agent
 from kubetether.handlers import Handlers
@@ -116,7 +117,8 @@ async def join_node(name: str, cloud_url: str, token: str, folder: Path, store: 
 def make_agent(name: str, uplink: Uplink, folder: Path, store: MemoryStore) -> Agent:
     backend = MemoryBackend(folder)
     pulls = PrePuller(lambda: backend, max_used_percent=100).workers()
-    agent = Agent(uplink, store, pulls | task_workers(folder / name, store, name, allowed=True))
+    workers = pulls | task_workers(folder / name, store, name, allowed=True)
+    agent = Agent(uplink, store, TransferFiles(folder / name), workers)
     uplink.router.route(Inspect, agent.syncer.on_sync_message)
     uplink.router.route(Batch, agent.syncer.on_sync_message)
     return agent

@@ -9,8 +9,7 @@ from lab.bench.meters import CpuMeter, bytes_once_quiet, open_store
 from lab.manifests import is_ready
 from lab.site import Edge
 from lab.waiting import until
-from proto.limits import KIB
-from proto.transport.session import HEARTBEAT_SECONDS
+from proto.limits import HEARTBEAT_SECONDS, KIB
 
 _EDIT_BYTES = 20
 

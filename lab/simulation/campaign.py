@@ -1,11 +1,16 @@
 """A run of random writes and faults, chosen by a seed."""
 
+from itertools import pairwise
+
 from lab.simulation.fakes import Disk, InvariantViolation
 from lab.simulation.peers import SimulatedEdge
 from lab.simulation.world import KINDS, Simulation
+from proto.capabilities import ALL_CAPABILITIES, CURRENT_TERMS, NO_CAPABILITIES, Terms
 from proto.items import Key
+from proto.limits import METERED_HEARTBEAT_SECONDS
 
 _CONVERGE_SECONDS = 150  # the longest wait between hellos, a silent session, and a slow link's backlog
+_OFFERS = (CURRENT_TERMS, CURRENT_TERMS, Terms(ALL_CAPABILITIES, METERED_HEARTBEAT_SECONDS), Terms())
 
 
 def simulate(seed: int, edge_type: type[SimulatedEdge] = SimulatedEdge) -> Simulation:
@@ -16,7 +21,9 @@ def simulate(seed: int, edge_type: type[SimulatedEdge] = SimulatedEdge) -> Simul
         world.up.clear_faults()
         world.down.clear_faults()
         world.load(world.desired.frozen)
-        world.converge(_CONVERGE_SECONDS)
+        # If the announcement of a cloud's restart was lost, a metered edge finds out at its next heartbeat.
+        is_metered = world.edge.dialer.offer.heartbeat_seconds == METERED_HEARTBEAT_SECONDS
+        world.converge(_CONVERGE_SECONDS + is_metered * METERED_HEARTBEAT_SECONDS)
     except Exception as error:
         raise InvariantViolation(f"seed {seed}, at {world.now:.2f} s: {error!r}") from error
     return world
@@ -42,6 +49,10 @@ def _inject_writes_and_faults(world: Simulation) -> None:
         pipe.bytes_per_second = rng.choice((8e3, 1e6, 1e9))
     names = rng.choice((3, 12, 150))
     keys = [Key(rng.choice(KINDS), rng.choice("ab"), f"n{number}") for number in range(names)]
+    world.needs = {key: need for need, key in pairwise(keys) if key.kind == KINDS[2] != need.kind}
+    _choose_versions(world)
+    world.restart_edge()
+    world.restart_cloud()
     for key in keys[: rng.randint(0, names)]:
         world.write(key)
     backup, snapshot = Disk(), dict(world.objects)
@@ -70,7 +81,30 @@ def _inject_writes_and_faults(world: Simulation) -> None:
             world.restart_cloud(frozenset(kind for kind in KINDS if rng.random() < 0.3))
         elif roll < 0.96:
             world.load(world.desired.frozen)
-        else:
+        elif roll < 0.98:
             pipe = rng.choice((world.up, world.down))
             pipe.cut = not pipe.cut
+        else:
+            world.reconnect()
+        _use_the_session(world)
+        _choose_versions(world)
         world.run(rng.choice((0, 0.01, 0.3, 2, 2, 30)) * rng.random())
+
+
+def _choose_versions(world: Simulation) -> None:
+    """Either end may be upgraded, or be replaced by a released one, when it next restarts."""
+    world.edge_offer = world.rng.choice(_OFFERS)
+    world.cloud_capabilities = NO_CAPABILITIES if world.rng.random() < 0.2 else ALL_CAPABILITIES
+
+
+def _use_the_session(world: Simulation) -> None:
+    rng = world.rng
+    streams, roll = rng.choice((world.cloud.streams, world.edge.streams)), rng.random()
+    if roll < 0.1:
+        streams.open_echo(rng.choice((0, 10, 3000, 50_000)), world.now, interactive=rng.random() < 0.5)
+    elif roll < 0.15:
+        world.cloud.streams.open_log(rng.choice((0, 10, 50_000)), world.now)
+    elif roll < 0.2:
+        streams.reset_one()
+    elif roll < 0.35:
+        world.edge.set_status(f"pod-{rng.randrange(5)}", rng.randbytes(rng.choice((50, 3000))))

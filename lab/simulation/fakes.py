@@ -8,6 +8,8 @@ from collections.abc import Iterable
 
 from proto.errors import ProtocolError
 from proto.items import Item, Key, KindInfo, ObjectVersion
+from proto.limits import MAX_TRANSFERS
+from proto.messages import Part
 from proto.sync.changes import Changes
 
 _RECORD = struct.Struct("!II")
@@ -22,11 +24,30 @@ class Disk:
         self.items: dict[Key, Item] = {}
         self.described: dict[str, KindInfo] = {}
         self.synced = False
+        self.parts: dict[bytes, bytes] = {}  # by transfer
 
     def copy(self) -> "Disk":
         other = type(self)()
         other.items, other.described, other.synced = dict(self.items), dict(self.described), self.synced
+        other.parts = dict(self.parts)
         return other
+
+    def sizes(self) -> dict[bytes, int]:
+        return {transfer: len(data) for transfer, data in self.parts.items()}
+
+    def read(self, transfer: bytes) -> bytes:
+        return self.parts.get(transfer, b"")
+
+    def write(self, part: Part) -> None:
+        if part.offset > len(self.read(part.transfer)):
+            return
+        self.parts[part.transfer] = self.read(part.transfer)[: part.offset] + part.data
+        if len(self.parts) > MAX_TRANSFERS:
+            raise InvariantViolation("the edge was made to keep too many transfers")
+
+    def discard(self, transfers: Iterable[bytes]) -> None:
+        for transfer in transfers:
+            self.parts.pop(transfer, None)
 
     def kinds(self) -> Iterable[KindInfo]:
         return self.described.values()
@@ -86,7 +107,7 @@ class CountingCipher:
         if length != len(record) - _RECORD.size:
             raise ProtocolError("not a record")  # as when an altered frame passes for an alert
         if number != self._received:
-            raise InvariantViolation("the stream gave the cipher a record out of order")
+            raise InvariantViolation("the cipher was given a record out of order")
         return record[_RECORD.size :]
 
 
@@ -97,7 +118,9 @@ class Pipe:
         self.loss = self.repeat = self.reorder = self.alter = 0.0
         self.delay_seconds = 0.01
         self.bytes_per_second = 1e9
+        self.overhead_bytes = 0  # that each frame takes besides its own, for MQTT and TLS
         self.bytes_sent = 0
+        self.bytes_delivered = 0
         self.cut = False
         self._rng = rng
         self._free_at = 0.0
@@ -112,10 +135,14 @@ class Pipe:
         self.loss = self.repeat = self.reorder = self.alter = 0.0
         self.cut = False
 
+    def drop_connection(self, now: float) -> None:
+        """Whatever is on its way or queued at the broker is lost."""
+        self._frames, self._free_at = [], now
+
     def send(self, frame: bytes, now: float) -> None:
         rng = self._rng
         self.bytes_sent += len(frame)
-        self._free_at = max(self._free_at, now) + len(frame) / self.bytes_per_second
+        self._free_at = max(self._free_at, now) + (len(frame) + self.overhead_bytes) / self.bytes_per_second
         at = self._free_at + self.delay_seconds
         if self.cut or rng.random() < self.loss:
             return
@@ -127,7 +154,9 @@ class Pipe:
         self._put(at + (rng.expovariate(1.0) if rng.random() < self.reorder else 0), frame)
 
     def take(self) -> bytes:
-        return heapq.heappop(self._frames)[2]
+        frame = heapq.heappop(self._frames)[2]
+        self.bytes_delivered += len(frame) + self.overhead_bytes
+        return frame
 
     def _put(self, at: float, frame: bytes) -> None:
         heapq.heappush(self._frames, (at, next(self._order), frame))

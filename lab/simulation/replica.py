@@ -33,14 +33,16 @@ from cloudcore.kube.node_metadata import KEY_ANNOTATION, KUBELET_ANNOTATION
 from cloudcore.settings import Settings
 from cloudcore.trust.certificates import Authority, key_fingerprint, key_pem
 from lab.simulation.fakes import InvariantViolation
+from proto.capabilities import CURRENT_TERMS, Terms
 from proto.codec import encode
 from proto.errors import BadFrame
 from proto.items import Key
 from proto.json_struct import Json
+from proto.limits import HEARTBEAT_SECONDS
 from proto.messages import Hello, Message
 from proto.names import SHARDS
 from proto.transport.frames import Frame, FrameType, parse
-from proto.transport.session import HEARTBEAT_SECONDS, Session
+from proto.transport.session import Session
 
 T = TypeVar("T")
 
@@ -160,7 +162,7 @@ class SimulatedReplica:
         """Raises InvariantViolation if the replica has logged an exception."""
         self._run(self._pass(seconds))
 
-    def connect(self, *first: Message) -> bool:
+    def connect(self, *first: Message, offer: Terms = CURRENT_TERMS) -> bool:
         """Opens a session, and sends these without waiting for a Welcome. False if the HELLO is ignored."""
         session_id, cipher, key = os.urandom(8), TlsCipher(self._context), os.urandom(32)
         self._accept = None
@@ -168,7 +170,8 @@ class SimulatedReplica:
         self.run_for(0.01)
         if (accept := self._take_accept()) is None:
             return False
-        flight = cipher.handshake(accept.payload) + cipher.encrypt(encode(Hello(1, key, NODE, "simulation")))
+        hello = Hello(1, key, NODE, "simulation", b"", b"", *offer)
+        flight = cipher.handshake(accept.payload) + cipher.encrypt(encode(hello))
         self.session = Session(session_id, cipher, key, self.now, cloud=False)
         self.publish(Frame(FrameType.FINISH, session_id, flight).encode())
         self.send(*first)
@@ -261,7 +264,7 @@ class SimulatedReplica:
 
     def _flush(self) -> None:
         if session := self.session:
-            if self.now > session.stream.sent_at + HEARTBEAT_SECONDS:
-                session.stream.probe(self.now)
+            if self.now > session.pieces.sent_at + HEARTBEAT_SECONDS:
+                session.pieces.probe(self.now)
             for frame in session.poll(self.now):
                 self.publish(frame)

@@ -30,6 +30,7 @@ from proto.errors import ProtocolError
 from proto.items import KindInfo, make_item
 from proto.json_struct import Json
 from proto.messages import Message, Report, Request, Status, Summary
+from proto.streams.logs import LOGS_SERVICE, LogRequest
 from proto.sync import status_overlay
 from proto.sync.status_overlay import POD
 from proto.work.prepull import KEEP_KIND, PULL_KIND
@@ -99,11 +100,10 @@ class UpwardTarget:
         if not isinstance(message, Summary):
             parts.router.dispatch(_SUMMARY, NODE)
             parts.devices.by_name[NODE].sync.step()  # type: ignore[union-attr]
-        with parts.log_streams.open(NODE, messages.StreamCredit) as log, suppress(ProtocolError):
-            if isinstance(message, messages.StreamData | messages.StreamEnd) and message.stream == 1:
-                message = replace(message, stream=log.number)
+        peer.end_streams()
+        log = LogRequest("shop", "app", "pod-uid", "app").encode()
+        with parts.streams.open(NODE, LOGS_SERVICE, log), suppress(ProtocolError):  # it has the number 1
             parts.router.dispatch(message, NODE)
-        parts.log_streams.on_end(NODE, messages.StreamEnd(log.number))
         peer.wake()
 
     def _apply_report(self, report: Report) -> None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from cloudcore.desired.state import Assignment, DesiredState
 from lab.simulation.fakes import Disk, InvariantViolation, Pipe
 from lab.simulation.peers import NODE, SimulatedCloud, SimulatedEdge
+from proto.capabilities import ALL_CAPABILITIES, CURRENT_TERMS
 from proto.errors import BadFrame
 from proto.items import Item, Key, KindInfo, ObjectVersion, make_item
 from proto.transport.frames import NO_SESSION, Frame, FrameType
@@ -21,10 +22,14 @@ class Simulation:
         self.now = 0.0
         self.up, self.down = Pipe(self.rng), Pipe(self.rng)
         self.objects: dict[Key, Item] = {}
+        self.needs: dict[Key, Key] = {}  # as a pod needs a ConfigMap
+        self.edge_offer, self.cloud_capabilities = CURRENT_TERMS, ALL_CAPABILITIES  # from the next restart
+        self._needed_from_start: set[Key] = set()  # what these need is older than they are
         self._contents: dict[Key, str] = {}
         self._numbers = itertools.count(1)
         self._ever_desired: set[bytes] = set()
         self._ever_stored: set[tuple[Key, ObjectVersion]] = set()
+        self._ever_created: set[Key] = set()
         self._ever_deleted: set[Key] = set()
         self._on_disk: dict[Key, Item] = {}
         self._edge_type = edge_type
@@ -47,11 +52,23 @@ class Simulation:
         self.restore(make_item(key.kind, {"metadata": metadata, "data": self._contents[key]}))
 
     def restore(self, item: Item) -> None:
+        if item.key not in self._ever_created and self.needs.get(item.key) in self.objects:
+            self._needed_from_start.add(item.key)
+        self._ever_created.add(item.key)
         self.objects[item.key] = item
         self._ever_desired.add(item.object_version.hash)
         if item.key.kind not in self.desired.frozen:
             self.desired.put(item)
             self.desired.add_key(self._assignment, item.key)
+            if need := self.needs.get(item.key):
+                self._assign_after(item.key, need)
+
+    def _assign_after(self, key: Key, need: Key) -> None:
+        if key not in self._pod_assignments:
+            assignment = self._pod_assignments[key] = Assignment("pod", last=key)
+            self.desired.add_key(assignment, need)
+            self.desired.add_key(assignment, key)
+            self.desired.add_node(assignment, NODE)
 
     def delete(self, key: Key) -> None:
         self.objects.pop(key, None)
@@ -61,7 +78,8 @@ class Simulation:
 
     def restart_cloud(self, unloaded: frozenset[str] = frozenset()) -> None:
         self.desired, self._assignment = DesiredState(), Assignment("everything")
-        self.cloud = SimulatedCloud(self.desired, self.rng)
+        self._pod_assignments: dict[Key, Assignment] = {}
+        self.cloud = SimulatedCloud(self.desired, self.rng, self.cloud_capabilities)
         for kind in KINDS:
             self.desired.register_kind(KindInfo(kind, "things", True))
         self.desired.add_node(self._assignment, NODE)
@@ -76,8 +94,20 @@ class Simulation:
                 self.restore(item)
 
     def restart_edge(self, disk: Disk | None = None) -> None:
-        self.edge = self._edge_type(disk or self.edge.disk, self.rng)
+        self.edge = self._edge_type(disk or self.edge.disk, self.rng, self.edge_offer)
         self._on_disk = dict(self.edge.disk.items)
+
+    def disconnect(self) -> None:
+        """The edge loses its connection to the broker, until `reconnect`."""
+        for pipe in (self.up, self.down):
+            pipe.cut = True
+            pipe.drop_connection(self.now)
+
+    def reconnect(self) -> None:
+        for pipe in (self.up, self.down):
+            pipe.cut = False
+            pipe.drop_connection(self.now)
+        self.edge.dialer.on_connected(self.now)
 
     @property
     def in_sync(self) -> bool:
@@ -91,6 +121,10 @@ class Simulation:
             and self.edge.dialer.session.id == session.id
             and sync.stored == {key: item.object_version for key, item in self.objects.items()}
             and not any(True for _ in sync.pending())
+            and not self.edge.disk.parts
+            and self.edge.statuses.items() <= self.cloud.statuses.items()
+            and self.edge.streams.is_quiet
+            and self.cloud.streams.is_quiet
         )
 
     def converge(self, within_seconds: float) -> float:
@@ -131,6 +165,10 @@ class Simulation:
             for key, item in items.items():
                 if item.object_version.hash not in self._ever_desired:
                     raise InvariantViolation(f"the edge stores a {key} that was never desired")
+                if key in self._needed_from_start and key not in self._on_disk:
+                    need = self.needs[key]
+                    if need not in items and need not in self._ever_deleted:
+                        raise InvariantViolation(f"{key} came before {need}, which it needs")
                 self._ever_stored.add((key, item.object_version))
             for key in self._on_disk:
                 if key not in items and key not in self._ever_deleted:

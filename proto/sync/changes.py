@@ -51,3 +51,13 @@ class StoreReader(Protocol):
 
     def body(self, key: Key) -> bytes | None:
         """The canonical bytes that are stored for a key."""
+
+
+class TransferReader(Protocol):
+    """The read side of the parts that an edge keeps of unfinished transfers."""
+
+    def sizes(self) -> dict[bytes, int]:
+        """The bytes that each transfer has so far, by its id."""
+
+    def read(self, transfer: bytes) -> bytes:
+        """Empty if there is no such transfer."""

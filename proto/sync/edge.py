@@ -4,25 +4,27 @@ from typing import NamedTuple
 
 from proto.errors import ProtocolError
 from proto.items import Item, Key
-from proto.limits import MAX_MESSAGE_BYTES, MAX_PATHS
-from proto.messages import Ack, Batch, Branches, Inspect, KindSummary, Summary
-from proto.sync.changes import Changes, Removal, StoreReader
+from proto.limits import MAX_MESSAGE_BYTES, MAX_PATHS, MAX_TRANSFERS
+from proto.messages import Ack, Batch, Branches, Inspect, KindSummary, StoredTransfer, Summary
+from proto.sync.changes import Changes, Removal, StoreReader, TransferReader
 from proto.sync.digests import HashTree, description_crc, digest
 from proto.sync.packing import unpack
 
 
 class PendingCommit(NamedTuple):
-    """Put `changes` on disk, and only then send `ack`."""
+    """Put `changes` and the batch's part on disk, and only then send `ack`."""
 
     changes: Changes
     ack: Ack
+    finished: tuple[bytes, ...] = ()  # the transfers whose parts can be deleted after the commit
 
 
 class EdgeSync:
     """Serves one session. The caller must finish each `PendingCommit` before its next call, in any session."""
 
-    def __init__(self, store: StoreReader) -> None:
+    def __init__(self, store: StoreReader, transfers: TransferReader | None = None) -> None:
         self._store = store
+        self._transfers = transfers
         self._tree: tuple[str, HashTree] | None = None
 
     def summary(self, store_id: str) -> Summary:
@@ -30,7 +32,9 @@ class EdgeSync:
             KindSummary(info.kind, digest(self._store.object_versions(info.kind)), description_crc(info))
             for info in list(self._store.kinds())
         ]
-        return Summary(store_id, tuple(kinds))
+        sizes = self._transfers.sizes() if self._transfers else {}
+        transfers = tuple(StoredTransfer(*entry) for entry in sizes.items())[:MAX_TRANSFERS]
+        return Summary(store_id, tuple(kinds), transfers)
 
     def inspect(self, request: Inspect) -> Branches:
         if len(request.paths) > MAX_PATHS:
@@ -56,8 +60,9 @@ class EdgeSync:
         unpacked_bytes = 0
         for position, put in enumerate(batch.puts):
             stored = self._store.body(Key(put.kind, put.namespace, put.name)) if put.base else None
+            parts = self._transfers.read(put.transfer) if put.transfer and self._transfers else b""
             try:
-                items.append(unpack(put, stored))
+                items.append(unpack(put, stored, parts))
             except ValueError:
                 rejected.append(position)
                 continue
@@ -70,4 +75,5 @@ class EdgeSync:
         return PendingCommit(
             Changes(batch.kinds, tuple(items), removals, unloaded, batch.retired),
             Ack(batch.number, tuple(rejected)),
+            tuple(put.transfer for put in batch.puts if put.transfer),
         )

@@ -7,11 +7,12 @@ from typing import Generic, TypeVar
 
 from proto.compression import compress, decompress
 from proto.items import Item, Key, read_item
-from proto.limits import MAX_NAME_CHARS, MAX_OBJECT_BYTES, MIB
+from proto.limits import KIB, MAX_NAME_CHARS, MAX_OBJECT_BYTES, MIB
 from proto.messages import Put
 
 _BASE_PREFIX_BYTES = 8  # enough to name the base, since the full hash checks the result
 _ENTRY_OVERHEAD_BYTES = 400
+_SURELY_SMALL_BYTES = 16 * KIB
 
 
 V = TypeVar("V")
@@ -28,11 +29,11 @@ def why_unsendable(item: Item) -> str:
     return ""
 
 
-def unpack(put: Put, stored: bytes | None) -> Item:
-    """Raises ValueError unless the result is exactly what the cloud hashed."""
+def unpack(put: Put, stored: bytes | None, parts: bytes = b"") -> Item:
+    """`parts` are those of the put's transfer. Raises ValueError unless the result is what the cloud hashed."""
     if put.base and (stored is None or not hashlib.sha256(stored).digest().startswith(put.base)):
         raise ValueError("the delta's base is not stored")
-    body = decompress(put.data, stored if put.base else None)
+    body = decompress(parts + put.data, stored if put.base else None)
     item = read_item(Key(put.kind, put.namespace, put.name), body)
     if item.object_version.hash != put.hash:
         raise ValueError("the body does not match its hash")
@@ -89,8 +90,9 @@ class Packer:
         delta = Put(
             *item.key, item.object_version.hash, compress(item.body, base), stored_hash[:_BASE_PREFIX_BYTES]
         )
-        if len(delta.data) < len(item.body) // 2:
+        if len(delta.data) < min(len(item.body) // 2, _SURELY_SMALL_BYTES):
             return delta
         # A delta that saves next to nothing is not worth reading and hashing its base on every node.
+        # Nor could a replica that has restarted, and so lacks the base, continue its transfer.
         whole = self.pack(item, b"")
         return delta if len(delta.data) < 0.9 * len(whole.data) else whole

@@ -1,6 +1,10 @@
 """Numbered channels inside the session.
 
-Messages are cut into chunks, so a small one can overtake a large one.
+Messages are cut into chunks, so a small one can overtake a large one. CONTROL goes first. The other channels share
+the link equally by bytes, except that the two of streams use only what SYNC leaves of its share.
+
+A sender whose state can change faster than the link drains does not queue messages. It offers a source, which is
+asked for its next message only when that can be sent.
 """
 
 import math
@@ -9,22 +13,39 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from proto.codec import TAG_BYTES
+from proto.codec import TAG_BYTES, encode
 from proto.errors import ProtocolError
 from proto.limits import MAX_MESSAGE_BYTES, MIB
+from proto.messages import Channel, Message, Source
 
 _CHUNK = struct.Struct("!HI")  # channel, length
 _MORE = 1 << 31  # in the length: the message goes on in a later chunk
 _MAX_QUEUED_BYTES = 4 * MAX_MESSAGE_BYTES
 _MAX_CHUNK_BYTES = MIB
 _MAX_UNFINISHED = 16  # one on each channel
+_SHARE_OF: dict[int, int] = {Channel.INTERACTIVE: Channel.SYNC, Channel.BULK: Channel.SYNC}
 
 
 class Multiplexer:
     def __init__(self, max_per_channel: float = math.inf) -> None:
         self._max_per_channel = max_per_channel
         self._queues: dict[int, deque[memoryview]] = {}
+        self._sources: dict[int, dict[Source, None]] = {}
+        # Fair queuing, on a clock that counts bytes: when each share may send next, and when the last one began.
+        self._turns: dict[int, int] = {}
+        self._turn = 0
         self.queued_bytes = 0
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._queues or self._sources)
+
+    def queued_bytes_on(self, channel: int) -> int:
+        return sum(map(len, self._queues.get(channel, ())))
+
+    def offer(self, channel: int, source: Source) -> None:
+        """The source is asked until it returns None. The sources of one channel take turns."""
+        self._sources.setdefault(channel, {})[source] = None
 
     def put(self, channel: int, message: bytes) -> None:
         if len(message) > MAX_MESSAGE_BYTES:
@@ -38,15 +59,22 @@ class Multiplexer:
         self.queued_bytes += len(message)
 
     def drop_all_except(self, channel: int) -> None:
-        """Drops every queued message except that channel's first, which may be partly sent."""
+        """Drops every source and queued message except that channel's first, which may be partly sent."""
+        self._sources.clear()
         first = self._queues.get(channel)
         self._queues = {channel: deque([first[0]])} if first else {}
         self.queued_bytes = len(first[0]) if first else 0
 
-    def take(self, limit_bytes: int) -> bytes:
+    def take(self, limit_bytes: int, now: float = 0, encode: Callable[[Message], bytes] = encode) -> bytes:
         parts: list[bytes | memoryview] = []
-        while self._queues and (limit_bytes := limit_bytes - _CHUNK.size) > 0:
-            channel = min(self._queues)
+        while (self._queues or self._sources) and limit_bytes > _CHUNK.size:
+            contended = len(self._queues) + len(self._sources) > 1
+            channel = self._next_channel() if contended else next(iter(self._queues or self._sources))
+            if channel not in self._queues:
+                if (message := self._pull(channel, limit_bytes - _CHUNK.size, now)) is None:
+                    continue
+                self.put(channel, encode(message))
+            limit_bytes -= _CHUNK.size
             queue = self._queues[channel]
             chunk, rest = queue[0][:limit_bytes], queue[0][limit_bytes:]
             if rest:
@@ -58,7 +86,27 @@ class Multiplexer:
             parts += _CHUNK.pack(channel, len(chunk) | (_MORE if rest else 0)), chunk
             limit_bytes -= len(chunk)
             self.queued_bytes -= len(chunk)
+            if contended and channel != Channel.CONTROL:
+                self._turn = self._turn_of(channel)
+                self._turns[_SHARE_OF.get(channel, channel)] = self._turn + len(chunk)
         return b"".join(parts)
+
+    def _next_channel(self) -> int:
+        waiting = sorted(self._queues.keys() | self._sources.keys())
+        return waiting[0] if waiting[0] == Channel.CONTROL else min(waiting, key=self._turn_of)
+
+    def _turn_of(self, channel: int) -> int:
+        return max(self._turns.get(_SHARE_OF.get(channel, channel), 0), self._turn)
+
+    def _pull(self, channel: int, room_bytes: int, now: float) -> Message | None:
+        sources = self._sources[channel]
+        source = next(iter(sources))
+        del sources[source]
+        if not sources:
+            del self._sources[channel]
+        if (message := source(room_bytes, now)) is not None:
+            self.offer(channel, source)
+        return message
 
 
 @dataclass(slots=True)

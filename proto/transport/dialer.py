@@ -9,20 +9,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from proto.capabilities import CURRENT_TERMS, Terms, read_grant
 from proto.codec import encode
 from proto.errors import BadFrame, ProtocolError
 from proto.messages import PROTOCOL_VERSION, Close, CloseReason, Hello, Message, Welcome
 from proto.transport.frames import FRAME_KEY_BYTES, NO_SESSION, SESSION_ID_BYTES, Frame, FrameType, parse
-from proto.transport.session import HEARTBEAT_SECONDS, Cipher, Session
-from proto.transport.stream import NEVER
+from proto.transport.pieces import NEVER
+from proto.transport.session import Cipher, Session
 
 HANDSHAKE_FAILED = "handshake"
+SILENCE = "silence"
 
 _REPLY_TIMEOUT_SECONDS = 1.0
 _FINISH_SECONDS = 20.0  # after which the cloud will have forgotten the handshake
 _FIRST_RETRY_SECONDS = 2.0
 # HELLO frames cost bytes. The cap can be long, because a cloudcore that restarts announces itself.
 _MAX_RETRY_SECONDS = 60.0
+_MAX_FLIGHT_SECONDS = 6.0  # for a handshake frame and its answer, at 2,400 bit/s
 _RETRY_JITTER = 0.4
 _STABLE_SECONDS = 30.0
 
@@ -65,6 +68,8 @@ class _Handshake:
     send_at: float
     sent_at: float = -NEVER
     sends: int = 0
+    first_sent_at: float = NEVER  # of this frame, or since the cloud was last known to be back
+    flight_seconds: float = 0.0  # how long the HELLO took to be answered
     candidate: Session | None = None
     expires_at: float = NEVER
 
@@ -77,6 +82,7 @@ class SessionDialer:
         new_cipher: Callable[[], Cipher],
         rng: random.Random,
         backoff: BackoffFormula,
+        offer: Terms = CURRENT_TERMS,
     ) -> None:
         """`rng` generates keys, so outside a simulation it must be a `SystemRandom`."""
         self.session: Session | None = None
@@ -88,6 +94,7 @@ class SessionDialer:
         self._new_cipher = new_cipher
         self._rng = rng
         self._backoff = backoff
+        self.offer = offer
         self._attempt: _Handshake | None = None
         self._events: list[SessionEvent] = []
         self._pending_frames: list[bytes] = []
@@ -102,7 +109,7 @@ class SessionDialer:
         dial_at = min(attempt.send_at, attempt.expires_at) if attempt else self._dial_at()
         if session is None:
             return dial_at
-        return min(dial_at, session.stream.deadline, session.silence_deadline, self._heartbeat_at(session))
+        return min(dial_at, session.pieces.deadline, session.silence_deadline, self._heartbeat_at(session))
 
     def take_events(self) -> list[SessionEvent]:
         events, self._events = self._events, []
@@ -118,6 +125,12 @@ class SessionDialer:
         if attempt := self._attempt:
             attempt.send_at = min(attempt.send_at, max(now, attempt.sent_at + _REPLY_TIMEOUT_SECONDS))
             attempt.sends = 0
+
+    def on_connected(self, now: float) -> None:
+        """There is a new connection to the broker, so whatever was sent before is lost."""
+        if self._attempt:
+            self._attempt.sent_at = -NEVER
+        self.probe(now)
 
     def redial(self) -> None:
         """Starts a handshake with new credentials.
@@ -170,10 +183,10 @@ class SessionDialer:
         """The frames to publish now."""
         frames, self._pending_frames = self._pending_frames, []
         if self.session and now >= self.session.silence_deadline:
-            self._end("silence", "cloudcore has not answered", now)
+            self._end(SILENCE, "cloudcore has not answered", now)
         if self.session:
             if now >= self._heartbeat_at(self.session):
-                self.session.stream.probe(now)
+                self.session.pieces.probe(now)
             try:
                 frames += self.session.poll(now)
             except ProtocolError as error:
@@ -187,7 +200,11 @@ class SessionDialer:
         if (attempt := self._attempt) and now >= attempt.send_at:
             frames.append(attempt.frame)
             attempt.sends += 1
-            attempt.sent_at, attempt.send_at = now, now + self._retry_seconds(attempt.sends)
+            if attempt.sends == 1:
+                attempt.first_sent_at = now
+            # On a slow link a second copy would only delay the answer to the first.
+            attempt.sent_at = now
+            attempt.send_at = now + attempt.flight_seconds + self._retry_seconds(attempt.sends)
         return frames
 
     def _dial_at(self) -> float:
@@ -196,17 +213,16 @@ class SessionDialer:
         return max(self._not_before, self.session.probe_deadline(_REPLY_TIMEOUT_SECONDS))
 
     def _heartbeat_at(self, session: Session) -> float:
-        stream = session.stream
-        if stream.waiting_since != NEVER:
+        pieces = session.pieces
+        if pieces.waiting_since != NEVER:
             return NEVER  # it is already probing
-        return min(stream.received_at, stream.sent_at) + HEARTBEAT_SECONDS
+        return min(pieces.received_at, pieces.sent_at) + session.terms.heartbeat_seconds
 
     def _retry_seconds(self, tries: int) -> float:
-
         return self._backoff(
             tries,
             _FIRST_RETRY_SECONDS,
-            _MAX_RETRY_SECONDS,
+            max(_MAX_RETRY_SECONDS, self.offer.heartbeat_seconds),
             jitter=_RETRY_JITTER,
             uniform=self._rng.uniform,
         )
@@ -215,11 +231,11 @@ class SessionDialer:
         if attempt.candidate is None and frame.type is FrameType.ACCEPT:
             frame_key = self._rng.randbytes(FRAME_KEY_BYTES)
             flight = attempt.cipher.handshake(frame.payload)
+            identity = self._node, self._agent, self._instance, self.bundle
             flight += attempt.cipher.encrypt(
-                encode(
-                    Hello(PROTOCOL_VERSION, frame_key, self._node, self._agent, self._instance, self.bundle)
-                )
+                encode(Hello(PROTOCOL_VERSION, frame_key, *identity, *self.offer))
             )
+            attempt.flight_seconds = min(now - attempt.first_sent_at, _MAX_FLIGHT_SECONDS)
             attempt.frame = Frame(FrameType.FINISH, attempt.id, flight).encode()
             attempt.candidate = Session(attempt.id, attempt.cipher, frame_key, now, cloud=False)
             attempt.send_at, attempt.sends, attempt.expires_at = now, 0, now + _FINISH_SECONDS
@@ -227,6 +243,7 @@ class SessionDialer:
             raise BadFrame("unexpected")
         elif frame.sealed:
             if messages := attempt.candidate.receive(frame, now):
+                attempt.candidate.pieces.on_handshake(now - min(attempt.first_sent_at, now))
                 self._open(attempt.candidate, messages, now)
             else:
                 self._pending_frames += attempt.candidate.poll(now)  # its first piece was lost: ask again
@@ -245,6 +262,7 @@ class SessionDialer:
             return
         if not isinstance(first, Welcome) or not 1 <= first.protocol <= PROTOCOL_VERSION:
             raise ProtocolError("cloudcore did not answer with a protocol version that this release speaks")
+        session.use(read_grant(first, self.offer))
         self.session, self._attempt, self._opened_at = session, None, now
         self._redial = False
         self._events.append(SessionOpened(session))

@@ -57,9 +57,9 @@ class Segment(NamedTuple):
     number: int  # of this frame; never repeated, even when its piece is
     seen: int  # the highest number received
     expected: int  # every piece before this index has been received
-    sack: int  # selective acks: bit n is set if piece `expected + 1 + n` has been received
+    sack: int  # selective acks: bit n is set if piece `expected + 1 + n` has been received. Or a clock
     urgent: bool
-    position: int = 0  # of the piece in the stream
+    position: int = 0  # of the piece among all
     piece: bytes = b""
 
 

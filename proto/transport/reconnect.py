@@ -7,7 +7,7 @@ retried less and less often, because each attempt costs a handshake.
 import random
 
 from proto.transport.dialer import BackoffFormula
-from proto.transport.stream import NEVER
+from proto.transport.pieces import NEVER
 
 _FIRST_RETRY_SECONDS = 0.2
 _JITTER = 0.5

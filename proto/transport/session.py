@@ -1,21 +1,23 @@
 """An open session, the same at both ends.
 
-A message is encoded, queued on its channel, encrypted, and sent in sealed frames on a reliable stream.
+A message is encoded, queued on its channel, encrypted, and sent in sealed frames as pieces.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from proto.capabilities import Capability, Terms
 from proto.codec import ANY_DIRECTION, UPWARD, encode
-from proto.limits import MAX_FRAME_BYTES, MIB
-from proto.messages import Close, Message
+from proto.limits import HEARTBEAT_SECONDS, MAX_FRAME_BYTES, MIB
+from proto.messages import Channel, Close, Message, Source
 from proto.transport.channels import Demultiplexer, Multiplexer
 from proto.transport.frames import SEAL_OVERHEAD_BYTES, Frame, FrameSealer, Segment
-from proto.transport.stream import NEVER, ReliableStream
+from proto.transport.pieces import NEVER, PieceExchange
 
-HEARTBEAT_SECONDS = 20.0
-SILENCE_SECONDS = 45.0  # two heartbeats and their retries; within Kubernetes' minute
+_HEARTBEAT_GRACE_SECONDS = 25.0  # for its retries, and a new connection to the broker
+SILENCE_SECONDS = HEARTBEAT_SECONDS + _HEARTBEAT_GRACE_SECONDS  # within Kubernetes' minute
 
 _MAX_PLAIN_BYTES = MAX_FRAME_BYTES - SEAL_OVERHEAD_BYTES - 256  # leaves room for TLS's 22 bytes a record
 _MAX_UNFINISHED_UPWARD_BYTES = 4 * MIB  # the largest message of each channel
@@ -43,7 +45,8 @@ class Session:
         self, session_id: bytes, cipher: Cipher, frame_key: bytes, now: float, *, cloud: bool
     ) -> None:
         self.id = session_id
-        self.stream = ReliableStream(now)
+        self.terms = Terms()  # until the Welcome
+        self.pieces = PieceExchange(now)
         self._cipher = cipher
         down, up = FrameSealer(session_id, frame_key, b"down"), FrameSealer(session_id, frame_key, b"up")
         self._sending, self._receiving = (down, up) if cloud else (up, down)
@@ -52,25 +55,39 @@ class Session:
         self._incoming = (
             Demultiplexer(UPWARD.wants, _MAX_UNFINISHED_UPWARD_BYTES) if cloud else Demultiplexer()
         )
-        self._pieces: deque[bytes] = deque()  # acked, and not decrypted yet
+        self._unread_pieces: deque[bytes] = deque()  # acked, and not decrypted yet
         self._suspected_at = NEVER
         # Is told of each message that is sent or read, with its encoded size.
         self.on_message: Callable[[Message, int], None] = lambda message, size_bytes: None
 
+    def use(self, terms: Terms) -> None:
+        self.terms = terms
+        self.pieces.sends_clock = terms.has(Capability.CLOCK)
+
     @property
     def all_acked(self) -> bool:
         """Whether the peer has received all that was sent."""
-        return self.stream.all_acked and not self._outgoing.queued_bytes
+        return self.pieces.all_acked and not self._outgoing.has_waiting
 
     @property
     def is_idle(self) -> bool:
         """Whether nothing waits to be sent, and no answer is late."""
-        return not self._outgoing.queued_bytes and not self.stream.overdue
+        return not self._outgoing.has_waiting and not self.pieces.overdue
 
     @property
     def silence_deadline(self) -> float:
         """When the session times out, unless a new frame arrives first."""
-        return self.stream.received_at + SILENCE_SECONDS
+        pieces = self.pieces
+        idle_deadline = pieces.received_at + self.terms.heartbeat_seconds + _HEARTBEAT_GRACE_SECONDS
+        return min(idle_deadline, pieces.waiting_since + SILENCE_SECONDS)
+
+    def batch_bytes(self, now: float) -> float:
+        """How large a Batch should be, so that a broken contact loses little and the next one need not wait long."""
+        return self.pieces.window_bytes(now) if self.terms.has(Capability.TRANSFERS) else math.inf
+
+    def has_room_for_batch(self, now: float) -> bool:
+        """Whether another Batch would start to leave at once."""
+        return self.pieces.room_bytes(now) > self._outgoing.queued_bytes_on(Channel.SYNC)
 
     def suspect(self, now: float) -> None:
         """Probes the peer after a hint that it is gone.
@@ -79,15 +96,23 @@ class Session:
         """
         if self._suspected_at == NEVER:
             self._suspected_at = now
-            self.stream.probe(now)
+            self.pieces.probe(now)
 
     def probe_deadline(self, timeout_seconds: float) -> float:
         """When the probe that `suspect` sent counts as unanswered. Infinite if there is no such probe."""
-        return self._suspected_at + timeout_seconds + 2 * self.stream.round_trip_seconds
+        return self._suspected_at + timeout_seconds + 2 * self.pieces.round_trip_seconds
 
     def send(self, message: Message) -> None:
-        self.send_encoded(message.channel, data := encode(message))
+        self.send_encoded(message.channel, self._encode(message))
+
+    def offer(self, channel: Channel, source: Source) -> None:
+        """`poll` pulls the source's messages as the link drains, until it has none."""
+        self._outgoing.offer(channel, source)
+
+    def _encode(self, message: Message) -> bytes:
+        data = encode(message)
         self.on_message(message, len(data))
+        return data
 
     def send_encoded(self, channel: int, message: bytes) -> None:
         self._outgoing.put(channel, message)
@@ -116,18 +141,18 @@ class Session:
         self._accept(segment._replace(urgent=True, piece=b"") if segment.piece else segment, now)
 
     def _accept(self, segment: Segment, now: float) -> None:
-        self._pieces += self.stream.receive(segment, now)
-        if self.stream.received_at == now:
+        self._unread_pieces += self.pieces.receive(segment, now)
+        if self.pieces.received_at == now:
             self._suspected_at = NEVER
 
     @property
     def has_unread(self) -> bool:
-        return bool(self._pieces) or self._incoming.has_chunk
+        return bool(self._unread_pieces) or self._incoming.has_chunk
 
     def read(self) -> Message | None:
         """Reads at most one chunk, and returns the message that it completes. Call it only if `has_unread`."""
         if not self._incoming.has_chunk:
-            self._incoming.put(self._cipher.decrypt(self._pieces.popleft()))
+            self._incoming.put(self._cipher.decrypt(self._unread_pieces.popleft()))
             if not self._incoming.has_chunk:
                 return None
         if (data := self._incoming.read()) and (message := self._decoder.decode(data)):
@@ -137,22 +162,22 @@ class Session:
 
     def stop_reading(self) -> None:
         """Frees what was received and not read. Only `accept_acks` may take further frames."""
-        self._pieces.clear()
+        self._unread_pieces.clear()
         self._incoming = Demultiplexer()
-        self.stream.drop_unordered()
+        self.pieces.drop_unordered()
 
     def poll(self, now: float) -> list[bytes]:
         """The frames to publish now."""
-        return [self._sending.seal(segment) for segment in self.stream.poll(self._next_piece, now)]
+        return [self._sending.seal(segment) for segment in self.pieces.poll(self._next_piece, now)]
 
     def poll_one_piece(self, now: float) -> list[bytes]:
         """As `poll`, with at most one new piece, for sessions that share a limited rate in turns."""
         sources = [self._next_piece]
-        segments = self.stream.poll(lambda size: sources.pop()(size) if sources else (b"", False), now)
+        segments = self.pieces.poll(lambda size, now: sources.pop()(size, now) if sources else b"", now)
         return [self._sending.seal(segment) for segment in segments]
 
-    def _next_piece(self, limit_bytes: int) -> tuple[bytes, bool]:
-        if not self._outgoing.queued_bytes:
-            return b"", False
-        plain = self._outgoing.take(min(limit_bytes, _MAX_PLAIN_BYTES))
-        return self._cipher.encrypt(plain), self._outgoing.queued_bytes > 0
+    def _next_piece(self, limit_bytes: int, now: float) -> bytes:
+        if not self._outgoing.has_waiting:
+            return b""
+        plain = self._outgoing.take(min(limit_bytes, _MAX_PLAIN_BYTES), now, self._encode)
+        return plain and self._cipher.encrypt(plain)

@@ -16,6 +16,7 @@ from edgecore.wiring import Edgecore
 from kubetether.handlers import FAILURE_PREFIX, Handlers
 from lab.servers.certificates import LabAuthority
 from lab.waiting import eventually
+from proto.capabilities import CURRENT_TERMS
 from proto.errors import ProtocolError
 from proto.items import KindInfo
 from proto.messages import Ack, Batch, CloseReason, Health, Inspect, Put, Reply, Report, Summary
@@ -39,6 +40,10 @@ class FakeSession:
     def __init__(self):
         self.sent = []
         self.send = self.sent.append
+        self.terms = CURRENT_TERMS
+
+    def offer(self, _channel, source):
+        self.sent += iter(lambda: source(4096, 0), None)
 
     def of_type(self, message_type):
         return [message for message in self.sent if isinstance(message, message_type)]

@@ -91,7 +91,7 @@ def test_the_estimate_adds_records_headers_and_acks():
 
 
 def test_a_probe_and_its_answer_are_a_heartbeat(link):
-    link.edge.stream.probe(0)
+    link.edge.pieces.probe(0)
     assert link.finish() == {"heartbeats": 2 * ip_bytes(58)}
 
 

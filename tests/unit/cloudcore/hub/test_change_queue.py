@@ -25,7 +25,7 @@ from proto.messages import Ack, Summary
 from proto.names import SHARDS, shard_of_name
 from proto.sync.cloud import CloudSync
 from proto.transport.listener import Authenticated
-from proto.transport.stream import NEVER
+from proto.transport.pieces import NEVER
 from support.replica import make_replica
 
 NODES = [f"till-{number}" for number in range(20)]
@@ -121,9 +121,9 @@ async def test_a_change_reaches_one_node_in_each_slice_and_each_node_once(fleet,
 
 async def test_the_hub_sends_all_of_a_pass_although_the_queue_has_not_reached_the_node(fleet):
     name, sent = NODES[-1], []
-    session = Mock(send=sent.append, has_unread=False, silence_deadline=NEVER, stream=Mock(deadline=NEVER))
+    session = Mock(send=sent.append, has_unread=False, silence_deadline=NEVER, pieces=Mock(deadline=NEVER))
     session.poll.return_value, session.probe_deadline.return_value = (), NEVER
-    session.stream.overdue = False
+    session.pieces.overdue, session.batch_bytes.return_value = False, NEVER
     key = ec.generate_private_key(ec.SECP256R1()).public_key()
     certificate = x509.load_pem_x509_certificate(fleet.replica.keyring.authority.issue_node(name, key))
     authenticated = Authenticated(session, Mock(node=name), certificate.public_bytes(Encoding.DER))

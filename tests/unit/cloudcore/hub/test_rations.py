@@ -1,6 +1,7 @@
 """What a replica takes from one device, over a real session and on a simulated clock."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import msgpack
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from cloudcore.desired.state import Assignment
 from cloudcore.hub.rations import RATIONED, RATIONS
 from lab.simulation.replica import NODE, SimulatedReplica
+from proto.capabilities import CURRENT_TERMS, Terms
 from proto.codec import UPWARD, encode
 from proto.compression import compress
 from proto.items import KindInfo, make_item
@@ -20,12 +22,12 @@ from proto.messages import (
     KindSummary,
     Report,
     Request,
-    StreamCredit,
     StreamData,
     StreamEnd,
     Summary,
     Welcome,
 )
+from proto.streams.logs import LOGS_SERVICE, LogRequest
 from proto.work.runs import RUN_KIND
 
 KIND = "v1/ConfigMap"
@@ -120,15 +122,16 @@ def test_reports_have_a_ration_of_their_own(replica, handled, waits):
 def test_frames_without_a_message_are_rationed(replica, waits):
     replica.connect()
     for _ in range(RATIONS["frames"][1] + 100):
-        replica.session.stream.probe(replica.now)
+        replica.session.pieces.probe(replica.now)
         replica.publish(*replica.session.poll(replica.now))
     replica.run_for(0.01)
     assert replica.dropped["rationed"] > 90 and waits() == {"frames"}
 
 
-def test_forged_and_replayed_frames_cost_the_node_nothing(replica, handled, waits):
+def test_forged_and_replayed_frames_cost_the_node_nothing(replica, handled, waits, monkeypatch):
+    monkeypatch.setitem(RATIONS, "bytes", (KIB, MIB))
     replica.connect()
-    replica.session.send(StreamData(1, bytes(15 * KIB)))
+    replica.session.send(StreamData(1, bytes(3 * KIB)))
     (frame,) = replica.session.poll(replica.now)
     for _ in range(500):
         replica.publish(frame)
@@ -181,22 +184,26 @@ def test_each_comparison_of_the_store_counts_its_objects(replica, handled, waits
 def test_acks_of_delivery_are_not_rationed(replica, waits, monkeypatch):
     for ration in ("frames", "messages"):
         monkeypatch.setitem(RATIONS, ration, (1, 20))
-    monkeypatch.setattr("proto.sync.cloud._BATCH_KEYS", 5)
+    monkeypatch.setattr("proto.sync.batch_builder._BATCH_KEYS", 5)
     assign(replica, 1000)
     replica.on_message = lambda one: isinstance(one, Batch) and replica.session.send(Ack(one.number))
     replica.connect(Summary("store", ()))
     assert (len(replica.parts.devices.sync_of(NODE).stored), waits()) == (1001, set())
 
 
-def test_batches_are_small_only_while_the_replica_has_much_unacked(replica):
+@pytest.mark.parametrize(
+    ("offer", "puts"), [(Terms(), 500), (CURRENT_TERMS, 200)], ids=["released", "current"]
+)
+def test_batches_are_small_only_while_the_replica_has_much_unacked(replica, offer, puts):
     assign(replica, 1000)
     sizes = replica.parts.peers.batch_sizes
     sizes.set_unacked("another node", 16 * MIB)
-    replica.connect(Summary("store", ()))
+    replica.connect(Summary("store", ()), offer=offer)
+    (small,) = got(replica, Batch)
     sizes.set_unacked("another node", 0)
     replica.send(Ack(1))
-    small, full = got(replica, Batch)
-    assert len(encode(small)) < 9 * KIB and len(full.puts) == 500
+    full = got(replica, Batch)[1]
+    assert len(encode(small)) < 9 * KIB and len(full.puts) >= puts
 
 
 def test_the_batch_of_an_ended_session_no_longer_counts(replica, monkeypatch):
@@ -207,23 +214,33 @@ def test_the_batch_of_an_ended_session_no_longer_counts(replica, monkeypatch):
     assert replica.parts.peers.batch_sizes.limit_bytes > MIB
 
 
-def test_a_log_that_is_being_read_is_not_rationed(replica, waits, monkeypatch):
+@pytest.mark.parametrize("offer", [Terms(), CURRENT_TERMS], ids=["released", "current"])
+def test_a_log_that_is_being_read_is_not_rationed(replica, waits, monkeypatch, offer):
     for ration in ("frames", "messages"):
         monkeypatch.setitem(RATIONS, ration, (1, 50))
-    replica.connect()
+    replica.connect(offer=offer)
     with ExitStack() as stack:
-        log = stack.enter_context(replica.parts.log_streams.open(NODE, StreamCredit))
+        opening = partial(
+            replica.parts.streams.open, NODE, LOGS_SERVICE, LogRequest("a", "b", "c", "d").encode()
+        )
+        log = replica.call(lambda: stack.enter_context(opening()))
         for _ in range(3 * RATIONS["bytes"][1] // (128 * KIB)):
-            replica.send(*[StreamData(log.number, bytes(32 * KIB))] * 4)
+            replica.send(*[StreamData(1, bytes(32 * KIB))] * 4)
             with pytest.raises(StopIteration) as read:
                 log.read().send(None)
             assert len(read.value.value) == 128 * KIB
     assert waits() == set()
 
 
+def test_stream_data_that_nobody_asked_for_is_rationed(replica, waits):
+    replica.connect(*[StreamData(1, bytes(256 * KIB))] * 20)
+    assert waits() == {"bytes"}
+
+
 def test_replies_do_not_pile_up_for_a_node_that_never_acks(replica):
     replica.connect()
     replica.session.receive = lambda *_: []
+    replica.session.pieces._window.size_bytes = 64 * KIB  # for all its requests
     for first in range(0, 2000, 200):
         replica.send(*(Request(number, "unknown") for number in range(first, first + 200)))
         replica.run_for(0.2)

@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 
 from lab.simulation.campaign import simulate
@@ -5,7 +7,8 @@ from lab.simulation.fakes import Disk, InvariantViolation
 from lab.simulation.peers import SimulatedEdge
 from lab.simulation.world import KINDS, Simulation
 from proto.items import Key, make_item
-from proto.sync import cloud
+from proto.streams.stream import Stream
+from proto.sync import batch_builder, cloud, dirty_keys, key_states, transfers
 from proto.transport.frames import NO_SESSION, Frame, FrameType
 
 
@@ -20,6 +23,14 @@ def world_in_sync(objects):
     world.converge(30)
     world.run(1)
     return world
+
+
+def violations(seeds):
+    for seed in seeds:
+        try:
+            simulate(seed)
+        except InvariantViolation as violation:
+            yield str(violation)
 
 
 def link_bytes(world):
@@ -56,10 +67,30 @@ def test_the_simulation_catches_a_broken_edge(edge, complaint):
 
 
 def test_the_simulation_catches_a_cloud_that_takes_unloaded_for_empty(monkeypatch):
-    monkeypatch.setattr(cloud, "is_frozen", lambda kind, unloaded: False)
-    with pytest.raises(InvariantViolation, match="never deleted"):
-        for seed in range(100):
-            simulate(seed)
+    for module in (batch_builder, cloud, dirty_keys, key_states, transfers):
+        monkeypatch.setattr(module, "is_frozen", lambda kind, unloaded: False)
+    assert any("never deleted" in violation for violation in violations(range(100)))
+
+
+def test_the_simulation_catches_a_cloud_that_sends_a_pod_before_what_it_needs(monkeypatch):
+    monkeypatch.setattr(batch_builder.BatchBuilder, "_send_first", lambda *_: True)
+    assert any("which it needs" in violation for violation in violations(range(100)))
+
+
+def test_the_simulation_catches_a_stream_that_looks_complete_after_a_reset(monkeypatch):
+    read = Stream.read
+    monkeypatch.setattr(Stream, "read", lambda stream: b"" if stream.error else read(stream))
+    assert any("looked complete" in violation for violation in violations(range(100)))
+
+
+def test_the_seeds_mix_both_versions_with_transfers_and_streams():
+    seen = set()
+    for seed in range(40):
+        world = simulate(seed)
+        seen.add((bool(world.edge.dialer.offer.capabilities), bool(world.cloud.capabilities)))
+        seen.update(world.cloud.streams.outcomes, world.edge.streams.outcomes)
+        seen.update("part" for sent in world.cloud.messages_sent if getattr(sent, "part", None))
+    assert seen >= {*product((False, True), repeat=2), "part", "complete", "unsupported", "offline"}
 
 
 def cost_of_restart(world):
@@ -140,7 +171,7 @@ def test_an_object_past_the_limit_is_refused_and_its_last_version_stays():
 
 
 def test_a_full_node_takes_a_refused_object_once_there_is_room(monkeypatch):
-    monkeypatch.setattr(cloud, "MAX_OBJECTS", 3)
+    monkeypatch.setattr(batch_builder, "MAX_OBJECTS", 3)
     world = world_in_sync(3)
     world.write(key("more"))
     world.run(5)

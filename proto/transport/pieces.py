@@ -1,10 +1,7 @@
-"""An ordered, de-duplicated stream of pieces over a broker that loses, repeats and reorders.
+"""Delivers pieces in order and once each, over a broker that loses, repeats and reorders.
 
 Links are metered and can be very slow, so data is never sent again on a mere time-out. A time-out sends a
 small probe, and a piece counts as lost only when the peer has seen a later frame without it.
-
-The window shrinks when acks come late, which keeps the broker's queue to a slow node a few seconds long.
-That is how a heartbeat gets past a large object.
 """
 
 import math
@@ -12,47 +9,52 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from proto.errors import BadFrame, ProtocolError
-from proto.limits import KIB
 from proto.transport.frames import Segment
+from proto.transport.window import UNMEASURED_PIECE_BYTES, SendWindow
 
 _MAX_PIECES = 32  # in flight: the width of `Segment.sack`
-_MIN_WINDOW_BYTES = 16 * KIB
-_FIRST_WINDOW_BYTES = 64 * KIB
-_MAX_WINDOW_BYTES = 1024 * KIB
-_PROMPT_SECONDS = 1.5
-_LATE_SECONDS = 4.0
+_IDLE_SECONDS = 1.0  # after this long with nothing in flight, the link may have another rate
+_SLOWEST_BYTES_PER_SECOND = 250
+_MAX_ROUND_TRIP_SECONDS = 15.0
 _LAZY_ACK_SECONDS = 0.5  # long enough for the answer to a message to carry its ack
 _FIRST_PROBE_SECONDS = 1.0
 _MAX_PROBE_SECONDS = 3.0
 _LAST_NUMBER = 2**32 - 1
+_HAS_CLOCK = 1 << 31  # in `Segment.sack`: no piece is out of order, and the other bits are milliseconds
 
 NEVER = math.inf
 
-# Given a size, returns the next piece (empty if none) and whether more is waiting.
-PieceSource = Callable[[int], tuple[bytes, bool]]
+# Given a size and the time, returns the next piece, which is empty if there is none.
+PieceSource = Callable[[int, float], bytes]
 
 
 @dataclass(slots=True)
 class _SentPiece:
     piece: bytes
     number: int = 0  # of the frame that last carried it; 0 while it waits to be sent again
-    urgent_at: float | None = None
+    sent_at: float = 0.0
+    urgent: bool = False
+    flight_bytes: int = 0  # in flight once it was sent
 
 
-class ReliableStream:
+class PieceExchange:
     def __init__(self, now: float) -> None:
         self.received_at = now  # when the last new frame arrived; a replayed one does not count
         self.sent_at = now
         self.waiting_since = NEVER  # since when an answer has been due and nothing has come
         self.round_trip_seconds = 0.0
+        self.sends_clock = False  # only to a peer that has the capability
+        self._started_at = now
+        self._window = SendWindow()
         self._number = 0
         self._next_index = 0
         self._in_flight: dict[int, _SentPiece] = {}
         self._in_flight_bytes = 0
-        self._window_bytes = _FIRST_WINDOW_BYTES
+        self._acked_at = now
         self._shrunk_at_number = 0
         self._probe_number = 0  # of the last probe, until it is answered
         self._probe_at = NEVER
+        self._probed_at = now
         self._probes = 0
         self._seen_by_peer = 0  # the highest of our numbers that the peer has seen
         self._seen = 0
@@ -72,6 +74,27 @@ class ReliableStream:
     def overdue(self) -> bool:
         """Whether a probe, too, has gone unanswered."""
         return self._probes > 1
+
+    @property
+    def answer_seconds(self) -> float:
+        """How long the oldest piece and its ack may take on a link that works."""
+        oldest_bytes = next((len(sent.piece) for sent in self._in_flight.values()), 0)
+        crossing_seconds = min(oldest_bytes, UNMEASURED_PIECE_BYTES) / _SLOWEST_BYTES_PER_SECOND
+        return 2 * self.round_trip_seconds + crossing_seconds
+
+    def window_bytes(self, now: float) -> int:
+        if not self._in_flight and now > self._acked_at + _IDLE_SECONDS:
+            self._window.on_idle()
+        return self._window.size_bytes
+
+    def room_bytes(self, now: float) -> int:
+        """What the window still allows. Negative if it has shrunk below what is in flight."""
+        return self.window_bytes(now) - self._in_flight_bytes
+
+    def on_handshake(self, seconds: float) -> None:
+        """The first measurement of the link: the round trip of the handshake's last flight."""
+        self._window.on_round_trip(seconds)
+        self._average(seconds)
 
     def probe(self, now: float) -> None:
         self._probe_at = now
@@ -112,19 +135,18 @@ class ReliableStream:
         out = [
             self._data_segment(index, True, now) for index, sent in self._in_flight.items() if not sent.number
         ]
-        while self._has_room():
-            piece, more = source(self._window_bytes // 4)
-            if not piece:
-                break
+        window_bytes = self.window_bytes(now)
+        while self._has_room() and (piece := source(self._window.piece_bytes, now)):
+            before_bytes = self._in_flight_bytes
             self._in_flight[self._next_index] = _SentPiece(piece)
             self._in_flight_bytes += len(piece)
             self._next_index += 1
-            # One prompt ack for each burst that strains the window is enough to pace and to measure by.
-            urgent = not self._has_room() if more else self._in_flight_bytes > self._window_bytes // 4
+            # An ack at half the window comes back before the link runs dry. A small message needs none of its own.
+            urgent = before_bytes <= window_bytes // 2 < self._in_flight_bytes or not self._has_room()
             out.append(self._data_segment(self._next_index - 1, urgent, now))
         if now >= self._probe_at:
             out.append(self._segment(True, now))
-            self._probe_number = self._number
+            self._probe_number, self._probed_at = self._number, now
             self._probes += 1
             self._probe_at = NEVER
         if out:
@@ -137,7 +159,7 @@ class ReliableStream:
 
     def _has_room(self) -> bool:
         oldest = next(iter(self._in_flight), self._next_index)
-        return self._next_index - oldest < _MAX_PIECES and self._in_flight_bytes < self._window_bytes
+        return self._next_index - oldest < _MAX_PIECES and self._in_flight_bytes < self._window.size_bytes
 
     def _arm_probe(self, now: float) -> None:
         wait_seconds = min(_FIRST_PROBE_SECONDS * max(self._probes, 1), _MAX_PROBE_SECONDS)
@@ -146,7 +168,8 @@ class ReliableStream:
     def _data_segment(self, index: int, urgent: bool, now: float) -> Segment:
         sent = self._in_flight[index]
         segment = self._segment(urgent, now, index, sent.piece)
-        sent.number, sent.urgent_at = segment.number, now if urgent else None
+        sent.number, sent.sent_at, sent.urgent = segment.number, now, urgent
+        sent.flight_bytes = self._in_flight_bytes
         return segment
 
     def _segment(self, urgent: bool, now: float, index: int = 0, piece: bytes = b"") -> Segment:
@@ -155,26 +178,24 @@ class ReliableStream:
         self._number += 1
         self._ack_at = NEVER
         self.sent_at = now
-        sack = (
-            sum(1 << (early - self._expected - 1) for early in self._out_of_order)
-            if self._out_of_order
-            else 0
-        )
+        sack = 0
+        if self._out_of_order:
+            sack = sum(1 << (early - self._expected - 1) for early in self._out_of_order)
+        elif self.sends_clock:
+            sack = _HAS_CLOCK | int((now - self._started_at) * 1000) % _HAS_CLOCK
         return Segment(self._number, self._seen, self._expected, sack, urgent, index, piece)
 
     def _process_acks(self, segment: Segment, now: float) -> None:
         if segment.seen > self._number or segment.expected > self._next_index:
             raise ProtocolError("the peer acks what was never sent")
-        for index, sent in list(self._in_flight.items()):
-            beyond = index - segment.expected
-            if beyond < 0 or (beyond > 0 and segment.sack >> (beyond - 1) & 1):
-                del self._in_flight[index]
-                self._in_flight_bytes -= len(sent.piece)
-                if sent.urgent_at is not None:
-                    self._measure(sent, now - sent.urgent_at)
-            elif 0 < sent.number <= segment.seen:
-                self._shrink(sent)
-                sent.number = 0
+        if segment.sack & _HAS_CLOCK:
+            lag_millis = int((now - self._started_at) * 1000) - segment.sack
+            half = _HAS_CLOCK // 2  # the clock wraps, and the lag may be negative
+            self._window.on_peer_clock(((lag_millis + half) % _HAS_CLOCK - half) / 1000, now)
+        if self._in_flight:
+            self._remove_acked(segment, now)
+        if self._probe_number and segment.seen == self._probe_number:
+            self._window.on_round_trip(now - self._probed_at)
         if segment.seen >= self._probe_number:
             self._probe_number = 0
         self._probes = 0
@@ -187,14 +208,33 @@ class ReliableStream:
             self.waiting_since = self._probe_at = NEVER
         self._seen_by_peer = segment.seen
 
-    def _measure(self, sent: _SentPiece, seconds: float) -> None:
-        self.round_trip_seconds += (min(seconds, 10.0) - self.round_trip_seconds) / 4
-        if seconds > _LATE_SECONDS:
-            self._shrink(sent)
-        elif seconds < _PROMPT_SECONDS:
-            self._window_bytes = min(self._window_bytes * 2, _MAX_WINDOW_BYTES)
-
-    def _shrink(self, sent: _SentPiece) -> None:
-        if sent.number > self._shrunk_at_number:  # once for each round trip
+    def _remove_acked(self, segment: Segment, now: float) -> None:
+        is_full, has_loss = self._in_flight_bytes >= self._window.size_bytes, False
+        latest, sack = None, 0 if segment.sack & _HAS_CLOCK else segment.sack
+        for index, sent in list(self._in_flight.items()):
+            beyond = index - segment.expected
+            if beyond < 0 or (beyond > 0 and sack >> (beyond - 1) & 1):
+                del self._in_flight[index]
+                self._in_flight_bytes -= len(sent.piece)
+                if 0 < sent.number <= segment.seen and (latest is None or sent.number > latest.number):
+                    latest = sent
+            elif 0 < sent.number <= segment.seen:
+                has_loss |= sent.number > self._shrunk_at_number  # once for each round trip
+                sent.number = 0
+        if latest:
+            self._measure(latest, segment.seen, is_full, now)
+        if has_loss:
             self._shrunk_at_number = self._number
-            self._window_bytes = max(self._window_bytes // 2, _MIN_WINDOW_BYTES)
+            self._window.on_loss()
+
+    def _measure(self, sent: _SentPiece, seen: int, is_full: bool, now: float) -> None:
+        self._acked_at = now
+        seconds, least_seconds = now - sent.sent_at, 0.0
+        if seen == sent.number:  # otherwise this may answer a probe, after the piece's own ack was lost
+            least_seconds = seconds if sent.urgent else max(seconds - _LAZY_ACK_SECONDS, 0)
+        if least_seconds:
+            self._average(least_seconds)
+        self._window.on_ack(sent.flight_bytes, least_seconds, seconds, is_full=is_full)
+
+    def _average(self, seconds: float) -> None:
+        self.round_trip_seconds += (min(seconds, _MAX_ROUND_TRIP_SECONDS) - self.round_trip_seconds) / 4

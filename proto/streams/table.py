@@ -1,0 +1,170 @@
+"""The streams of one session. The session pulls their messages as the link drains, from each stream in turn."""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+
+from proto.capabilities import Capability, Terms, why_missing
+from proto.errors import ProtocolError
+from proto.limits import KIB, MAX_LOGS, MAX_STREAM_REQUEST_BYTES, MAX_STREAMS, MIB
+from proto.messages import Channel, Message, Source, StreamClose, StreamMessage, StreamOpen
+from proto.streams.budget import StreamBudget
+from proto.streams.logs import LOGS_SERVICE, RELEASED_WINDOW_BYTES, from_released, to_released
+from proto.streams.stream import ResetReason, Stream, StreamError
+
+_SESSION_WINDOW_BYTES = 3 * MIB
+# A peer's open may overtake its close of an earlier stream. So a few too many are refused, and only more are a fault.
+_MAX_PEER_ENTRIES = 4 * MAX_STREAMS
+
+
+class StreamTable:
+    def __init__(
+        self,
+        terms: Terms,
+        offer: Callable[[Channel, Source], None],
+        *,
+        cloud: bool,
+        shared: StreamBudget | None = None,
+    ) -> None:
+        """`offer` is the session's. `shared` is the budget of all the replica's sessions."""
+        self._offer = offer
+        self._cloud = cloud
+        self._is_released = not terms.has(Capability.STREAMS)
+        self._budgets = [StreamBudget(MAX_STREAMS, _SESSION_WINDOW_BYTES), *([shared] if shared else [])]
+        self._numbers = itertools.count(1 if cloud else 2, 2)
+        self._streams: dict[int, Stream] = {}  # until both ends have ended
+        self._in_use: set[Stream] = set()  # until `release`
+        self._ready: dict[Channel, dict[Stream, None]] = {
+            channel: {} for channel in (Channel.CALLS, Channel.INTERACTIVE, Channel.BULK)
+        }
+        self._sources = {channel: partial(self._pull, channel) for channel in self._ready}
+        self._error: StreamError | None = None
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def get(self, number: int) -> Stream | None:
+        return self._streams.get(number)
+
+    @property
+    def deadline(self) -> float:
+        """When to call `expire`."""
+        return min((stream.idle_at for stream in self._streams.values()), default=math.inf)
+
+    def open(self, service: str, request: bytes, now: float, *, interactive: bool) -> Stream:
+        """Raises StreamError. The caller must `release` the stream."""
+        if self._error:
+            raise self._error
+        if self._is_released and not (self._cloud and service == LOGS_SERVICE):
+            peer = "edgecore" if self._cloud else "cloudcore"
+            raise StreamError(ResetReason.UNSUPPORTED, why_missing(Capability.STREAMS, peer))
+        if len(request) > MAX_STREAM_REQUEST_BYTES:
+            raise StreamError(
+                ResetReason.FAILED, f"the request is over {MAX_STREAM_REQUEST_BYTES // KIB} KiB"
+            )
+        most = MAX_LOGS if self._is_released else MAX_STREAMS
+        if sum(stream.own for stream in self._streams.values()) >= most:
+            raise StreamError(ResetReason.BUSY, f"{most} streams of this node are open already")
+        if cause := self._why_full(own=True):
+            raise StreamError(ResetReason.BUSY, cause)
+        window_bytes = self._window_for(interactive)
+        opening = StreamOpen(next(self._numbers), service, interactive, window_bytes, request)
+        stream = self._streams[opening.stream] = Stream(opening, window_bytes, self._wake, now, own=True)
+        if self._is_released:
+            stream.forbid_writing()
+        self._use(stream)
+        self._wake(stream)
+        return stream
+
+    def receive(self, message: StreamMessage, now: float) -> Stream | None:
+        """Returns a stream that the peer has opened. The caller must `release` it. Raises ProtocolError."""
+        if self._error:
+            return None
+        if self._is_released:
+            message = from_released(message, cloud=self._cloud)
+        if isinstance(message, StreamOpen):
+            return self._receive_open(message, now)
+        if stream := self._streams.get(message.stream):
+            stream.receive(message, now)
+        return None
+
+    def release(self, stream: Stream) -> None:
+        """Its user has no more use for it. It is reset, unless both directions are closed."""
+        stream.reset(ResetReason.CANCELLED, "the stream was cut short")
+        if stream in self._in_use:
+            self._in_use.remove(stream)
+            for budget in self._budgets:
+                budget.give_back(stream.own, stream.window_bytes)
+
+    def expire(self, now: float) -> None:
+        for stream in [stream for stream in self._streams.values() if stream.idle_at <= now]:
+            stream.reset(ResetReason.IDLE, f"the stream was idle for {stream.idle_seconds:.0f} s")
+
+    def end(self) -> None:
+        """The session has ended."""
+        self._error = StreamError(ResetReason.OFFLINE, "the session has ended")
+        for stream in list(self._streams.values()):
+            stream.abort(self._error)
+
+    def _receive_open(self, opening: StreamOpen, now: float) -> Stream | None:
+        # A released cloudcore numbers its streams across sessions, odd and even.
+        is_peers = not self._cloud if self._is_released else opening.stream % 2 != self._cloud
+        if not is_peers or opening.stream in self._streams:
+            raise ProtocolError("a stream was opened with a number that is not free")
+        if sum(not stream.own for stream in self._streams.values()) >= _MAX_PEER_ENTRIES:
+            raise ProtocolError("the peer opens more streams than it may")
+        window_bytes = self._window_for(opening.interactive)
+        stream = self._streams[opening.stream] = Stream(opening, window_bytes, self._wake, now, own=False)
+        if self._is_released:
+            stream.receive(StreamClose(stream.number), now)
+        if cause := self._why_full(own=False):
+            stream.reset(ResetReason.BUSY, cause)
+            return None
+        self._use(stream)
+        return stream
+
+    def _why_full(self, *, own: bool) -> str:
+        full = (
+            pair for pair in zip(self._budgets, ("node", "replica"), strict=False) if pair[0].is_full(own)
+        )
+        return next(
+            (f"{one.max_streams:,} streams of this {what} are open already" for one, what in full), ""
+        )
+
+    def _window_for(self, interactive: bool) -> int:
+        window_bytes = min(budget.window_for(interactive) for budget in self._budgets)
+        return min(window_bytes, RELEASED_WINDOW_BYTES) if self._is_released else window_bytes
+
+    def _use(self, stream: Stream) -> None:
+        self._in_use.add(stream)
+        for budget in self._budgets:
+            budget.take(stream.own, stream.window_bytes)
+
+    def _wake(self, stream: Stream) -> None:
+        if stream.has_ended:
+            if self._streams.get(stream.number) is stream:
+                del self._streams[stream.number]
+            for ready in self._ready.values():
+                ready.pop(stream, None)
+            return
+        if stream.has_control:
+            self._mark_ready(Channel.CALLS, stream)
+        if stream.has_data:
+            self._mark_ready(Channel.INTERACTIVE if stream.interactive else Channel.BULK, stream)
+
+    def _mark_ready(self, channel: Channel, stream: Stream) -> None:
+        if stream not in self._ready[channel]:
+            self._ready[channel][stream] = None
+            self._offer(channel, self._sources[channel])
+
+    def _pull(self, channel: Channel, room_bytes: int, now: float) -> Message | None:
+        ready, is_control = self._ready[channel], channel is Channel.CALLS
+        while ready:
+            stream = next(iter(ready))
+            del ready[stream]
+            if stream.has_control if is_control else stream.has_data:
+                message = stream.take_control() if is_control else stream.take_data(room_bytes, now)
+                self._wake(stream)
+                return to_released(message, cloud=self._cloud) if self._is_released else message
+        return None

@@ -1,0 +1,223 @@
+"""Chooses what goes into one batch.
+
+Deletes and small changes go first, then small new objects, then bulk. While later ones wait, each takes at most
+half of the room that is left, so none starves. An item never comes before one that it needs.
+"""
+
+from collections.abc import Iterable, Set
+
+from proto.items import Item, Key, ObjectVersion, is_frozen
+from proto.limits import KIB, MAX_OBJECTS
+from proto.messages import Delete, Part, Put
+from proto.sync.dirty_keys import Priority
+from proto.sync.key_states import KeyStates
+from proto.sync.packing import why_unsendable
+from proto.sync.status_overlay import POD, PODS_COMPLETE
+
+NO_ROOM = f"the node holds the limit of {MAX_OBJECTS:,} objects"
+
+_BATCH_KEYS = 500
+_BATCH_BYTES = 512 * KIB  # uncompressed; the object that exceeds it is still included
+_ENTRY_BYTES = 128  # about what a put or a delete takes on the wire, apart from its data
+_SMALL_PUT_BYTES = KIB
+_MIN_TRANSFER_BYTES = 16 * KIB
+_MIN_PART_BYTES = 2 * KIB
+_OVERSHOOT = 1.25  # of the room, by the last entry
+
+
+class BatchBuilder:
+    def __init__(
+        self,
+        keys: KeyStates,
+        frozen: frozenset[str],
+        limit_bytes: float,
+        unacked_transfers: Set[Key] | None,
+    ) -> None:
+        """`unacked_transfers` have their last put in flight. It is None if the edge takes no parts."""
+        self.puts: list[Put] = []
+        self.deletes: list[Delete] = []
+        self.part: Part | None = None
+        self.versions: dict[Key, ObjectVersion | None] = {}  # what the edge will store
+        self.waiting: set[Key] = set()  # left out, because another object must go first
+        self.finished_transfer: Key | None = None
+        self.wire_bytes = 0
+        self.is_full = False  # something was left out for lack of room
+        self._keys = keys
+        self._frozen = frozen
+        self._limit_bytes = limit_bytes
+        self._unacked_transfers = unacked_transfers
+        self._body_bytes = 0
+        self._object_room = MAX_OBJECTS - len(keys.stored)
+        if keys.in_flight:
+            self._object_room -= sum(key not in keys.stored for key in keys.in_flight)
+        # Of one pass: its room, and the keys that leave their place once it is over.
+        self._start_bytes, self._room_bytes = 0, limit_bytes
+        self._is_over = False
+        self._passed_over_bytes = 0
+        self._handled: dict[Key, None] = {}
+        self._demoted: list[Key] = []
+
+    def add_deletes(self, keys: Iterable[Key]) -> None:
+        self._pass(keys, Priority.CHANGE, share=1)
+
+    def fill(self, *, transfer_first: bool) -> None:
+        dirty, transfers = self._keys.dirty, self._keys.transfers
+        for priority in (Priority.CHANGE, Priority.SMALL):
+            if dirty.has(priority):
+                later = transfers or dirty.has(Priority.BULK)
+                later = later or (priority is Priority.CHANGE and dirty.has(Priority.SMALL))
+                self._pass(dirty.sendable(priority, self._frozen), priority, share=0.5 if later else 1)
+        if transfer_first and transfers:
+            self._add_part()
+        if dirty.has(Priority.BULK):
+            self._pass(dirty.sendable(Priority.BULK, self._frozen), Priority.BULK, share=1)
+        if not transfer_first and transfers:
+            self._add_part()
+        self.is_full = self.is_full or bool(transfers)
+
+    def _pass(self, keys: Iterable[Key], priority: Priority, share: float) -> None:
+        self._start_bytes, self._room_bytes = self.wire_bytes, (self._limit_bytes - self.wire_bytes) * share
+        self._is_over, self._passed_over_bytes = False, 0
+        for key in keys:
+            if not self._has_room():
+                break
+            if key not in self._handled and key not in self._keys.in_flight:
+                self._add(key, may_demote=priority is Priority.CHANGE)
+        dirty = self._keys.dirty
+        for key in self._demoted:
+            dirty.move(key, Priority.BULK)
+        for key in self._handled:
+            dirty.discard(key)
+        if self._is_over and self._handled:
+            dirty.end_turn(next(reversed(self._handled)).kind, priority)
+        self._handled, self._demoted = {}, []
+
+    def _has_room(self) -> bool:
+        if (
+            self._is_over
+            or self.wire_bytes - self._start_bytes >= self._room_bytes
+            or len(self.versions) >= _BATCH_KEYS
+            or self._body_bytes >= _BATCH_BYTES
+            or self._passed_over_bytes >= _BATCH_BYTES  # compressing takes time, even if nothing is sent
+        ):
+            self._is_over = self.is_full = True
+        return not self._is_over
+
+    def _add(self, key: Key, *, may_demote: bool) -> None:
+        keys = self._keys
+        if (item := keys.desired.get(key)) is None:
+            waits = keys.may_be_needed(key)
+        elif key == PODS_COMPLETE:
+            waits = self._is_unknown_or_frozen(POD) or not all(map(self._is_stored, keys.desired.items(POD)))
+        else:
+            missing = [need for need in keys.desired.needs(key) if not self._send_first(need)]
+            if self._is_over:
+                return
+            waits = bool(missing) and not self._is_stored(item)  # an update to a running pod must not wait
+        if waits:
+            self.waiting.add(key)
+        elif item:
+            self._add_put(item, may_demote=may_demote)
+        else:
+            self._handled[key] = None
+            if stored := keys.stored.get(key):
+                self.deletes.append(Delete(*key, stored.uid))
+                self.versions[key] = None
+                self.wire_bytes += _ENTRY_BYTES
+
+    def _send_first(self, need: Key) -> bool:
+        """Adds the object if it is dirty. False if it may have to be sent, and is in no batch yet."""
+        keys = self._keys
+        if self._is_unknown_or_frozen(need.kind) or keys.desired.may_exist(need) or need in keys.without_body:
+            return False
+        if need not in self._handled and need in keys.dirty and (item := keys.desired.get(need)):
+            if need in keys.in_flight or not self._has_room():
+                return False
+            self._add_put(item, may_demote=False)
+        # The last put of a transfer fails if the edge has lost a part, so only its ack counts.
+        return not (
+            need in keys.transfers
+            or need == self.finished_transfer
+            or need in (self._unacked_transfers or ())
+        )
+
+    def _add_put(self, item: Item, *, may_demote: bool) -> None:
+        keys, key = self._keys, item.key
+        if why := why_unsendable(item) or self._why_no_room(key):
+            self._handled[key] = None
+            keys.refuse(key, why)
+            return
+        put = keys.packer.pack(item, base := self._base_of(key))
+        size_bytes, used_bytes = len(put.data), self.wire_bytes - self._start_bytes
+        if size_bytes > _MIN_TRANSFER_BYTES and self._starts_transfer(item, put, base):
+            self._handled[key] = None
+            self._passed_over_bytes += len(item.body)
+        elif may_demote and size_bytes > _SMALL_PUT_BYTES:
+            self._demoted.append(key)
+            self._passed_over_bytes += len(item.body)
+        elif used_bytes and used_bytes + size_bytes > _OVERSHOOT * self._room_bytes:
+            self._is_over = self.is_full = True
+        else:
+            self._handled[key] = None
+            self._append(item, put, item.object_version)
+
+    def _starts_transfer(self, item: Item, put: Put, base: bytes) -> bool:
+        if self._unacked_transfers is None:
+            return False
+        transfers = self._keys.transfers
+        if transfers.resume(item, put, base, self._keys.packer):
+            return True
+        if is_large := len(put.data) > self._limit_bytes:
+            transfers.add(item.key, put)
+        return is_large
+
+    def _add_part(self) -> None:
+        keys, transfers = self._keys, self._keys.transfers
+        room_bytes = self._limit_bytes - self.wire_bytes
+        if self.wire_bytes and (room_bytes < self._limit_bytes / 4 or self._body_bytes >= _BATCH_BYTES):
+            return
+        while (key := transfers.next_key(self._frozen)) is not None:
+            item = keys.desired.get(key)
+            if item is None or why_unsendable(item):
+                transfers.drop(key)
+                keys.touch(key)
+            elif why := self._why_no_room(key):
+                transfers.drop(key)
+                keys.refuse(key, why)
+            else:
+                self._add_part_of(item, int(max(min(room_bytes, _BATCH_BYTES), _MIN_PART_BYTES)))
+                return
+
+    def _add_part_of(self, item: Item, size_bytes: int) -> None:
+        key, transfers = item.key, self._keys.transfers
+        if not transfers.has_begun(key):
+            transfers.begin(item, self._keys.packer.pack(item, base := self._base_of(key)), base)
+        taken = transfers.take(key, size_bytes)
+        if isinstance(taken, Part):
+            self.part = taken
+            self.wire_bytes += _ENTRY_BYTES + len(taken.data)
+        else:
+            self.finished_transfer = key
+            self._append(item, *taken)
+
+    def _append(self, item: Item, put: Put, version: ObjectVersion) -> None:
+        self.puts.append(put)
+        self.versions[item.key] = version
+        self.wire_bytes += _ENTRY_BYTES + len(put.data)
+        self._body_bytes += len(item.body)
+        self._object_room -= item.key not in self._keys.stored
+
+    def _base_of(self, key: Key) -> bytes:
+        stored = self._keys.stored.get(key)
+        return stored.hash if stored and key not in self._keys.rejected else b""
+
+    def _why_no_room(self, key: Key) -> str:
+        return NO_ROOM if self._object_room <= 0 and key not in self._keys.stored else ""
+
+    def _is_unknown_or_frozen(self, kind: str) -> bool:
+        return kind in self._keys.unknown or is_frozen(kind, self._frozen)
+
+    def _is_stored(self, item: Item) -> bool:
+        """Whether some version of this object is on disk."""
+        stored = self._keys.stored.get(item.key)
+        return stored is not None and stored.uid == item.object_version.uid

@@ -1,0 +1,130 @@
+"""The cloud's half of transfers: a put that is too large for one batch travels in parts, one in each batch.
+
+The edge keeps the parts on disk and lists them in its Summary, so a transfer continues in any later session. Its
+id is a hash of the put's data, which any replica computes again from the object.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from proto.items import Item, Key, ObjectVersion, is_frozen
+from proto.limits import MAX_TRANSFERS
+from proto.messages import Part, Put, StoredTransfer
+from proto.sync.packing import Packer
+
+
+@dataclass(slots=True)
+class _Transfer:
+    id: bytes
+    put: Put
+    sent_version: ObjectVersion  # the one that `put` makes
+    wanted_version: ObjectVersion  # the latest for which the transfer was found worth finishing
+    stored_hash: bytes  # of what the edge stores meanwhile
+    offset: int = 0
+
+
+def _transfer_id(put: Put) -> bytes:
+    return hashlib.sha256(put.data).digest()[:16]
+
+
+class Transfers:
+    def __init__(self, stored: tuple[StoredTransfer, ...], former: "Transfers | None") -> None:
+        """`former` are those of the node's last session with this replica."""
+        self.abandoned: list[bytes] = []  # the edge has yet to be told
+        self._remaining_bytes: dict[Key, int] = {}  # of every large put, begun or not
+        self._begun: dict[Key, _Transfer] = {}
+        self._unclaimed = {transfer.id: transfer.size_bytes for transfer in stored}
+        earlier = former._former | former._begun if former and stored else {}
+        self._former: dict[Key, _Transfer] = {
+            key: transfer for key, transfer in earlier.items() if transfer.id in self._unclaimed
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._remaining_bytes)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._remaining_bytes
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._remaining_bytes)
+
+    @property
+    def has_leftovers(self) -> bool:
+        return bool(self._unclaimed or self.abandoned)
+
+    def resume(self, item: Item, put: Put, stored_hash: bytes, packer: Packer) -> bool:
+        """Continues a transfer for this object, if the edge has parts of one."""
+        if not self._unclaimed:
+            return False
+        key, version = item.key, item.object_version
+        transfer = self._former.pop(key, None)
+        if transfer is None or transfer.stored_hash != stored_hash:
+            transfer = _Transfer(_transfer_id(put), put, version, version, stored_hash)
+        if transfer.id not in self._unclaimed:
+            return False
+        transfer.offset = min(self._unclaimed.pop(transfer.id), len(transfer.put.data))
+        self._begun[key], self._remaining_bytes[key] = transfer, len(transfer.put.data) - transfer.offset
+        return self.update(item, packer)
+
+    def add(self, key: Key, put: Put) -> None:
+        self._remaining_bytes[key] = len(put.data)
+
+    def update(self, item: Item, packer: Packer) -> bool:
+        """Whether the transfer goes on although its object may have changed.
+
+        It does if its rest and a delta are less than the new version. Otherwise a large object whose labels
+        change every minute would never arrive.
+        """
+        transfer = self._begun.get(item.key)
+        if transfer and item.object_version not in (transfer.wanted_version, transfer.sent_version):
+            delta = packer.pack(item, transfer.sent_version.hash)
+            cost_bytes = self._remaining_bytes[item.key] + len(delta.data)
+            if item.object_version.uid == transfer.sent_version.uid and cost_bytes < len(
+                packer.pack(item, transfer.stored_hash).data
+            ):
+                transfer.wanted_version = item.object_version
+            else:
+                transfer = None
+        if transfer is None:
+            self.drop(item.key)
+        return transfer is not None
+
+    def drop(self, key: Key) -> None:
+        if self._remaining_bytes.pop(key, None) is not None and (transfer := self._begun.pop(key, None)):
+            self.abandoned.append(transfer.id)
+
+    def abandon_unclaimed(self) -> None:
+        """Call it once nothing is pending that they could belong to."""
+        self.abandoned += self._unclaimed
+        self._unclaimed.clear()
+        self._former.clear()
+
+    def next_key(self, frozen: frozenset[str]) -> Key | None:
+        """The one with the least left to send."""
+        keys = self._begun if len(self._begun) >= MAX_TRANSFERS else self._remaining_bytes
+        sendable = (key for key in keys if not is_frozen(key.kind, frozen))
+        return min(sendable, key=self._remaining_bytes.__getitem__, default=None)
+
+    def has_begun(self, key: Key) -> bool:
+        return key in self._begun
+
+    def begin(self, item: Item, put: Put, stored_hash: bytes) -> None:
+        if self._unclaimed and len(self._begun) + len(self._unclaimed) >= MAX_TRANSFERS:
+            self.abandoned.append(self._unclaimed.popitem()[0])
+        version = item.object_version
+        self._begun[item.key] = _Transfer(_transfer_id(put), put, version, version, stored_hash)
+
+    def take(self, key: Key, size_bytes: int) -> Part | tuple[Put, ObjectVersion]:
+        """The next part or, with the last of the data, the put and the version that it makes."""
+        transfer = self._begun[key]
+        put, start = transfer.put, transfer.offset
+        if len(put.data) - start > size_bytes:
+            transfer.offset += size_bytes
+            self._remaining_bytes[key] = len(put.data) - transfer.offset
+            return Part(key.kind, transfer.id, start, put.data[start : transfer.offset])
+        del self._begun[key], self._remaining_bytes[key]
+        last = replace(put, data=put.data[start:], transfer=transfer.id) if start else put
+        return last, transfer.sent_version
