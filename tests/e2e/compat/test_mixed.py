@@ -20,6 +20,7 @@ from support.compat_work import (
     wait_ended,
     wait_in_sync,
 )
+from support.container_logs import append, record
 
 # Its shard is in the upper half, which a second replica takes over.
 NODE = "till-1"
@@ -37,7 +38,8 @@ def mixed(request, released, make_cluster, tmp_path_factory):
             edge_program=device.edgecore,
         ) as site,
     ):
-        edge = site.add_edge(NODE, relay=True, flags=ALLOW_TASKS)
+        flags = [*ALLOW_TASKS, f"--pod-logs-dir={site.folder / 'pods'}", *["--metered"] * (device is TODAY)]
+        edge = site.add_edge(NODE, relay=True, flags=flags)
         assert runs(site.cloud, cloud) and runs(edge, device)
         site.api.create(large_config_map("large"))
         site.api.create(manifests.sync_policy("all"))
@@ -116,6 +118,25 @@ def test_a_machine_is_provisioned(mixed, tmp_path):
     site.api.create(manifests.edge_machine(NODE, config={"version": "1"}, create=create))
     until_equal(lambda: site.api.get("EdgeMachine", NODE)["status"]["phase"], "Ready", "the machine")
     assert (tmp_path / "ran").read_text() == "1\n"
+
+
+def test_a_log_is_read_whole_and_a_missing_one_gives_its_cause(mixed):
+    site, edge = mixed
+    spec = {"nodeName": NODE, "containers": [{"name": name, "image": "none"} for name in ("app", "silent")]}
+    pod = site.api.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "web"}, "spec": spec})
+    site.api.create(manifests.sync_policy("pods", {"apiVersion": "v1", "kind": "Pod", "names": ["web"]}))
+    lines = [b"%d %s" % (number, b"x" * 1000) for number in range(1000)]  # many windows of credit
+    append(site.folder / f"pods/{site.namespace}_web_{pod['metadata']['uid']}/app/0.log", *map(record, lines))
+    until_equal(lambda: edge.api.names("Pod"), {"web"}, "the pod to reach the node")
+    assert site.cloudcore("logs", "web", "-c", "app").stdout.encode().splitlines() == lines
+    assert "container silent has no log" in site.cloudcore("logs", "web", "-c", "silent", check=False).stderr
+
+
+def test_only_a_released_cloud_refuses_the_slow_heartbeat_and_the_device_names_the_version(mixed):
+    site, edge = mixed
+    refusal = "cloudcore is too old for a slow heartbeat: upgrade it to 0.2.0 or later"
+    is_refused = not runs(site.cloud, TODAY)
+    assert (refusal in edge.log(), refusal in edge.edgecore("status").stdout) == (is_refused, is_refused)
 
 
 def test_the_doctor_gets_its_answer_from_the_cloud(mixed):
