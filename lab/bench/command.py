@@ -27,10 +27,12 @@ from lab.bench import (
     memory,
     outage,
     pipeline,
+    pod_idle,
     pods,
     prepull,
     scale,
     shard_memory,
+    silence,
     slow_links,
     statuses,
     traffic,
@@ -58,7 +60,10 @@ class Scenario(NamedTuple):
 
 SCENARIOS = {
     "edit": Scenario("bytes for a small edit of a large object", traffic.edit, mostly_waits=True),
-    "idle": Scenario("bytes a day on an idle link", traffic.idle, mostly_waits=True),
+    "idle": Scenario("TCP payload a day on an idle link", traffic.idle, mostly_waits=True),
+    "silence": Scenario(
+        "time to notice a dead node, by default and metered", silence.silence, mostly_waits=True
+    ),
     "outage": Scenario("time to catch up after an outage", outage.outage, mostly_waits=True),
     "contacts": Scenario(
         "what 30 s contacts at 64 kbit/s deliver", contacts.contacts, mostly_waits=True, tls=True
@@ -103,7 +108,7 @@ SCENARIOS = {
 # These run real pods, so each has a World of its own, in private namespaces.
 POD_SCENARIOS = {
     "pod-start": "time from a pod's creation to Running (needs root)",
-    "pod-idle": "bytes, memory and disk writes with one running pod (needs root)",
+    "pod-idle": "IP bytes, memory and disk writes with one pod, by default and metered (needs root)",
 }
 
 _GROWTH = ("growth-nodes", "growth-objects")
@@ -190,9 +195,9 @@ def _parse(argv: Sequence[str]) -> tuple[list[str], argparse.Namespace]:
     parser.add_argument(
         "--idle-seconds",
         type=float,
-        default=pods.IDLE_SECONDS,
+        default=pod_idle.IDLE_SECONDS,
         metavar="N",
-        help="how long pod-idle measures; its target applies only at the default, %(default)s, or more",
+        help="how long pod-idle measures; its targets for bytes apply only at the default, %(default)s, or more",
     )
     parser.add_argument(
         "--crowd-seconds",

@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Protocol
 
 from edgecore.store.database import FILE_NAME
 from lab.client import Json
 from lab.process import Process
-from lab.servers.relay import Relay
 from lab.site import Edge
 from lab.waiting import DEFAULT_TIMEOUT_SECONDS, until
 from proto.compression import compress
@@ -24,7 +24,12 @@ QUIET_SECONDS = 2.0
 Metered = Mapping[str, Process | Sequence[Process]]  # several under one name are added up
 
 
-def bytes_once_quiet(link: Relay) -> int:
+class CountedLink(Protocol):
+    @property
+    def bytes_total(self) -> int: ...
+
+
+def bytes_once_quiet(link: CountedLink) -> int:
     """The link's total, once nothing has crossed it for a while."""
     total, since = link.bytes_total, time.monotonic()
 

@@ -65,7 +65,7 @@ def idle(fixture: Fixture, heartbeats: int = 3) -> Iterator[Figure]:
     cost = edge.link.bytes_total - before
     _cost_of_write(fixture, edge, names[0], "the link still works")
     yield Figure(
-        "Idle link",
+        "Idle link, in TCP payload without the broker's TLS",
         megabytes_a_day(cost, window_seconds),
         1,
         MEGABYTES_A_DAY,

@@ -4,6 +4,7 @@ The machine can call only the broker, the registry and the join port, as one beh
 """
 
 import http.client
+from collections.abc import Sequence
 from pathlib import Path
 
 from lab.client import Client
@@ -34,7 +35,9 @@ class _ClientInside(Client):
 class EdgeNode(Edge):
     """Made by `add_edge_node`. `api` works from outside the machine, also while `machine.link` is cut."""
 
-    def __init__(self, site: Site, world: World, name: str, *, relay: bool) -> None:
+    def __init__(
+        self, site: Site, world: World, name: str, *, relay: bool, flags: Sequence[str] = ()
+    ) -> None:
         self.machine = machine = world.add_bare_machine(name)
         counted = site.add_relay() if relay else None
         machine.link.limit([(counted or site.broker).port, world.registry.port, site.cloud.port])
@@ -44,6 +47,7 @@ class EdgeNode(Edge):
             f"--pod-logs-dir={machine.folder / 'log' / 'pods'}",
             # The lab's disk is not the device's, and may be nearly full.
             "--max-used-percent=100",
+            *flags,
         ]
         super().__init__(site, name, counted, flags)
         self._program = [*machine.link.enter, *EDGECORE]
@@ -74,9 +78,11 @@ class EdgeNode(Edge):
         return _ClientInside(self.kubeconfig, self._site.cluster.api, self.machine.link)
 
 
-def add_edge_node(site: Site, world: World, name: str, *, relay: bool = False) -> EdgeNode:
+def add_edge_node(
+    site: Site, world: World, name: str, *, relay: bool = False, flags: Sequence[str] = ()
+) -> EdgeNode:
     """Joins from a new machine and waits for the first sync. With `relay`, its `link` counts bytes."""
-    node = site.own(EdgeNode(site, world, name, relay=relay))
+    node = site.own(EdgeNode(site, world, name, relay=relay, flags=flags))
     node.join()
     node.start()
     node.wait_synced()

@@ -7,6 +7,7 @@ its own, finds the same ports at `WORLD_ADDRESS`.
 
 import ctypes
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,14 @@ def prepare_world() -> None:
         _ROUTER,
         f"ip address add {WORLD_ADDRESS}/32 dev lo",
         f"iptables -t nat -A PREROUTING -d {WORLD_ADDRESS} {_LAB_PORTS} -j DNAT --to-destination {LOOPBACK}",
+    )
+
+
+def forget_idle_connections(seconds: int) -> None:
+    """Makes the world's NAT lose a connection that is idle for that long, as a carrier's does."""
+    _script(
+        f"echo {seconds} > /proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established",
+        "echo 0 > /proc/sys/net/netfilter/nf_conntrack_tcp_loose",
     )
 
 
@@ -51,7 +60,8 @@ class MachineLink:
         name = self.interface
         _script(
             f"ip netns add {name}",
-            f"ip link add {name} type veth peer name eth0 netns {name}",
+            # Without the limit, a veth carries up to 64 KiB under one header.
+            f"ip link add {name} gso_max_segs 1 type veth peer name eth0 gso_max_segs 1 netns {name}",
             f"ip address add {self._gateway}/24 dev {name}",
             f"ip link set {name} up",
             f"ip route add {self.pod_range} via {self.address}",
@@ -85,6 +95,17 @@ class MachineLink:
         """The only TCP ports that the machine and its pods may call, anywhere outside. None lifts the limit."""
         self._ports = ports
         self._write_rules()
+
+    def counters(self) -> tuple[int, int]:
+        """The bytes and the number of the IPv4 packets on the veth so far, in both directions."""
+        saved = run(["iptables-save", "--counters", "--table=mangle"]).stdout
+        rules = re.findall(rf"^\[(\d+):(\d+)\] -A P\w+ROUTING -[io] {self.interface} ", saved, re.MULTILINE)
+        (packets_out, bytes_out), (packets_in, bytes_in) = rules
+        return int(bytes_out) + int(bytes_in), int(packets_out) + int(packets_in)
+
+    @property
+    def bytes_total(self) -> int:
+        return self.counters()[0]
 
     @contextmanager
     def inside(self) -> Iterator[None]:

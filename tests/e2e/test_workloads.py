@@ -11,6 +11,7 @@ from collections import Counter
 import pytest
 
 from lab import manifests
+from lab.bench.estimates import Estimates
 from lab.chaos.damage import INDEX, damage_byte
 from lab.manifests import condition, is_ready
 from lab.ports import is_listening
@@ -152,6 +153,12 @@ def test_an_edit_reaches_the_file_and_the_followed_log(shop):
         shop.edit_settings("second")
         follower.wait_for_log("^second$")
     assert shop.keepers_log("-c", "main", "--tail=1") == ["second"]
+
+
+@after("test_events_reach_the_cloud", "test_an_edit_reaches_the_file_and_the_followed_log")
+def test_a_kubelets_bytes_are_split_by_cause(shop):
+    causes = {"status", "events", "streams", "calls", "sessions", "v1/Pod", "v1/ConfigMap"}
+    assert causes <= Estimates(shop.site).of("till").keys()
 
 
 @after("test_workloads_start")

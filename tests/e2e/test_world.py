@@ -109,6 +109,15 @@ class TestLinks:
         until_equal(lambda: page(one.address, 80), "from one", "the adopted server to answer")
         assert two.run(["busybox", "wget", "-qO-", f"http://{one.address}"]).stdout == "from one"
 
+    def test_a_link_counts_its_ip_packets_at_their_real_size(self, one, tmp_path):
+        until_equal(lambda: page(one.address, 80), "from one", "the adopted server to answer")
+        (tmp_path / "index.html").write_text("x" * 1_000_000)
+        before = one.link.counters()
+        page(one.address, 80)
+        ip_bytes, packets = (end - begin for begin, end in zip(before, one.link.counters(), strict=True))
+        assert packets > 1_000_000 / 1500
+        assert 1_000_000 < ip_bytes - 52 * packets < 1_100_000
+
     def test_a_cut_and_a_limit_survive_a_power_cut(self, world, one):
         one.link.limit([world.registry.port])
         one.link.cut()

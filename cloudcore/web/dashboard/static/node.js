@@ -76,6 +76,7 @@ const DELIVERY = {
 export function nodePage(page, name) {
   const [summary, traffic, lag, split, objects, remarks] = Array.from({ length: 6 }, () => h("div"));
   objects.className = "objects";
+  split.className = "causes";
   let all = [];
   const list = pager(
     objects,
