@@ -142,8 +142,12 @@ class TrafficAccount:
             this.piece_bytes += size_bytes - _PIECE_OVERHEAD_BYTES
             this.cost_bytes += cost_bytes
         elif frame[1] == _URGENT or reverse.probing:
-            self._settled[Cause.HEARTBEATS] = self._settled.get(Cause.HEARTBEATS, 0) + cost_bytes
             this.probing = frame[1] == _URGENT
+            if not this.probing:
+                cost_bytes -= (
+                    _PACKET_HEADER_BYTES  # an answer comes so soon that it carries the probe's TCP ack
+                )
+            self._settled[Cause.HEARTBEATS] = self._settled.get(Cause.HEARTBEATS, 0) + cost_bytes
         else:
             reverse.cost_bytes += cost_bytes
         reverse.probing = False

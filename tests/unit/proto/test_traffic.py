@@ -92,7 +92,9 @@ def test_the_estimate_adds_records_headers_and_acks():
 
 def test_a_probe_and_its_answer_are_a_heartbeat(link):
     link.edge.pieces.probe(0)
-    assert link.finish() == {"heartbeats": 2 * ip_bytes(58)}
+    link.step()
+    link.step()
+    assert link.take() == {"heartbeats": 2 * (58 + 22) + 3 * 52}
 
 
 @pytest.mark.parametrize("frame", [Frame(FrameType.HELLO, bytes(8), bytes(300)).encode(), b"", b"x"])
