@@ -170,6 +170,7 @@ def _facts(known: KnownState, vitals: Vitals, now: float) -> list[tuple[str, str
     )
     return [
         ("Last contact", "never" if vitals.last_contact is None else _timestamp(vitals.last_contact, now)),
+        ("Heartbeat", f"every {vitals.heartbeat_seconds}s" if vitals.heartbeat_seconds else "not known"),
         ("Agent", vitals.agent or "not known"),
         ("Replica", vitals.replica),
         ("Objects", objects),

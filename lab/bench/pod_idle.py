@@ -32,7 +32,7 @@ from lab.waiting import LabError
 from lab.world.edge_node import EdgeNode
 from lab.world.network import MachineLink, forget_idle_connections
 from lab.world.world import World
-from proto.capabilities import METERED_HEARTBEAT_SECONDS
+from proto.limits import METERED_HEARTBEAT_SECONDS
 from proto.rpc import pod_token_requests
 
 # Whole periods of both heartbeats, and more than twice the period at which an idle kubelet reports its Node.

@@ -71,6 +71,7 @@ class Vitals(JsonStruct, frozen=True):
     frozen: FrozenObjects | None = None  # such objects count as neither in sync nor pending
     ip_bytes_today: Traffic = Traffic()
     ip_bytes_this_month: Traffic = Traffic()
+    heartbeat_seconds: int | None = None  # of its latest session
 
 
 def read_vitals(lease: Json) -> Vitals | None:

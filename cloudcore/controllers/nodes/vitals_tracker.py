@@ -174,10 +174,12 @@ class VitalsTracker:
             lag_seconds = max(now - tracked.since.pop(key, tracked.compared_at), 0)
             LAG.observe(lag_seconds)
             tracked.lag_seconds = max(tracked.lag_seconds, lag_seconds)
-        for key, since in tracked.since_sent.items():
-            if tracked.sync and tracked.sync.is_pending(key):
-                tracked.since.setdefault(key, since)
-        tracked.since_sent.clear()
+        if tracked.since_sent and (sync := tracked.sync):
+            # Later batches may still be in flight.
+            for key in [key for key in tracked.since_sent if not sync.is_in_flight(key)]:
+                since = tracked.since_sent.pop(key)
+                if sync.is_pending(key):
+                    tracked.since.setdefault(key, since)
 
     def on_error(self, name: str, error: str) -> None:
         if self._is_served(name):
@@ -202,6 +204,7 @@ class VitalsTracker:
             tracked.vitals,
             connected=device.connected,
             last_contact=int(device.heard_at),
+            heartbeat_seconds=device.terms.heartbeat_seconds,
             agent=printable(device.agent, 40),
             certificate_expires=device.certificate_expires,
         )

@@ -22,7 +22,7 @@ EDIT_BYTES = range(77_000, 85_000)
 def site(module_site):
     module_site.api.create(sync_policy("all"))
     module_site.api.create(config_map("menu", {}))
-    module_site.add_edge(FAR)
+    module_site.add_edge(FAR, flags=["--metered"])
     until(lambda: (vitals := stored(module_site)).pending == 0 and vitals.in_step >= 2, "the first sync")
     wait_renewed(module_site, "1970")
     return module_site
@@ -83,6 +83,12 @@ def test_the_commands_show_causes_that_add_up(site):
     described = site.cloudcore("describe", FAR).stdout
     assert "estimated IP bytes" in described
     assert re.search(rf"^ +objects: {MAP} +[\d.]+K?i?B +[\d.]+K?i?B$", described, re.MULTILINE)
+
+
+def test_the_commands_show_the_negotiated_heartbeat(site):
+    assert (
+        json.loads(site.cloudcore("describe", FAR, "-o", "json").stdout)["vitals"]["heartbeatSeconds"] == 220
+    )
 
 
 def test_a_graceful_stop_loses_no_bytes(site, estimates):

@@ -1,6 +1,7 @@
 """The rules of cloudcore/wiring.py, and the places where the order of two steps matters."""
 
 import ast
+import json
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from cloudcore.kube.resources import CONFIG_MAPS
 from cloudcore.summaries.job_status import JOB_READERS
 from kubetether.handlers import Handlers
 from proto.items import KindInfo, make_item
-from proto.messages import Report, Summary
+from proto.messages import Ack, Report, Summary
 from proto.names import SHARDS
 from proto.sync.cloud import CloudSync
 from support.protocol_table import messages_sent
@@ -84,6 +85,23 @@ async def test_every_kind_of_work_is_sent_over_the_replica_link(offline_api):
 async def test_the_commands_and_the_dashboard_can_read_every_kind_of_job(offline_api):
     engines = [one for one in make_replica(offline_api).work_controllers if isinstance(one, JobEngine)]
     assert {engine._resource for engine in engines} == JOB_READERS.keys()
+
+
+async def test_a_change_to_an_object_in_flight_keeps_its_time_through_the_ack_of_another_batch(
+    replica, monkeypatch
+):
+    sync = replica.devices.sync_of("till")
+    replica.desired.put(MENU)
+    replica.desired.assign(Assignment("a test"), {"till"}, {MENU.key})
+    replica.changes.catch_up("till")
+    (batch,) = sync.step()
+    monkeypatch.setattr("time.time", lambda: 2_000_000_000.0)
+    replica.desired.put(make_item(MENU.key.kind, json.loads(MENU.body) | {"data": {"tea": "1"}}))
+    replica.changes.catch_up("till")
+    replica.devices.acked.notify("till", ())
+    replica.devices.acked.notify("till", sync.receive(Ack(batch.number)))
+    pending = {one.name: one.since for one in replica.vitals.measure("till").oldest_pending}
+    assert pending == {"menu": 2_000_000_000}
 
 
 async def test_the_vitals_see_a_change_after_the_hub_has_queued_it(replica, monkeypatch):

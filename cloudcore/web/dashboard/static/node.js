@@ -35,6 +35,7 @@ function facts(node) {
   const estimate = ({ total = 0 }) => (total ? `about ${bytes(total)}` : bytes(0));
   const pairs = [
     ["Last contact", known(node.lastContact, moment)],
+    ["Heartbeat", known(node.heartbeatSeconds, (period) => `every ${count(period)} s`)],
     ["Objects in sync", objects("inStep")],
     ["Objects pending", objects("pending")],
     ["Outbox", known(outbox, count) + (lastOutbox == null ? "" : ` (${count(lastOutbox)} at the last report)`)],

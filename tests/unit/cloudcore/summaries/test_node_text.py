@@ -23,6 +23,12 @@ def test_a_state_says_no_more_than_is_known():
     assert node_text.cells(orphan, NOW)[1:5] == ("unknown", "never", "3?", "0?")
 
 
+def test_a_metered_node_is_in_sync_between_its_heartbeats():
+    shown = row(connected=True, in_step=3, pending=0, last_contact=NOW - 245, heartbeat_seconds=220)
+    assert shown.state == "in-step"
+    assert "Heartbeat:     every 220s" in node_text.description(shown, NOW)
+
+
 def test_bytes_of_another_day_or_month_count_as_none():
     for days, expected in ((0, (5, 9)), (1, (0, 9)), (31, (0, 0)), (365, (0, 0))):
         vitals = row(day=utc_day(NOW - days * 86400), bytes_today=5, bytes_this_month=9).vitals
