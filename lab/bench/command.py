@@ -35,6 +35,7 @@ from lab.bench import (
     silence,
     slow_links,
     statuses,
+    streams,
     traffic,
     unread,
     unwanted,
@@ -81,6 +82,7 @@ SCENARIOS = {
         "acks beside more statuses than the link carries", statuses.statuses, mostly_waits=True, tls=True
     ),
     "resume": Scenario("bytes sent twice when a large object is interrupted", contacts.resume, tls=True),
+    "streams": Scenario("speed, memory and priority of streams", streams.streams, tls=True),
     "reconnect": Scenario("bytes to reconnect with nothing changed", traffic.reconnect),
     "latency": Scenario("time from an API write to the edge's disk", latency.latency),
     "fanout": Scenario("time for 20 changes to reach 100 nodes (workload W)", fanout.fanout),
