@@ -58,7 +58,9 @@ def _inject_writes_and_faults(world: Simulation) -> None:
     backup, snapshot = Disk(), dict(world.objects)
     for _ in range(rng.randint(5, 60)):
         key, roll = rng.choice(keys), rng.random()
-        if roll < 0.5:
+        if roll < 0.05 and names < 100:
+            world.rewrite(key, 70_000)
+        elif roll < 0.5:
             world.write(key, rng.choice((40, 40, 40, 3000, 70_000)) if names < 100 else 40)
         elif roll < 0.62:
             world.delete(key)

@@ -119,6 +119,7 @@ class Pipe:
         self.delay_seconds = 0.01
         self.bytes_per_second = 1e9
         self.overhead_bytes = 0  # that each frame takes besides its own, for MQTT and TLS
+        self.burst_bytes = 0  # that pass at once after a pause, as through a token bucket
         self.bytes_sent = 0
         self.bytes_delivered = 0
         self.cut = False
@@ -142,8 +143,11 @@ class Pipe:
     def send(self, frame: bytes, now: float) -> None:
         rng = self._rng
         self.bytes_sent += len(frame)
-        self._free_at = max(self._free_at, now) + (len(frame) + self.overhead_bytes) / self.bytes_per_second
-        at = self._free_at + self.delay_seconds
+        self._free_at = (
+            max(self._free_at, now - self.burst_bytes / self.bytes_per_second)
+            + (len(frame) + self.overhead_bytes) / self.bytes_per_second
+        )
+        at = max(self._free_at, now) + self.delay_seconds
         if self.cut or rng.random() < self.loss:
             return
         if rng.random() < self.alter and frame[1] >= 6:

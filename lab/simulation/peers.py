@@ -53,12 +53,14 @@ class SimulatedCloud:
         self.messages_sent: list[Message] = []
         self.capabilities = capabilities
         self._former: CloudSync | None = None
+        self._is_woken = False  # like the hub, it looks for a batch only after a frame or a change
         self.sessions_opened = 0
         self._desired = desired
         self._listener = SessionListener(lambda: CountingCipher(rng.randbytes(8)))
         self._replies: list[bytes] = []
         desired.keys_changed = Handlers()  # drops the handler of the previous instance
         desired.keys_changed.add(self._touch)
+        desired.kinds_changed.add(lambda _: self._touch((), ()))
 
     @property
     def deadline(self) -> float:
@@ -67,12 +69,13 @@ class SimulatedCloud:
         return min(self.session.pieces.deadline, self.session.silence_deadline, self.streams.deadline)
 
     def _touch(self, _nodes: object, keys: Iterable[Key]) -> None:
+        self._is_woken = True
         for key in keys:
             if self._former:
                 self._former.touch(key)
 
     def receive(self, data: bytes, now: float) -> None:
-        frame = parse(data)
+        frame, self._is_woken = parse(data), True
         if self.session and frame.session == self.session.id:
             for message in self.session.receive(frame, now) if frame.sealed else ():
                 self._handle(self.session, message, now)
@@ -117,7 +120,8 @@ class SimulatedCloud:
             self.streams.on_session(None)
         if session := self.session:
             has_room = session.has_room_for_batch(now)
-            if self.sync and self.sync.may_have_messages(has_room):
+            is_woken, self._is_woken = self._is_woken, False
+            if is_woken and self.sync and self.sync.may_have_messages(has_room):
                 has_unacked = bool(self.sync.in_flight)
                 for message in self.sync.step(wire_bytes=session.batch_bytes(now), link_has_room=has_room):
                     if isinstance(message, Batch) and not session.terms.has(Capability.TRANSFERS):

@@ -51,6 +51,11 @@ class Simulation:
         }
         self.restore(make_item(key.kind, {"metadata": metadata, "data": self._contents[key]}))
 
+    def rewrite(self, key: Key, size_bytes: int) -> None:
+        """Gives the object wholly new content."""
+        self._contents[key] = self.rng.randbytes(size_bytes // 2).hex()
+        self.write(key, size_bytes)
+
     def restore(self, item: Item) -> None:
         if item.key not in self._ever_created and self.needs.get(item.key) in self.objects:
             self._needed_from_start.add(item.key)

@@ -1,7 +1,7 @@
 """Chooses what goes into one batch.
 
-Deletes and small changes go first, then small new objects, then bulk. While later ones wait, each takes at most
-half of the room that is left, so none starves. An item never comes before one that it needs.
+Deletes and small changes go first, then small new objects, then bulk, then a part of a transfer. A group that fills
+the batch goes last in the next one, so none starves. A new item never comes before one that it needs.
 """
 
 from collections.abc import Iterable, Set
@@ -15,6 +15,9 @@ from proto.sync.packing import why_unsendable
 from proto.sync.status_overlay import POD, PODS_COMPLETE
 
 NO_ROOM = f"the node holds the limit of {MAX_OBJECTS:,} objects"
+
+Order = tuple[Priority | None, ...]  # None stands for transfers
+USUAL_ORDER: Order = (*Priority, None)
 
 _BATCH_KEYS = 500
 _BATCH_BYTES = 512 * KIB  # uncompressed; the object that exceeds it is still included
@@ -41,44 +44,46 @@ class BatchBuilder:
         self.waiting: set[Key] = set()  # left out, because another object must go first
         self.finished_transfer: Key | None = None
         self.wire_bytes = 0
-        self.is_full = False  # something was left out for lack of room
         self._keys = keys
         self._frozen = frozen
         self._limit_bytes = limit_bytes
         self._unacked_transfers = unacked_transfers
         self._body_bytes = 0
+        self._is_full = self._has_passed_over = False
         self._object_room = MAX_OBJECTS - len(keys.stored)
         if keys.in_flight:
             self._object_room -= sum(key not in keys.stored for key in keys.in_flight)
-        # Of one pass: its room, and the keys that leave their place once it is over.
-        self._start_bytes, self._room_bytes = 0, limit_bytes
-        self._is_over = False
+        # Of one pass: what it has packed and not added, and the keys that leave their place once it is over.
         self._passed_over_bytes = 0
         self._handled: dict[Key, None] = {}
         self._demoted: list[Key] = []
 
+    @property
+    def leaves_backlog(self) -> bool:
+        return self._is_full or self._has_passed_over or bool(self._keys.transfers)
+
     def add_deletes(self, keys: Iterable[Key]) -> None:
-        self._pass(keys, Priority.CHANGE, share=1)
+        self._pass(keys, Priority.CHANGE)
 
-    def fill(self, *, transfer_first: bool) -> None:
-        dirty, transfers = self._keys.dirty, self._keys.transfers
-        for priority in (Priority.CHANGE, Priority.SMALL):
-            if dirty.has(priority):
-                later = transfers or dirty.has(Priority.BULK)
-                later = later or (priority is Priority.CHANGE and dirty.has(Priority.SMALL))
-                self._pass(dirty.sendable(priority, self._frozen), priority, share=0.5 if later else 1)
-        if transfer_first and transfers:
-            self._add_part()
-        if dirty.has(Priority.BULK):
-            self._pass(dirty.sendable(Priority.BULK, self._frozen), Priority.BULK, share=1)
-        if not transfer_first and transfers:
-            self._add_part()
-        self.is_full = self.is_full or bool(transfers)
+    def fill(self, order: Order) -> Order:
+        """Returns the order for the next batch."""
+        dirty = self._keys.dirty
+        # A pass may hand keys on to a group that is later in the usual order, and has had its turn in this one.
+        for group in order if order == USUAL_ORDER else order + USUAL_ORDER[-2:]:
+            if group is None:
+                self._add_part()
+            elif dirty.has(group):
+                self._pass(dirty.sendable(group, self._frozen), group)
+            if not self._has_room():
+                return (*(other for other in order if other is not group), group)
+        return USUAL_ORDER
 
-    def _pass(self, keys: Iterable[Key], priority: Priority, share: float) -> None:
-        self._start_bytes, self._room_bytes = self.wire_bytes, (self._limit_bytes - self.wire_bytes) * share
-        self._is_over, self._passed_over_bytes = False, 0
+    def _pass(self, keys: Iterable[Key], priority: Priority) -> None:
+        self._passed_over_bytes = 0
         for key in keys:
+            if self._passed_over_bytes >= _BATCH_BYTES:  # compressing takes time, even if nothing is sent
+                self._has_passed_over = True
+                break
             if not self._has_room():
                 break
             if key not in self._handled and key not in self._keys.in_flight:
@@ -88,20 +93,18 @@ class BatchBuilder:
             dirty.move(key, Priority.BULK)
         for key in self._handled:
             dirty.discard(key)
-        if self._is_over and self._handled:
+        if self._is_full and self._handled:
             dirty.end_turn(next(reversed(self._handled)).kind, priority)
         self._handled, self._demoted = {}, []
 
     def _has_room(self) -> bool:
         if (
-            self._is_over
-            or self.wire_bytes - self._start_bytes >= self._room_bytes
+            self.wire_bytes >= self._limit_bytes
             or len(self.versions) >= _BATCH_KEYS
             or self._body_bytes >= _BATCH_BYTES
-            or self._passed_over_bytes >= _BATCH_BYTES  # compressing takes time, even if nothing is sent
         ):
-            self._is_over = self.is_full = True
-        return not self._is_over
+            self._is_full = True
+        return not self._is_full
 
     def _add(self, key: Key, *, may_demote: bool) -> None:
         keys = self._keys
@@ -111,7 +114,7 @@ class BatchBuilder:
             waits = self._is_unknown_or_frozen(POD) or not all(map(self._is_stored, keys.desired.items(POD)))
         else:
             missing = [need for need in keys.desired.needs(key) if not self._send_first(need)]
-            if self._is_over:
+            if self._is_full:
                 return
             waits = bool(missing) and not self._is_stored(item)  # an update to a running pod must not wait
         if waits:
@@ -148,15 +151,15 @@ class BatchBuilder:
             keys.refuse(key, why)
             return
         put = keys.packer.pack(item, base := self._base_of(key))
-        size_bytes, used_bytes = len(put.data), self.wire_bytes - self._start_bytes
+        size_bytes = len(put.data)
         if size_bytes > _MIN_TRANSFER_BYTES and self._starts_transfer(item, put, base):
             self._handled[key] = None
             self._passed_over_bytes += len(item.body)
         elif may_demote and size_bytes > _SMALL_PUT_BYTES:
             self._demoted.append(key)
             self._passed_over_bytes += len(item.body)
-        elif used_bytes and used_bytes + size_bytes > _OVERSHOOT * self._room_bytes:
-            self._is_over = self.is_full = True
+        elif self.wire_bytes and self.wire_bytes + size_bytes > _OVERSHOOT * self._limit_bytes:
+            self._is_full = True
         else:
             self._handled[key] = None
             self._append(item, put, item.object_version)
@@ -174,9 +177,7 @@ class BatchBuilder:
     def _add_part(self) -> None:
         keys, transfers = self._keys, self._keys.transfers
         room_bytes = self._limit_bytes - self.wire_bytes
-        if self.wire_bytes and (room_bytes < self._limit_bytes / 4 or self._body_bytes >= _BATCH_BYTES):
-            return
-        while (key := transfers.next_key(self._frozen)) is not None:
+        while self.finished_transfer is None and (key := transfers.next_key(self._frozen)) is not None:
             item = keys.desired.get(key)
             if item is None or why_unsendable(item):
                 transfers.drop(key)
@@ -194,7 +195,7 @@ class BatchBuilder:
             transfers.begin(item, self._keys.packer.pack(item, base := self._base_of(key)), base)
         taken = transfers.take(key, size_bytes)
         if isinstance(taken, Part):
-            self.part = taken
+            self.part, self._is_full = taken, True
             self.wire_bytes += _ENTRY_BYTES + len(taken.data)
         else:
             self.finished_transfer = key

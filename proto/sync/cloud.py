@@ -8,14 +8,14 @@ committed atomically and in order, so an item reaches the disk no later than any
 """
 
 import math
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from proto.errors import ProtocolError
 from proto.items import Key, ObjectVersion, is_frozen
 from proto.limits import KIB, MAX_OBJECTS
 from proto.messages import Ack, Batch, Branches, Inspect, Summary
-from proto.sync.batch_builder import NO_ROOM, BatchBuilder
+from proto.sync.batch_builder import NO_ROOM, USUAL_ORDER, BatchBuilder
 from proto.sync.descriptions import KindDescriptions
 from proto.sync.desired_view import DesiredView
 from proto.sync.digests import StoreScan, digest
@@ -63,6 +63,7 @@ class CloudSync(KeyStates):
         self._batch_number = 0
         self._unacked: list[_SentBatch] = []
         self._has_backlog = False  # the last batch was full
+        self._order = USUAL_ORDER
         self._acked_unloaded: frozenset[str] | None = None
         self._seen_frozen = desired.frozen()
         for kind in desired.kinds():
@@ -75,9 +76,7 @@ class CloudSync(KeyStates):
             return False
         first = self._unacked[0].batch
         has_deletes = any(sent.batch.deletes for sent in self._unacked)
-        has_deletes |= bool(self.transfers.abandoned) or any(
-            sent.batch.abandoned for sent in self._unacked[1:]
-        )
+        has_deletes |= self.transfers.has_leftovers or any(sent.batch.abandoned for sent in self._unacked[1:])
         return bool((first.puts or first.part) and (has_deletes or self.deletable()))
 
     def touch_kinds(self) -> None:
@@ -207,8 +206,7 @@ class CloudSync(KeyStates):
         built = self._build(frozen, wire_bytes)
         kinds = self._descriptions.take_changed({put.kind for put in built.puts})
         unloaded, retired = None, tuple[str, ...]()
-        # An earlier batch could still be rejected in part, and the store would then not be in sync.
-        if frozen != self._acked_unloaded and not self._unacked and self._is_in_sync(frozen, built.waiting):
+        if frozen != self._acked_unloaded and self._is_in_sync_after(built, frozen):
             unloaded, unlisted = frozen, self.unknown.keys() | self._surplus.uncounted_kinds
             retired = self._descriptions.take_retired(self.stored, unlisted, frozen)
         abandoned = self._take_abandoned(frozen) if self.transfers.has_leftovers else ()
@@ -224,13 +222,15 @@ class CloudSync(KeyStates):
     def _build(self, frozen: frozenset[str], wire_bytes: float) -> BatchBuilder:
         puts = (put for sent in self._unacked for put in sent.batch.puts)
         finishing = {Key(put.kind, put.namespace, put.name) for put in puts if put.transfer}
+        if self.store_failing:  # the parts may be what fills the disk
+            self.transfers.abandon_unclaimed()
         built = BatchBuilder(self, frozen, wire_bytes, finishing if self._has_transfers else None)
         if self.store_failing and (deletable := self.deletable()):
             built.add_deletes(deletable)
         else:
-            built.fill(transfer_first=self._batch_number % 2 == 0)
+            self._order = built.fill(self._order)
         self.in_flight |= built.versions
-        self._has_backlog = built.is_full
+        self._has_backlog = built.leaves_backlog
         if built.finished_transfer:
             self.touch(built.finished_transfer)  # a later version may follow it
         return built
@@ -242,10 +242,13 @@ class CloudSync(KeyStates):
         abandoned, self.transfers.abandoned = tuple(self.transfers.abandoned), []
         return abandoned
 
-    def _is_in_sync(self, frozen: frozenset[str], waiting: Set[Key]) -> bool:
-        """Whether the store is, once the batches in flight are committed."""
+    def _is_in_sync_after(self, built: BatchBuilder, frozen: frozenset[str]) -> bool:
+        # An earlier batch could still be rejected in part, and a pod waits for the ack of a transfer.
+        if self._unacked or built.finished_transfer:
+            return False
         return all(is_frozen(kind, frozen) for kind in self.unknown) and all(
-            key in self.in_flight or key in waiting or is_frozen(key.kind, frozen) for key in self.backlog
+            key in self.in_flight or key in built.waiting or is_frozen(key.kind, frozen)
+            for key in self.backlog
         )
 
     def _acked(self, ack: Ack) -> Iterable[Key]:
@@ -272,6 +275,7 @@ class CloudSync(KeyStates):
                 self.stored[key] = object_version
             else:
                 del self.stored[key]
+        self.transfers.on_committed(committed)
         self.rejected.difference_update(committed)
         self.backlog.difference_update(committed)
         if batch.unloaded is not None and not ack.rejected:

@@ -5,7 +5,7 @@ id is a hash of the put's data, which any replica computes again from the object
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -37,10 +37,13 @@ class Transfers:
         self._remaining_bytes: dict[Key, int] = {}  # of every large put, begun or not
         self._begun: dict[Key, _Transfer] = {}
         self._unclaimed = {transfer.id: transfer.size_bytes for transfer in stored}
-        earlier = former._former | former._begun if former and stored else {}
-        self._former: dict[Key, _Transfer] = {
-            key: transfer for key, transfer in earlier.items() if transfer.id in self._unclaimed
-        }
+        self._wasted_bytes: dict[Key, int] = {}  # on versions that were never finished
+        self._former: dict[Key, _Transfer] = {}
+        if former is not None:
+            self._wasted_bytes = former._wasted_bytes
+            self.abandoned = [one for one in former.abandoned if self._unclaimed.pop(one, None) is not None]
+            earlier = (former._former | former._begun).items()
+            self._former = {key: transfer for key, transfer in earlier if transfer.id in self._unclaimed}
 
     def __bool__(self) -> bool:
         return bool(self._remaining_bytes)
@@ -75,22 +78,34 @@ class Transfers:
     def update(self, item: Item, packer: Packer) -> bool:
         """Whether the transfer goes on although its object may have changed.
 
-        It does if its rest and a delta are less than the new version. Otherwise a large object whose labels
-        change every minute would never arrive.
+        It does if its rest and a delta are less than the new version, so that an edit costs little. It also does
+        once as much as a whole version has been sent in vain. An object that is rewritten faster than it can cross
+        would otherwise never arrive.
         """
-        transfer = self._begun.get(item.key)
-        if transfer and item.object_version not in (transfer.wanted_version, transfer.sent_version):
-            delta = packer.pack(item, transfer.sent_version.hash)
-            cost_bytes = self._remaining_bytes[item.key] + len(delta.data)
-            if item.object_version.uid == transfer.sent_version.uid and cost_bytes < len(
-                packer.pack(item, transfer.stored_hash).data
-            ):
-                transfer.wanted_version = item.object_version
-            else:
-                transfer = None
-        if transfer is None:
-            self.drop(item.key)
-        return transfer is not None
+        key, version = item.key, item.object_version
+        if (transfer := self._begun.get(key)) is None:
+            self.drop(key)
+            return False
+        if version in (transfer.wanted_version, transfer.sent_version):
+            return True
+        rest_bytes, wasted_bytes = (
+            self._remaining_bytes[key],
+            self._wasted_bytes.get(key, 0) + transfer.offset,
+        )
+        if version.uid == transfer.sent_version.uid:
+            if wasted_bytes < len(transfer.put.data):
+                rest_bytes += len(packer.pack(item, transfer.sent_version.hash).data)
+            if rest_bytes < len(packer.pack(item, transfer.stored_hash).data):
+                transfer.wanted_version = version
+                return True
+        self.drop(key)
+        if version.uid == transfer.sent_version.uid:
+            self._wasted_bytes[key] = wasted_bytes
+        return False
+
+    def on_committed(self, keys: Iterable[Key]) -> None:
+        for key in keys if self._wasted_bytes else ():
+            self._wasted_bytes.pop(key, None)
 
     def drop(self, key: Key) -> None:
         if self._remaining_bytes.pop(key, None) is not None and (transfer := self._begun.pop(key, None)):

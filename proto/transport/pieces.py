@@ -13,7 +13,6 @@ from proto.transport.frames import Segment
 from proto.transport.window import UNMEASURED_PIECE_BYTES, SendWindow
 
 _MAX_PIECES = 32  # in flight: the width of `Segment.sack`
-_IDLE_SECONDS = 1.0  # after this long with nothing in flight, the link may have another rate
 _SLOWEST_BYTES_PER_SECOND = 250
 _MAX_ROUND_TRIP_SECONDS = 15.0
 _LAZY_ACK_SECONDS = 0.5  # long enough for the answer to a message to carry its ack
@@ -50,7 +49,6 @@ class PieceExchange:
         self._next_index = 0
         self._in_flight: dict[int, _SentPiece] = {}
         self._in_flight_bytes = 0
-        self._acked_at = now
         self._shrunk_at_number = 0
         self._probe_number = 0  # of the last probe, until it is answered
         self._probe_at = NEVER
@@ -83,8 +81,7 @@ class PieceExchange:
         return 2 * self.round_trip_seconds + crossing_seconds
 
     def window_bytes(self, now: float) -> int:
-        if not self._in_flight and now > self._acked_at + _IDLE_SECONDS:
-            self._window.on_idle()
+        self._window.on_flight(self._in_flight_bytes, now)
         return self._window.size_bytes
 
     def room_bytes(self, now: float) -> int:
@@ -144,6 +141,8 @@ class PieceExchange:
             # An ack at half the window comes back before the link runs dry. A small message needs none of its own.
             urgent = before_bytes <= window_bytes // 2 < self._in_flight_bytes or not self._has_room()
             out.append(self._data_segment(self._next_index - 1, urgent, now))
+        if out:
+            self._window.on_flight(self._in_flight_bytes, now)
         if now >= self._probe_at:
             out.append(self._segment(True, now))
             self._probe_number, self._probed_at = self._number, now
@@ -155,6 +154,13 @@ class PieceExchange:
                 self._arm_probe(now)
         elif now >= self._ack_at:
             out.append(self._segment(False, now))
+        return out
+
+    def poll_one_piece(self, source: PieceSource, has_more: Callable[[], bool], now: float) -> list[Segment]:
+        """As `poll`, with at most one new piece, which may take all the room."""
+        sizes = [min(self.room_bytes(now), self._window.whole_piece_bytes)]
+        out = self.poll(lambda size, now: source(max(size, sizes.pop()), now) if sizes else b"", now)
+        self._window.on_turn(has_more(), now)
         return out
 
     def _has_room(self) -> bool:
@@ -209,6 +215,7 @@ class PieceExchange:
         self._seen_by_peer = segment.seen
 
     def _remove_acked(self, segment: Segment, now: float) -> None:
+        self._window.on_flight(self._in_flight_bytes, now)
         is_full, has_loss = self._in_flight_bytes >= self._window.size_bytes, False
         latest, sack = None, 0 if segment.sack & _HAS_CLOCK else segment.sack
         for index, sent in list(self._in_flight.items()):
@@ -228,13 +235,12 @@ class PieceExchange:
             self._window.on_loss()
 
     def _measure(self, sent: _SentPiece, seen: int, is_full: bool, now: float) -> None:
-        self._acked_at = now
         seconds, least_seconds = now - sent.sent_at, 0.0
         if seen == sent.number:  # otherwise this may answer a probe, after the piece's own ack was lost
             least_seconds = seconds if sent.urgent else max(seconds - _LAZY_ACK_SECONDS, 0)
         if least_seconds:
             self._average(least_seconds)
-        self._window.on_ack(sent.flight_bytes, least_seconds, seconds, is_full=is_full)
+        self._window.on_ack(sent.flight_bytes, least_seconds, seconds, now, is_full=is_full)
 
     def _average(self, seconds: float) -> None:
         self.round_trip_seconds += (min(seconds, _MAX_ROUND_TRIP_SECONDS) - self.round_trip_seconds) / 4

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from proto.capabilities import Capability, Terms
 from proto.codec import ANY_DIRECTION, UPWARD, encode
-from proto.limits import HEARTBEAT_SECONDS, MAX_FRAME_BYTES, MIB
+from proto.limits import HEARTBEAT_SECONDS, KIB, MAX_FRAME_BYTES, MIB
 from proto.messages import Channel, Close, Message, Source
 from proto.transport.channels import Demultiplexer, Multiplexer
 from proto.transport.frames import SEAL_OVERHEAD_BYTES, Frame, FrameSealer, Segment
@@ -21,6 +21,7 @@ SILENCE_SECONDS = HEARTBEAT_SECONDS + _HEARTBEAT_GRACE_SECONDS  # within Kuberne
 
 _MAX_PLAIN_BYTES = MAX_FRAME_BYTES - SEAL_OVERHEAD_BYTES - 256  # leaves room for TLS's 22 bytes a record
 _MAX_UNFINISHED_UPWARD_BYTES = 4 * MIB  # the largest message of each channel
+_EFFICIENT_BATCH_BYTES = 16 * KIB
 _MAX_QUEUED_DOWNWARD = 1024  # on a channel; only a node that calls and never reads has more than a few
 
 
@@ -83,11 +84,19 @@ class Session:
 
     def batch_bytes(self, now: float) -> float:
         """How large a Batch should be, so that a broken contact loses little and the next one need not wait long."""
-        return self.pieces.window_bytes(now) if self.terms.has(Capability.TRANSFERS) else math.inf
+        if not self.terms.has(Capability.TRANSFERS):
+            return math.inf
+        window_bytes = self.pieces.window_bytes(now)
+        if self.pieces.all_acked:
+            return window_bytes
+        return min(window_bytes, max(self._room_bytes(now), _EFFICIENT_BATCH_BYTES))
 
     def has_room_for_batch(self, now: float) -> bool:
         """Whether another Batch would start to leave at once."""
-        return self.pieces.room_bytes(now) > self._outgoing.queued_bytes_on(Channel.SYNC)
+        return self._room_bytes(now) > 0
+
+    def _room_bytes(self, now: float) -> int:
+        return self.pieces.room_bytes(now) - self._outgoing.queued_bytes_on(Channel.SYNC)
 
     def suspect(self, now: float) -> None:
         """Probes the peer after a hint that it is gone.
@@ -172,8 +181,7 @@ class Session:
 
     def poll_one_piece(self, now: float) -> list[bytes]:
         """As `poll`, with at most one new piece, for sessions that share a limited rate in turns."""
-        sources = [self._next_piece]
-        segments = self.pieces.poll(lambda size, now: sources.pop()(size, now) if sources else b"", now)
+        segments = self.pieces.poll_one_piece(self._next_piece, lambda: self._outgoing.has_waiting, now)
         return [self._sending.seal(segment) for segment in segments]
 
     def _next_piece(self, limit_bytes: int, now: float) -> bytes:

@@ -24,6 +24,8 @@ _QUEUE_SECONDS = 0.25
 _MAX_PATH_SECONDS = 1.5
 _HEADROOM = 1.5  # times the shortest round trip, for jitter
 _SLOW_SECONDS = 1.0  # a later ack shows a slow link even if the window was not full
+_IDLE_SECONDS = 1.0  # after this long with less than half the window in use, the link may have another rate
+_BURST_SECONDS = 0.25  # a traffic shaper lets a burst pass at any speed, so only a longer run shows the rate
 _UNKNOWN_WAIT_SECONDS = 2.0  # allowed for a peer whose frames have no clock
 _CLOCK_DRIFT = 1e-4
 
@@ -31,6 +33,8 @@ _CLOCK_DRIFT = 1e-4
 class SendWindow:
     __slots__ = (
         "_ack_wait_seconds",
+        "_busy_at",
+        "_busy_since",
         "_clock_at",
         "_is_measured",
         "_least_lag_seconds",
@@ -45,14 +49,30 @@ class SendWindow:
         self._ack_wait_seconds = _UNKNOWN_WAIT_SECONDS
         self._least_lag_seconds = math.inf  # of the peer's clock in a frame, behind ours
         self._clock_at = 0.0
+        self._busy_since = math.inf
+        self._busy_at = -math.inf
 
     @property
     def piece_bytes(self) -> int:
         size_bytes = max(self.size_bytes // 4, min(self.size_bytes // 2, _EFFICIENT_PIECE_BYTES))
         return size_bytes if self._is_measured else min(size_bytes, UNMEASURED_PIECE_BYTES)
 
-    def on_idle(self) -> None:
-        self.size_bytes, self._is_measured = min(self.size_bytes, _RESTART_BYTES), False
+    @property
+    def whole_piece_bytes(self) -> int:
+        """For a sender that gets only one piece in a turn."""
+        return self.size_bytes if self._is_measured else self.piece_bytes
+
+    def on_flight(self, flight_bytes: int, now: float) -> None:
+        """Call it whenever the window is about to be used, and with the most that was in flight."""
+        if 2 * flight_bytes > self.size_bytes:
+            self._busy_since, self._busy_at = min(self._busy_since, now), max(self._busy_at, now)
+        elif now > self._busy_at + _IDLE_SECONDS:
+            self.size_bytes, self._is_measured = min(self.size_bytes, _RESTART_BYTES), False
+            self._busy_since, self._busy_at = math.inf, now
+
+    def on_turn(self, has_more: bool, now: float) -> None:
+        """A sender that has more, and waits for its next turn, is not idle."""
+        self._busy_at = math.inf if has_more else min(self._busy_at, now)
 
     def on_loss(self) -> None:
         self.size_bytes = max(self.size_bytes // 2, _MIN_BYTES)
@@ -66,12 +86,20 @@ class SendWindow:
         self._least_lag_seconds = min(self._least_lag_seconds + drift_seconds, lag_seconds)
         self._ack_wait_seconds = lag_seconds - self._least_lag_seconds
 
-    def on_ack(self, flight_bytes: int, least_seconds: float, most_seconds: float, *, is_full: bool) -> None:
+    def on_ack(
+        self, flight_bytes: int, least_seconds: float, most_seconds: float, now: float, *, is_full: bool
+    ) -> None:
         """`flight_bytes` were in flight once the acked piece was sent, and the link delivered them in a time
         between the two bounds. The window grows by what is sure at worst, and shrinks by what is sure at best.
         """
         self._is_measured = True
         self.on_round_trip(most_seconds)
+        excess_seconds = self._ack_wait_seconds - (most_seconds - self._shortest_seconds)
+        if (
+            excess_seconds > 0 and self._least_lag_seconds < math.inf
+        ):  # its clock has stood still, as in a suspend
+            self._least_lag_seconds += excess_seconds
+            self._ack_wait_seconds -= excess_seconds
         if self.size_bytes == _MIN_BYTES and flight_bytes <= 2 * _MIN_BYTES:
             # So little was queued that the path itself has become longer, as after a switch to a satellite.
             path_seconds = min(0.75 * (least_seconds - self._ack_wait_seconds), _MAX_PATH_SECONDS)
@@ -79,7 +107,8 @@ class SendWindow:
         target_seconds = _HEADROOM * self._shortest_seconds + _QUEUE_SECONDS + self._ack_wait_seconds
         if most_seconds <= target_seconds:
             fits_bytes = int(flight_bytes * target_seconds / max(most_seconds, 1e-4))
-            limit_bytes = min(max(2 * flight_bytes, _RESTART_BYTES), _MAX_BYTES)
+            proven_bytes = 2 * flight_bytes if now >= self._busy_since + _BURST_SECONDS else 0
+            limit_bytes = min(max(proven_bytes, _RESTART_BYTES), _MAX_BYTES)
             self.size_bytes = max(self.size_bytes, min(fits_bytes, limit_bytes))
         elif least_seconds > target_seconds and (is_full or least_seconds > _SLOW_SECONDS):
             fits_bytes = int(flight_bytes * target_seconds / least_seconds)

@@ -2,12 +2,16 @@
 
 import pytest
 
+from cloudcore.desired.state import NodeView
+from lab.simulation.peers import NODE
 from lab.simulation.world import KINDS, Simulation
 from proto.capabilities import ALL_CAPABILITIES, CURRENT_TERMS, NO_CAPABILITIES, Terms
 from proto.compression import compress
 from proto.items import Key
 from proto.limits import METERED_HEARTBEAT_SECONDS
 from proto.messages import Batch, Inspect
+from proto.sync.cloud import CloudSync
+from proto.sync.edge import EdgeSync
 
 KBIT_64, MBIT_1, BIT_2400 = 8000, 125_000, 300
 # The simulation's objects are hexadecimal text, so they take half their size on the wire.
@@ -132,6 +136,32 @@ def test_an_edit_does_not_wait_for_a_large_object_that_was_deleted(was_fast):
     assert world.down.bytes_sent - before < 80_000
 
 
+@pytest.mark.parametrize("link", ["a trickle since it was fast", "a token bucket"])
+def test_a_burst_or_an_old_measurement_does_not_make_that_edit_wait(link):
+    world = world_on(1e9)
+    if link == "a token bucket":
+        world.down.burst_bytes = 64 * 1024
+    else:
+        world.write(key("edited"), 4_000_000, recreate=True)
+        world.converge(10)
+    set_link(world, KBIT_64)
+    for _ in range(60):
+        world.write(key("trickle"))
+        world.run(0.5)
+    world.write(key("large"), LARGE)
+    world.run(3)
+    world.delete(key("large"))
+    assert seconds_to_edit(world) < 10
+
+
+def test_each_large_object_starts_at_once():
+    world = world_on(MBIT_1, offer=METERED)
+    for number in range(4):
+        world.write(key(number), 200_000 + 50_000 * number)
+        assert world.converge(5) < 3
+        world.run(3)
+
+
 @pytest.mark.parametrize(("count", "size_bytes"), [(1, LARGE), (100, SMALL), (2000, 40)])
 def test_deletes_and_small_changes_overtake_bulk(count, size_bytes):
     world = world_on(KBIT_64)
@@ -180,8 +210,63 @@ def test_endless_small_changes_do_not_starve_bulk():
     for _ in range(60):
         for number in range(100):
             world.write(key(number))
+        for _ in range(20):
+            world.write(key(world.rng.random()))
         world.run(1)
     assert is_stored(world, key("large")) and is_stored(world, key("medium"))
+
+
+@pytest.mark.parametrize(("count", "size_bytes"), [(1, 600_000), (600, 40)])
+def test_endless_edits_do_not_keep_a_new_object_from_a_released_edge(count, size_bytes):
+    world = world_on(1e9, 0.6, offer=Terms())
+    for step in range(20):
+        for number in range(count):
+            world.write(key(number), size_bytes)
+        if step == 10:
+            world.write(key("new"))
+        world.run(0.5)
+    assert is_stored(world, key("new"))
+
+
+@pytest.mark.parametrize("has_contacts", [False, True])
+def test_an_object_that_is_rewritten_faster_than_it_crosses_arrives_in_some_version(has_contacts):
+    world = world_on(KBIT_64)
+    world.write(key("large"), 200_000)
+    for _ in range(6):
+        world.rewrite(key("large"), 200_000)
+        contact(world, 10) if has_contacts else world.run(10)
+    assert key("large") in world.edge.disk.items
+
+
+def test_a_first_sync_is_not_complete_without_the_pod_that_waits_for_a_transfer(monkeypatch):
+    monkeypatch.setattr("proto.sync.cloud._MAX_UNACKED_BATCHES", 1)
+    world, pod = Simulation(1), key("pod", KINDS[2])
+    set_link(world, KBIT_64)
+    world.needs[pod] = key("large")
+    world.write(key("large"), 200_000)
+    world.write(pod)
+    seconds_until(world, lambda: world.edge.disk.synced)
+    assert is_stored(world, pod)
+
+
+def test_a_failing_store_is_told_first_to_drop_the_parts_of_an_earlier_session():
+    world = world_on(KBIT_64)
+    world.write(key("large"), LARGE)
+    contact(world)
+    world.delete(key("large"))
+    for number in range(30):
+        world.write(key(number), SMALL)
+    world.restart_cloud()
+    summary = EdgeSync(world.edge.disk, world.edge.disk).summary("disk")
+    for fails_at_first in (True, False):
+        sync = CloudSync(NodeView(world.desired, NODE), world.desired.packer, summary, has_transfers=True)
+        sync.store_failing = fails_at_first
+        while isinstance(sent := sync.step(wire_bytes=16_000)[-1], Inspect):
+            sync.receive(EdgeSync(world.edge.disk).inspect(sent))
+        sync.store_failing = True
+        assert (set(sent.abandoned), sync.is_stuck()) == (
+            (set(world.edge.disk.parts), False) if fails_at_first else (set(), True)
+        )
 
 
 @pytest.mark.parametrize("has_contacts", [False, True])
@@ -198,7 +283,7 @@ def test_a_version_that_is_replaced_stops_being_sent_and_is_never_stored():
     world = world_on(KBIT_64)
     world.write(key("large"), LARGE)
     world.run(20)
-    world.write(key("large"), 100_000, recreate=True)
+    world.rewrite(key("large"), 100_000)
     assert seconds_until(world, lambda: key("large") in world.edge.disk.items) < 12
     assert is_stored(world, key("large"))
     world.converge(3)
