@@ -17,7 +17,7 @@ from proto.messages import StreamClose, StreamCredit, StreamData, StreamMessage,
 
 IDLE_SECONDS = 300.0
 
-_DATA_HEADER_BYTES = 16
+_DATA_HEADER_BYTES = 12  # at most; a larger allowance would leave room for the start of another message
 _MIN_DATA_BYTES = KIB
 
 
@@ -77,7 +77,7 @@ class Stream:
         self._closing = False
         self._peer_closed = False
         self._credit_bytes = 0 if own else opening.credit_bytes
-        self._unread = bytearray()
+        self._unread: list[bytes | bytearray] = []
         self._peer_credit_bytes = window_bytes if own else 0
         self._has_granted = own
         self._owed_bytes = 0
@@ -100,7 +100,7 @@ class Stream:
     def read(self) -> bytes | None:
         """None if nothing has come, and empty at the end. After a reset, what came before it is read first."""
         if self._unread:
-            data, self._unread = bytes(self._unread), bytearray()
+            data, self._unread = b"".join(self._unread), []
             self._owed_bytes += len(data)
             self._wake(self)
             return data
@@ -226,7 +226,16 @@ class Stream:
             self.reset(ResetReason.BAD_PROTOCOL, "it sent more than it was given credit for")
         else:
             self._peer_credit_bytes -= len(data)
-            self._unread += data
+            self._keep_unread(data)
+
+    def _keep_unread(self, data: bytes) -> None:
+        """Large data is kept without a copy. Small data is joined, or its objects would outgrow the window."""
+        if len(data) >= _MIN_DATA_BYTES:
+            self._unread.append(data)
+        elif self._unread and isinstance(last := self._unread[-1], bytearray):
+            last += data
+        elif data:
+            self._unread.append(bytearray(data))
 
     def _fail(self, error: StreamError) -> None:
         self.error = self.error or error

@@ -242,3 +242,20 @@ def test_a_released_cloud_gets_a_log_in_its_own_messages():
     edge.receive(StreamEnd(3))
     assert edge.take() == [StreamEnd(2, "no log"), StreamEnd(3, "the stream was cut short")]
     assert len(edge.table) == 0
+
+
+def test_a_full_piece_holds_one_whole_message(ends):
+    near, _ = connect(ends)
+    near.write(bytes(100 * KIB))
+    for _ in range(3):
+        assert len(ends[0].take()) == 1
+        assert ends[0].outgoing.queued_bytes == 0
+
+
+def test_small_large_and_empty_data_is_read_in_order(ends):
+    near, far = connect(ends)
+    ends[1].receive(StreamData(near.number, b""))
+    assert far.read() is None
+    parts = [b"a", b"b", b"c" * 2 * KIB, b"", b"d", b"e" * KIB, b"f" * KIB]
+    ends[1].receive(*(StreamData(near.number, part) for part in parts))
+    assert far.read() == b"".join(parts)
