@@ -11,17 +11,22 @@ from cloudcore.hub.peer_table import PeerTable
 from proto.limits import MIB
 from proto.messages import StreamData, StreamMessage
 from proto.streams.budget import StreamBudget
-from proto.streams.stream import IDLE_SECONDS, ResetReason, StreamError
+from proto.streams.stream import IDLE_SECONDS, ResetReason, Stream, StreamError
 
 _MAX_STREAMS = 1024  # that the replica has opened, and as many that its nodes have
 _WINDOW_BYTES = 64 * MIB
 
 
 class NodeService(NamedTuple):
-    """As `bus.streams.Service`. `serve` gets the node's name first."""
+    """As `bus.streams.Service`. `serve` gets the node's name first.
+
+    What a node sends to a service counts against its rations. A service for bulk data turns `rationed` off, and
+    must then bound what it reads by itself.
+    """
 
     serve: Callable[[str, AsyncStream], Awaitable[None]]
     idle_seconds: float = IDLE_SECONDS
+    rationed: bool = True
 
 
 class NodeStreams:
@@ -51,9 +56,12 @@ class NodeStreams:
         streams = self._streams_of(peer)
         stream = streams.table.get(message.stream)
         streams.receive(message)
-        # cloudcore asked for the data of a stream that it opened, unless that broke the stream.
-        if isinstance(message, StreamData) and stream and stream.own and stream.error is None:
+        if isinstance(message, StreamData) and stream and self._is_asked_for(stream):
             peer.rations.pay_back(len(message.data))
+
+    def _is_asked_for(self, stream: Stream) -> bool:
+        """Data that broke the stream is not, and neither is that for an unknown service, whose stream is reset."""
+        return stream.error is None and (stream.own or not self._services[stream.service].rationed)
 
     def _streams_of(self, peer: Peer) -> SessionStreams:
         """Made when first needed, since most sessions never have a stream."""

@@ -152,7 +152,7 @@ class StreamOpener:
 class _NodeStreams(NodeStreams):
     def __init__(self, peers: PeerTable, services: Mapping[str, NodeService]) -> None:
         def for_any_node(serve: Callable[[AsyncStream], Awaitable[None]]) -> NodeService:
-            return NodeService(lambda _, stream: serve(stream))
+            return NodeService(lambda _, stream: serve(stream), rationed=False)
 
         super().__init__(peers, {**services, **{name: for_any_node(one) for name, one in _SERVICES.items()}})
         self._opener = StreamOpener(lambda node: partial(self.open, node))

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 from lab.bench import bare_transfer
 from lab.bench.figures import MEBIBYTES, SECONDS, TIMES, Figure
@@ -29,10 +30,11 @@ def streams(fixture: Fixture) -> Iterator[Figure]:
 
 
 def _at_full_speed(fixture: Fixture, size_bytes: int = 100_000_000, rounds: int = 5) -> Iterator[Figure]:
-    cloud, (edge,) = fixture.site.cloud, fixture.add_edges(relay=False)
-    programs = {"cloudcore": cloud, "edgecore": edge}
+    (edge,) = fixture.add_edges(relay=False)
+    programs = {"cloudcore": fixture.site.cloud, "edgecore": edge}
     before = {name: resident_mebibytes(program) for name, program in programs.items()}
-    rates: dict[str, list[float]] = {name: [] for name in ("bare", *_DIRECTIONS)}
+    rates: dict[tuple[str, str], list[float]] = {case: [] for case in product(_DIRECTIONS, programs)}
+    bare_rates = []
     with (
         NodeProcess(fixture, "sender", bare_transfer) as sender,
         NodeProcess(fixture, "receiver", bare_transfer) as receiver,
@@ -41,35 +43,37 @@ def _at_full_speed(fixture: Fixture, size_bytes: int = 100_000_000, rounds: int 
         sender.call("connect_sender", str(fixture.site.cluster.kubeconfig))
         broker = {"Mosquitto": fixture.site.broker}
         cpu = {direction: CpuMeter(programs | broker) for direction in _DIRECTIONS}
-        cpu["bare"] = CpuMeter({"the sender": sender, "the receiver": receiver} | broker)
+        bare_cpu = CpuMeter({"the sender": sender, "the receiver": receiver} | broker)
         for number in range(rounds):
-            with cpu["bare"].running():
-                rates["bare"].append(sender.call("send", size_bytes))
-            for direction in _DIRECTIONS:
+            for direction, opener in rates:
+                with bare_cpu.running():
+                    bare_rates.append(sender.call("send", size_bytes))
                 with cpu[direction].running():
-                    rates[direction].append(size_bytes / _transfer(cloud, edge, direction, size_bytes))
+                    seconds = _transfer(programs[opener], edge, direction, size_bytes)
+                rates[direction, opener].append(size_bytes / seconds)
             if number == 0:
                 early = {name: resident_mebibytes(program, peak=True) for name, program in programs.items()}
-    megabytes = size_bytes / 1e6
+    megabytes, transfers = size_bytes / 1e6, rounds * len(programs)
     for direction in _DIRECTIONS:
-        work = {f"{megabytes:.0f} MB {direction}": cpu[direction].seconds(rounds)}
+        work = {f"{megabytes:.0f} MB {direction}": cpu[direction].seconds(transfers)}
         if direction == _DIRECTIONS[-1]:
-            work[f"{megabytes:.0f} MB of bare messages"] = cpu["bare"].seconds(rounds)
+            work[f"{megabytes:.0f} MB of bare messages"] = bare_cpu.seconds(len(bare_rates))
+        each = ", ".join(f"by {opener} {_describe_rates(rates[direction, opener])}" for opener in programs)
         yield Figure(
             f"Time of a bulk stream {direction}, against bare MQTT messages",
-            statistics.median(rates["bare"]) / statistics.median(rates[direction]),
+            statistics.median(bare_rates) / min(statistics.median(rates[direction, one]) for one in programs),
             3,
             TIMES,
-            f"median of {rounds}: {_describe_rates(rates[direction])}; bare: {_describe_rates(rates['bare'])}",
+            f"opened {each}; bare: {_describe_rates(bare_rates)}",
             work,
         )
     for name, program in programs.items():
         yield Figure(
-            f"Memory added to {name} at its peak, by {rounds * megabytes:,.0f} MB each way",
+            f"Memory added to {name} at its peak, by {transfers * megabytes:,.0f} MB each way",
             resident_mebibytes(program, peak=True) - before[name],
             16,
             MEBIBYTES,
-            f"after the first {megabytes:.0f} MB each way: {early[name] - before[name]:.1f} MiB",
+            f"after the first {len(programs) * megabytes:.0f} MB each way: {early[name] - before[name]:.1f} MiB",
         )
     edge.stop()
 
@@ -112,13 +116,13 @@ def _on_a_full_link(fixture: Fixture) -> Iterator[Figure]:
             raise LabError("the bulk stream ended before the echoes and edits beside it")
 
 
-def _transfer(cloud: Process, edge: Edge, direction: str, size_bytes: int) -> float:
-    """Returns the seconds from the opening of a stream until cloudcore knows that all has arrived."""
-    if direction == "down":
-        result = exchange(cloud, edge.name, "sink", write_bytes=size_bytes)
+def _transfer(opener: Process, edge: Edge, direction: str, size_bytes: int) -> float:
+    """Returns the seconds from the opening of a stream until its opener knows that all has arrived."""
+    if (direction == "up") == (opener is edge):
+        result = exchange(opener, edge.name, "sink", write_bytes=size_bytes)
         arrived_bytes = int(result.start or 0)
     else:
-        result = exchange(cloud, edge.name, "source", str(size_bytes))
+        result = exchange(opener, edge.name, "source", str(size_bytes))
         arrived_bytes = result.read_bytes
     if result.reason or arrived_bytes != size_bytes:
         raise LabError(f"{arrived_bytes:,} of {size_bytes:,} bytes arrived {direction}: {result.cause}")

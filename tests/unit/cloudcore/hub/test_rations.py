@@ -8,6 +8,7 @@ import pytest
 
 from cloudcore.desired.state import Assignment
 from cloudcore.hub.rations import RATIONED, RATIONS
+from cloudcore.hub.streams import NodeService
 from lab.simulation.replica import NODE, SimulatedReplica
 from proto.capabilities import CURRENT_TERMS, Terms
 from proto.codec import UPWARD, encode
@@ -24,6 +25,8 @@ from proto.messages import (
     Request,
     StreamData,
     StreamEnd,
+    StreamOpen,
+    StreamReset,
     Summary,
     Welcome,
 )
@@ -230,6 +233,29 @@ def test_a_log_that_is_being_read_is_not_rationed(replica, waits, monkeypatch, o
                 log.read().send(None)
             assert len(read.value.value) == 128 * KIB
     assert waits() == set()
+
+
+@pytest.mark.parametrize(
+    ("service", "expected"), [("bulk", set()), ("plain", {"bytes"}), ("unknown", {"bytes"})]
+)
+def test_a_stream_that_the_node_opens_is_rationed_unless_its_service_takes_bulk_data(
+    replica, waits, service, expected
+):
+    async def drain(node, stream):
+        while await stream.read():
+            pass
+
+    replica.parts.streams._services = {
+        "bulk": NodeService(drain, rationed=False),
+        "plain": NodeService(drain),
+    }
+    replica.connect(StreamOpen(2, service, False, KIB))
+    for _ in range(2 * RATIONS["bytes"][1] // (128 * KIB)):
+        replica.send(StreamData(2, bytes(128 * KIB)))
+        replica.run_for(0.01)
+    assert waits() == expected
+    replica.send(StreamReset(2, "cancelled"))
+    replica.run_for(60)  # for the service's task to end
 
 
 def test_stream_data_that_nobody_asked_for_is_rationed(replica, waits):
