@@ -3,6 +3,9 @@
 A change of many keys on many nodes is kept once, and each node's queue refers to it. Whoever acts on a node's
 sync state calls `catch_up` first. That applies all of the node's queue, so a node never gets part of what a
 controller did in one pass, and never looks in sync because a change is still queued.
+
+A change to many nodes first waits a few milliseconds for the next one. Changes often come in bursts, and each
+batch costs every device a wake-up and an fsync, however little it holds. Any other change ends the wait.
 """
 
 import asyncio
@@ -10,7 +13,9 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.served_shards import ServedShards
@@ -22,13 +27,25 @@ from proto.sync.cloud import CloudSync
 
 log = logging.getLogger(__name__)
 
+_MANY_NODES = 50
+# How long a change to many nodes waits for another: less than it takes to send one batch to each of them.
+_GAP_SECONDS_PER_NODE = 0.0001
+_MAX_GAP_SECONDS = 0.01
+_MAX_BURST_SECONDS = 0.2  # from the first change, so that a stream of changes is still delivered
 
-class _Change(NamedTuple):
+
+@dataclass
+class _Change:
     nodes: Collection[str] | None  # None stands for every device
     at: float  # on the wall clock
     keys: list[Collection[Key]]
     # Keys that may have started or ceased to be retained. None stands for all.
     retention: set[Key | None]
+
+    @cached_property
+    def changed_at(self) -> Mapping[Key, float]:
+        """Shared by its nodes. Read it only once the change is in their queues, and so gets no more keys."""
+        return dict.fromkeys(chain.from_iterable(self.keys), self.at)
 
 
 class ChangeQueue:
@@ -42,11 +59,16 @@ class ChangeQueue:
         self._latest: dict[int, _Change] = {}
         self._queues: OrderedDict[str, list[_Change]] = OrderedDict()
         self._due = asyncio.Event()
+        self._burst_timer: asyncio.TimerHandle | None = None
+        self._burst_ends_at = 0.0
         self._warnings = WarnOnce(log)
 
     async def run(self) -> None:
         while await self._due.wait():
             self._due.clear()
+            if self._burst_timer:
+                self._burst_timer.cancel()
+                self._burst_timer = None
             async for node in in_slices(self._nodes_behind()):
                 self.catch_up(node)
 
@@ -57,22 +79,37 @@ class ChangeQueue:
                 self._apply(node, [_Change(nodes, time.time(), [keys], set())])
         else:
             self._change_for(nodes).keys.append(keys)
+            self._schedule(min(len(nodes), len(self._devices.by_name)))
 
     def on_retention(self, node: str | None, key: Key | None) -> None:
         """Looks again at the keys that a node stores but is not assigned. None means all nodes, or all keys."""
         self._change_for(None if node is None else (node,)).retention.add(key)
+        self._due.set()
 
     def catch_up(self, node: str) -> None:
         if self._latest:
             self._fill_queues()
-        if (changes := self._queues.pop(node, None)) and self._served.serves(node):
-            self._apply(node, changes)
+        if node in self._queues:
+            changes = self._queues.pop(node)
+            if self._served.serves(node):
+                self._apply(node, changes)
 
     def _change_for(self, nodes: Collection[str] | None) -> _Change:
         if (change := self._latest.get(id(nodes))) is None:
             change = self._latest[id(nodes)] = _Change(nodes, time.time(), [], set())
-            self._due.set()
         return change
+
+    def _schedule(self, node_count: int) -> None:
+        if node_count < _MANY_NODES or self._due.is_set():
+            self._due.set()
+            return
+        loop = asyncio.get_running_loop()
+        if self._burst_timer:
+            self._burst_timer.cancel()
+        else:
+            self._burst_ends_at = loop.time() + _MAX_BURST_SECONDS
+        gap_seconds = min(node_count * _GAP_SECONDS_PER_NODE, _MAX_GAP_SECONDS)
+        self._burst_timer = loop.call_at(min(loop.time() + gap_seconds, self._burst_ends_at), self._due.set)
 
     def _fill_queues(self) -> None:
         latest, self._latest = self._latest, {}
@@ -89,7 +126,8 @@ class ChangeQueue:
     def _apply(self, node: str, changes: list[_Change]) -> None:
         sync = self._devices.sync_of(node)
         try:
-            changed = _changed_keys(changes, sync)
+            only = changes[0] if len(changes) == 1 and not changes[0].retention else None
+            changed = only.changed_at if only else _changed_keys(changes, sync)
             if sync:
                 for key in changed:
                     sync.touch(key)

@@ -13,6 +13,7 @@ from cloudcore.controllers.syncpolicy.policy import parse_manifest
 from cloudcore.desired.kinds import KindRef
 from cloudcore.desired.nodes import parse_node
 from cloudcore.desired.state import NodeView
+from cloudcore.hub import change_queue
 from cloudcore.hub.devices import Device
 from cloudcore.hub.peer import Peer
 from cloudcore.kube import slices
@@ -117,6 +118,60 @@ async def test_a_change_reaches_one_node_in_each_slice_and_each_node_once(fleet,
     await eventually(lambda: len(fleet.applied) >= len(NODES), "all nodes")
     task.cancel()
     assert sorted(fleet.applied) == [(node, len(MENUS)) for node in sorted(NODES)]
+
+
+@pytest.fixture
+async def large_fleet(fleet, monkeypatch):
+    """Its queue runs, and a change to all of it waits an hour for the next."""
+    fleet.select(MENUS)
+    fleet.deliver()
+    task = asyncio.create_task(fleet.replica.changes.run())
+    await asyncio.sleep(0)
+    fleet.applied.clear()
+    monkeypatch.setattr(change_queue, "_MANY_NODES", len(NODES))
+    for name in ("_GAP_SECONDS_PER_NODE", "_MAX_GAP_SECONDS", "_MAX_BURST_SECONDS"):
+        monkeypatch.setattr(change_queue, name, 3600)
+    yield fleet
+    task.cancel()
+
+
+async def write_in_turns(fleet, versions):
+    for version in versions:
+        fleet.write(str(version))
+        for _ in range(2 * len(NODES)):  # enough turns to reach every node
+            await asyncio.sleep(0)
+
+
+async def test_a_burst_of_changes_to_many_nodes_reaches_each_node_once(large_fleet, monkeypatch):
+    await write_in_turns(large_fleet, range(2, 6))
+    assert large_fleet.applied == []
+    monkeypatch.setattr(change_queue, "_MAX_GAP_SECONDS", 0.001)
+    large_fleet.write("6")
+    await eventually(lambda: len(large_fleet.applied) >= len(NODES), "all nodes")
+    assert sorted(large_fleet.applied) == [(node, len(MENUS)) for node in sorted(NODES)]
+
+
+async def test_changes_that_never_stop_are_still_delivered(large_fleet, monkeypatch):
+    monkeypatch.setattr(change_queue, "_MAX_BURST_SECONDS", 0.02)
+    versions = map(str, range(2, 10**6))
+    await eventually(
+        lambda: large_fleet.write(next(versions)) or len(large_fleet.applied) >= 3 * len(NODES),
+        "three rounds",
+        pause_seconds=0.001,
+    )
+
+
+async def test_a_change_to_few_nodes_does_not_wait(large_fleet, monkeypatch):
+    await write_in_turns(large_fleet, [2])
+    monkeypatch.setattr(change_queue, "_MANY_NODES", len(NODES) + 1)
+    await write_in_turns(large_fleet, [3])
+    assert len(large_fleet.applied) == len(NODES)
+
+
+async def test_a_node_does_not_look_in_sync_while_a_burst_waits(large_fleet):
+    assert await large_fleet.count() == len(NODES)
+    await write_in_turns(large_fleet, [2])
+    assert await large_fleet.count() == 0
 
 
 async def test_the_hub_sends_all_of_a_pass_although_the_queue_has_not_reached_the_node(fleet):
