@@ -143,6 +143,9 @@ class TlsCipher:
     def encrypt(self, plain: bytes) -> bytes:
         records = []
         try:
+            if 0 < len(plain) <= _RECORD_BYTES:
+                self._tls.write(plain)
+                return self._outgoing.read()
             for start in range(0, len(plain), _RECORD_BYTES):
                 self._tls.write(plain[start : start + _RECORD_BYTES])
                 records.append(self._outgoing.read())

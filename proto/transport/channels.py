@@ -35,10 +35,7 @@ class Multiplexer:
         self._turns: dict[int, int] = {}
         self._turn = 0
         self.queued_bytes = 0
-
-    @property
-    def has_waiting(self) -> bool:
-        return bool(self._queues or self._sources)
+        self.has_waiting = False  # a queued message, or a source
 
     def queued_bytes_on(self, channel: int) -> int:
         return sum(map(len, self._queues.get(channel, ())))
@@ -46,17 +43,19 @@ class Multiplexer:
     def offer(self, channel: int, source: Source) -> None:
         """The source is asked until it returns None. The sources of one channel take turns."""
         self._sources.setdefault(channel, {})[source] = None
+        self.has_waiting = True
 
     def put(self, channel: int, message: bytes) -> None:
-        if len(message) > MAX_MESSAGE_BYTES:
+        size_bytes, queue = len(message), self._queues.get(channel)
+        if size_bytes > MAX_MESSAGE_BYTES:
             raise ProtocolError(f"a message is larger than {MAX_MESSAGE_BYTES // MIB} MiB")
-        if (
-            self.queued_bytes > _MAX_QUEUED_BYTES
-            or len(self._queues.get(channel, ())) >= self._max_per_channel
-        ):
+        if self.queued_bytes > _MAX_QUEUED_BYTES or (queue and len(queue) >= self._max_per_channel):
             raise ProtocolError("the send queue is full: the peer reads too slowly")
-        self._queues.setdefault(channel, deque()).append(memoryview(message))
-        self.queued_bytes += len(message)
+        if queue is None:
+            queue = self._queues[channel] = deque()
+        queue.append(memoryview(message))
+        self.queued_bytes += size_bytes
+        self.has_waiting = True
 
     def drop_all_except(self, channel: int) -> None:
         """Drops every source and queued message except that channel's first, which may be partly sent."""
@@ -64,6 +63,7 @@ class Multiplexer:
         first = self._queues.get(channel)
         self._queues = {channel: deque([first[0]])} if first else {}
         self.queued_bytes = len(first[0]) if first else 0
+        self.has_waiting = bool(first)
 
     def take(self, limit_bytes: int, now: float = 0, encode: Callable[[Message], bytes] = encode) -> bytes:
         parts: list[bytes | memoryview] = []
@@ -76,19 +76,20 @@ class Multiplexer:
                 self.put(channel, encode(message))
             limit_bytes -= _CHUNK.size
             queue = self._queues[channel]
-            chunk, rest = queue[0][:limit_bytes], queue[0][limit_bytes:]
-            if rest:
-                queue[0] = rest
+            chunk = queue[0]
+            if (size_bytes := len(chunk)) > limit_bytes:
+                chunk, queue[0], size_bytes = chunk[:limit_bytes], chunk[limit_bytes:], limit_bytes
+                parts += _CHUNK.pack(channel, size_bytes | _MORE), chunk
             else:
-                queue.popleft()
+                parts += _CHUNK.pack(channel, size_bytes), queue.popleft()
                 if not queue:
                     del self._queues[channel]
-            parts += _CHUNK.pack(channel, len(chunk) | (_MORE if rest else 0)), chunk
-            limit_bytes -= len(chunk)
-            self.queued_bytes -= len(chunk)
+            limit_bytes -= size_bytes
+            self.queued_bytes -= size_bytes
             if contended and channel != Channel.CONTROL:
                 self._turn = self._turn_of(channel)
-                self._turns[_SHARE_OF.get(channel, channel)] = self._turn + len(chunk)
+                self._turns[_SHARE_OF.get(channel, channel)] = self._turn + size_bytes
+        self.has_waiting = bool(self._queues or self._sources)
         return b"".join(parts)
 
     def _next_channel(self) -> int:
@@ -127,16 +128,18 @@ class Demultiplexer:
         self._room_bytes = room_bytes
         self._unread = bytearray()
         self._partial: dict[int, _Partial] = {}
-
-    @property
-    def has_chunk(self) -> bool:
-        if len(self._unread) < _CHUNK.size:
-            return False
-        length: int = _CHUNK.unpack_from(self._unread)[1] & ~_MORE
-        return length > _MAX_CHUNK_BYTES or _CHUNK.size + length <= len(self._unread)
+        self.has_chunk = False
 
     def put(self, data: bytes) -> None:
         self._unread += data
+        self._find_chunk()
+
+    def _find_chunk(self) -> None:
+        if (room_bytes := len(self._unread) - _CHUNK.size) < 0:
+            self.has_chunk = False
+        else:
+            length = _CHUNK.unpack_from(self._unread)[1] & ~_MORE
+            self.has_chunk = length <= room_bytes or length > _MAX_CHUNK_BYTES
 
     def read(self) -> bytearray | None:
         """Takes one chunk, and returns the message that it completes. Call it only if `has_chunk`."""
@@ -146,6 +149,7 @@ class Demultiplexer:
             raise ProtocolError("a chunk is empty or too large")
         chunk = self._unread[_CHUNK.size : _CHUNK.size + length]
         del self._unread[: _CHUNK.size + length]
+        self._find_chunk()
         if not more and channel not in self._partial:
             return chunk
         self._append(self._partial.setdefault(channel, _Partial(bytearray())), chunk)

@@ -7,7 +7,8 @@ open session are sealed with a MAC, and forgeries are dropped before TLS sees th
 import hmac
 import struct
 from enum import IntEnum
-from typing import NamedTuple
+
+import msgspec
 
 from proto.errors import BadFrame
 from proto.limits import KIB, MAX_FRAME_BYTES
@@ -18,11 +19,11 @@ NO_SESSION = bytes(SESSION_ID_BYTES)
 FRAME_KEY_BYTES = 32
 
 _HEADER = struct.Struct("!BB8s")  # version, type, session
-_STATE = struct.Struct("!IIII")
-_INDEX = struct.Struct("!I")
+_SEALED_START = struct.Struct("!BB8sIIII")  # the header, and the numbers of `Segment`
+_PIECE_START = struct.Struct("!BB8sIIIII")  # the same, and the piece's position
 _MAC_BYTES = 8
 _MAX_HANDSHAKE_BYTES = 16 * KIB
-SEAL_OVERHEAD_BYTES = _HEADER.size + _STATE.size + _INDEX.size + _MAC_BYTES
+SEAL_OVERHEAD_BYTES = _PIECE_START.size + _MAC_BYTES
 
 
 class FrameType(IntEnum):
@@ -36,22 +37,23 @@ class FrameType(IntEnum):
 
 
 _TYPES = {int(kind): kind for kind in FrameType}
+_SEALED, _SEALED_URGENT = FrameType.SEALED, FrameType.SEALED_URGENT  # an enum is slow to look a member up
 
 
-class Frame(NamedTuple):
+class Frame(msgspec.Struct, frozen=True, gc=False):
     type: FrameType
     session: bytes
     payload: bytes = b""
 
     @property
     def sealed(self) -> bool:
-        return self.type >= FrameType.SEALED
+        return self.type >= _SEALED
 
     def encode(self) -> bytes:
         return _HEADER.pack(FRAME_VERSION, self.type, self.session) + self.payload
 
 
-class Segment(NamedTuple):
+class Segment(msgspec.Struct, frozen=True, gc=False):
     """The content of a sealed frame. Without a piece it is a bare ack or, if urgent, a probe."""
 
     number: int  # of this frame; never repeated, even when its piece is
@@ -64,20 +66,21 @@ class Segment(NamedTuple):
 
 
 def parse(data: bytes) -> Frame:
-    if len(data) > MAX_FRAME_BYTES:
+    size_bytes = len(data)
+    if size_bytes > MAX_FRAME_BYTES:
         raise BadFrame("oversized")
     if data and data[0] != FRAME_VERSION:
         raise BadFrame("unknown-version")
-    if len(data) < _HEADER.size:
+    if size_bytes < _HEADER.size:
         raise BadFrame("truncated")
-    if data[1] not in _TYPES:
+    if (kind := _TYPES.get(data[1])) is None:
         raise BadFrame("unknown-type")
-    frame = Frame(_TYPES[data[1]], data[2 : _HEADER.size], data[_HEADER.size :])
-    if frame.sealed and len(frame.payload) < _STATE.size + _MAC_BYTES:
-        raise BadFrame("truncated")
-    if not frame.sealed and len(data) > _MAX_HANDSHAKE_BYTES:
+    if kind >= _SEALED:
+        if size_bytes < _SEALED_START.size + _MAC_BYTES:
+            raise BadFrame("truncated")
+    elif size_bytes > _MAX_HANDSHAKE_BYTES:
         raise BadFrame("oversized")
-    return frame
+    return Frame(kind, data[2 : _HEADER.size], data[_HEADER.size :])
 
 
 class FrameSealer:
@@ -86,31 +89,41 @@ class FrameSealer:
     Each direction has its own, so a frame cannot be reflected to its sender.
     """
 
+    __slots__ = ("_keyed", "_session")
+
     def __init__(self, session: bytes, key: bytes, direction: bytes) -> None:
         self._session = session
         self._keyed = hmac.new(key, direction, "sha256")
 
     def seal(self, segment: Segment) -> bytes:
-        kind = FrameType.SEALED_URGENT if segment.urgent else FrameType.SEALED
-        data = _HEADER.pack(FRAME_VERSION, kind, self._session) + _STATE.pack(*segment[:4])
+        kind = _SEALED_URGENT if segment.urgent else _SEALED
+        start = (
+            FRAME_VERSION,
+            kind,
+            self._session,
+            segment.number,
+            segment.seen,
+            segment.expected,
+            segment.sack,
+        )
         if segment.piece:
-            data += _INDEX.pack(segment.position) + segment.piece
+            data = _PIECE_START.pack(*start, segment.position) + segment.piece
+        else:
+            data = _SEALED_START.pack(*start)
         return data + self._mac(data)
 
     def unseal(self, frame: Frame) -> Segment:
-        data = frame.payload[:-_MAC_BYTES]
-        header = _HEADER.pack(FRAME_VERSION, frame.type, frame.session)
-        if not hmac.compare_digest(self._mac(header + data), frame.payload[-_MAC_BYTES:]):
+        data = _HEADER.pack(FRAME_VERSION, frame.type, frame.session) + frame.payload[:-_MAC_BYTES]
+        if not hmac.compare_digest(self._mac(data), frame.payload[-_MAC_BYTES:]):
             raise BadFrame("forged")
-        number, seen, expected, sack = _STATE.unpack_from(data)
-        urgent = frame.type is FrameType.SEALED_URGENT
-        if len(data) == _STATE.size:
-            return Segment(number, seen, expected, sack, urgent)
-        start = _STATE.size + _INDEX.size
-        if len(data) <= start:
+        urgent = frame.type is _SEALED_URGENT
+        if len(data) > _PIECE_START.size:
+            _, _, _, number, seen, expected, sack, index = _PIECE_START.unpack_from(data)
+            return Segment(number, seen, expected, sack, urgent, index, data[_PIECE_START.size :])
+        if len(data) != _SEALED_START.size:
             raise BadFrame("truncated")
-        (index,) = _INDEX.unpack_from(data, _STATE.size)
-        return Segment(number, seen, expected, sack, urgent, index, data[start:])
+        _, _, _, number, seen, expected, sack = _SEALED_START.unpack(data)
+        return Segment(number, seen, expected, sack, urgent)
 
     def _mac(self, data: bytes) -> bytes:
         mac = self._keyed.copy()

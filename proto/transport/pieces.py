@@ -6,7 +6,8 @@ small probe, and a piece counts as lost only when the peer has seen a later fram
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+
+import msgspec
 
 from proto.errors import BadFrame, ProtocolError
 from proto.transport.frames import Segment
@@ -27,8 +28,7 @@ NEVER = math.inf
 PieceSource = Callable[[int, float], bytes]
 
 
-@dataclass(slots=True)
-class _SentPiece:
+class _SentPiece(msgspec.Struct, gc=False):
     piece: bytes
     number: int = 0  # of the frame that last carried it; 0 while it waits to be sent again
     sent_at: float = 0.0
@@ -43,6 +43,7 @@ class PieceExchange:
         self.waiting_since = NEVER  # since when an answer has been due and nothing has come
         self.round_trip_seconds = 0.0
         self.sends_clock = False  # only to a peer that has the capability
+        self.has_lost = False  # a piece may wait to be sent again
         self._started_at = now
         self._window = SendWindow()
         self._number = 0
@@ -62,7 +63,7 @@ class PieceExchange:
 
     @property
     def deadline(self) -> float:
-        return min(self._ack_at, self._probe_at)
+        return self._ack_at if self._ack_at < self._probe_at else self._probe_at
 
     @property
     def all_acked(self) -> bool:
@@ -86,7 +87,7 @@ class PieceExchange:
 
     def room_bytes(self, now: float) -> int:
         """What the window still allows. Negative if it has shrunk below what is in flight."""
-        return self.window_bytes(now) - self._in_flight_bytes
+        return min(self.window_bytes(now), self._window.flight_bytes) - self._in_flight_bytes
 
     def on_handshake(self, seconds: float) -> None:
         """The first measurement of the link: the round trip of the handshake's last flight."""
@@ -117,30 +118,42 @@ class PieceExchange:
         if is_new:
             if segment.position >= self._expected + _MAX_PIECES:
                 raise ProtocolError("a piece lies beyond the window")
-            self._out_of_order[segment.position] = segment.piece
-            while self._expected in self._out_of_order:
-                pieces.append(self._out_of_order.pop(self._expected))
+            if segment.position == self._expected:
+                pieces.append(segment.piece)
                 self._expected += 1
+                while self._expected in self._out_of_order:
+                    pieces.append(self._out_of_order.pop(self._expected))
+                    self._expected += 1
+            else:
+                self._out_of_order[segment.position] = segment.piece
         if segment.urgent or self._out_of_order:
             self._ack_at = now
-        elif segment.piece:
-            self._ack_at = min(self._ack_at, now + _LAZY_ACK_SECONDS)
+        elif segment.piece and now + _LAZY_ACK_SECONDS < self._ack_at:
+            self._ack_at = now + _LAZY_ACK_SECONDS
         return pieces
 
     def poll(self, source: PieceSource, now: float) -> list[Segment]:
         """What to send now: lost pieces, then new ones as the window allows, else a probe or an ack."""
-        out = [
-            self._data_segment(index, True, now) for index, sent in self._in_flight.items() if not sent.number
-        ]
-        window_bytes = self.window_bytes(now)
-        while self._has_room() and (piece := source(self._window.piece_bytes, now)):
-            before_bytes = self._in_flight_bytes
-            self._in_flight[self._next_index] = _SentPiece(piece)
+        out = []
+        if self.has_lost:
+            self.has_lost = False
+            lost = [index for index, sent in self._in_flight.items() if not sent.number]
+            out = [self._data_segment(index, True, now) for index in lost]
+        window_bytes, piece_bytes = self.window_bytes(now), self._window.piece_bytes
+        if now >= self._probe_at:
+            self._window.awaits_first_ack = False  # the link has become slow, so keep it busy
+        flight_bytes = self._window.flight_bytes
+        last_index = (next(iter(self._in_flight)) if self._in_flight else self._next_index) + _MAX_PIECES - 1
+        has_room = self._next_index <= last_index and self._in_flight_bytes < flight_bytes
+        while has_room and (piece := source(piece_bytes, now)):
+            index, before_bytes = self._next_index, self._in_flight_bytes
+            self._in_flight[index] = _SentPiece(piece)
             self._in_flight_bytes += len(piece)
             self._next_index += 1
+            has_room = index < last_index and self._in_flight_bytes < flight_bytes
             # An ack at half the window comes back before the link runs dry. A small message needs none of its own.
-            urgent = before_bytes <= window_bytes // 2 < self._in_flight_bytes or not self._has_room()
-            out.append(self._data_segment(self._next_index - 1, urgent, now))
+            urgent = before_bytes <= window_bytes // 2 < self._in_flight_bytes or not has_room
+            out.append(self._data_segment(index, urgent, now))
         if out:
             self._window.on_flight(self._in_flight_bytes, now)
         if now >= self._probe_at:
@@ -149,7 +162,8 @@ class PieceExchange:
             self._probes += 1
             self._probe_at = NEVER
         if out:
-            self.waiting_since = min(self.waiting_since, now)
+            if now < self.waiting_since:
+                self.waiting_since = now
             if self._probe_at == NEVER:
                 self._arm_probe(now)
         elif now >= self._ack_at:
@@ -163,12 +177,10 @@ class PieceExchange:
         self._window.on_turn(has_more(), now)
         return out
 
-    def _has_room(self) -> bool:
-        oldest = next(iter(self._in_flight), self._next_index)
-        return self._next_index - oldest < _MAX_PIECES and self._in_flight_bytes < self._window.size_bytes
-
     def _arm_probe(self, now: float) -> None:
-        wait_seconds = min(_FIRST_PROBE_SECONDS * max(self._probes, 1), _MAX_PROBE_SECONDS)
+        wait_seconds = _FIRST_PROBE_SECONDS
+        if self._probes > 1:
+            wait_seconds = min(wait_seconds * self._probes, _MAX_PROBE_SECONDS)
         self._probe_at = now + wait_seconds + self.round_trip_seconds
 
     def _data_segment(self, index: int, urgent: bool, now: float) -> Segment:
@@ -216,7 +228,7 @@ class PieceExchange:
 
     def _remove_acked(self, segment: Segment, now: float) -> None:
         self._window.on_flight(self._in_flight_bytes, now)
-        is_full, has_loss = self._in_flight_bytes >= self._window.size_bytes, False
+        is_full, has_loss = self._in_flight_bytes >= self._window.flight_bytes, False
         latest, sack = None, 0 if segment.sack & _HAS_CLOCK else segment.sack
         for index, sent in list(self._in_flight.items()):
             beyond = index - segment.expected
@@ -227,7 +239,7 @@ class PieceExchange:
                     latest = sent
             elif 0 < sent.number <= segment.seen:
                 has_loss |= sent.number > self._shrunk_at_number  # once for each round trip
-                sent.number = 0
+                sent.number, self.has_lost = 0, True
         if latest:
             self._measure(latest, segment.seen, is_full, now)
         if has_loss:
@@ -237,7 +249,10 @@ class PieceExchange:
     def _measure(self, sent: _SentPiece, seen: int, is_full: bool, now: float) -> None:
         seconds, least_seconds = now - sent.sent_at, 0.0
         if seen == sent.number:  # otherwise this may answer a probe, after the piece's own ack was lost
-            least_seconds = seconds if sent.urgent else max(seconds - _LAZY_ACK_SECONDS, 0)
+            if sent.urgent:
+                least_seconds = seconds
+            elif seconds > _LAZY_ACK_SECONDS:
+                least_seconds = seconds - _LAZY_ACK_SECONDS
         if least_seconds:
             self._average(least_seconds)
         self._window.on_ack(sent.flight_bytes, least_seconds, seconds, now, is_full=is_full)

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from proto.capabilities import Capability, Terms
 from proto.codec import ANY_DIRECTION, UPWARD, encode
 from proto.limits import HEARTBEAT_SECONDS, KIB, MAX_FRAME_BYTES, MIB
@@ -57,12 +59,15 @@ class Session:
             Demultiplexer(UPWARD.wants, _MAX_UNFINISHED_UPWARD_BYTES) if cloud else Demultiplexer()
         )
         self._unread_pieces: deque[bytes] = deque()  # acked, and not decrypted yet
-        self._suspected_at = NEVER
+        self.has_unread = False
+        self.suspected_at = NEVER
+        self._has_transfers = False
         # Is told of each message that is sent or read, with its encoded size.
         self.on_message: Callable[[Message, int], None] = lambda message, size_bytes: None
 
     def use(self, terms: Terms) -> None:
         self.terms = terms
+        self._has_transfers = terms.has(Capability.TRANSFERS)
         self.pieces.sends_clock = terms.has(Capability.CLOCK)
 
     @property
@@ -80,11 +85,12 @@ class Session:
         """When the session times out, unless a new frame arrives first."""
         pieces = self.pieces
         idle_deadline = pieces.received_at + self.terms.heartbeat_seconds + _HEARTBEAT_GRACE_SECONDS
-        return min(idle_deadline, pieces.waiting_since + SILENCE_SECONDS)
+        answer_deadline = pieces.waiting_since + SILENCE_SECONDS
+        return idle_deadline if idle_deadline < answer_deadline else answer_deadline
 
     def batch_bytes(self, now: float) -> float:
         """How large a Batch should be, so that a broken contact loses little and the next one need not wait long."""
-        if not self.terms.has(Capability.TRANSFERS):
+        if not self._has_transfers:
             return math.inf
         window_bytes = self.pieces.window_bytes(now)
         if self.pieces.all_acked:
@@ -103,16 +109,16 @@ class Session:
 
         Anyone could forge the hint, so it never ends the session.
         """
-        if self._suspected_at == NEVER:
-            self._suspected_at = now
+        if self.suspected_at == NEVER:
+            self.suspected_at = now
             self.pieces.probe(now)
 
     def probe_deadline(self, timeout_seconds: float) -> float:
         """When the probe that `suspect` sent counts as unanswered. Infinite if there is no such probe."""
-        return self._suspected_at + timeout_seconds + 2 * self.pieces.round_trip_seconds
+        return self.suspected_at + timeout_seconds + 2 * self.pieces.round_trip_seconds
 
     def send(self, message: Message) -> None:
-        self.send_encoded(message.channel, self._encode(message))
+        self._outgoing.put(message.channel, self._encode(message))
 
     def offer(self, channel: Channel, source: Source) -> None:
         """`poll` pulls the source's messages as the link drains, until it has none."""
@@ -147,24 +153,25 @@ class Session:
     def accept_acks(self, frame: Frame, now: float) -> None:
         """Takes only the frame's acks. The peer is told at once that its piece is missing, and sends it again."""
         segment = self._receiving.unseal(frame)
-        self._accept(segment._replace(urgent=True, piece=b"") if segment.piece else segment, now)
+        self._accept(replace(segment, urgent=True, piece=b"") if segment.piece else segment, now)
 
     def _accept(self, segment: Segment, now: float) -> None:
-        self._unread_pieces += self.pieces.receive(segment, now)
+        if pieces := self.pieces.receive(segment, now):
+            self._unread_pieces += pieces
+            self.has_unread = True
         if self.pieces.received_at == now:
-            self._suspected_at = NEVER
-
-    @property
-    def has_unread(self) -> bool:
-        return bool(self._unread_pieces) or self._incoming.has_chunk
+            self.suspected_at = NEVER
 
     def read(self) -> Message | None:
         """Reads at most one chunk, and returns the message that it completes. Call it only if `has_unread`."""
-        if not self._incoming.has_chunk:
-            self._incoming.put(self._cipher.decrypt(self._unread_pieces.popleft()))
-            if not self._incoming.has_chunk:
-                return None
-        if (data := self._incoming.read()) and (message := self._decoder.decode(data)):
+        incoming = self._incoming
+        try:
+            if not incoming.has_chunk:
+                incoming.put(self._cipher.decrypt(self._unread_pieces.popleft()))
+            data = incoming.read() if incoming.has_chunk else None
+        finally:
+            self.has_unread = incoming.has_chunk or bool(self._unread_pieces)
+        if data and (message := self._decoder.decode(data)):
             self.on_message(message, len(data))
             return message
         return None
@@ -172,12 +179,14 @@ class Session:
     def stop_reading(self) -> None:
         """Frees what was received and not read. Only `accept_acks` may take further frames."""
         self._unread_pieces.clear()
-        self._incoming = Demultiplexer()
+        self._incoming, self.has_unread = Demultiplexer(), False
         self.pieces.drop_unordered()
 
     def poll(self, now: float) -> list[bytes]:
         """The frames to publish now."""
-        return [self._sending.seal(segment) for segment in self.pieces.poll(self._next_piece, now)]
+        if not (self._outgoing.has_waiting or self.pieces.has_lost) and now < self.pieces.deadline:
+            return []
+        return list(map(self._sending.seal, self.pieces.poll(self._next_piece, now)))
 
     def poll_one_piece(self, now: float) -> list[bytes]:
         """As `poll`, with at most one new piece, for sessions that share a limited rate in turns."""
@@ -187,5 +196,6 @@ class Session:
     def _next_piece(self, limit_bytes: int, now: float) -> bytes:
         if not self._outgoing.has_waiting:
             return b""
-        plain = self._outgoing.take(min(limit_bytes, _MAX_PLAIN_BYTES), now, self._encode)
+        limit_bytes = limit_bytes if limit_bytes < _MAX_PLAIN_BYTES else _MAX_PLAIN_BYTES
+        plain = self._outgoing.take(limit_bytes, now, self._encode)
         return plain and self._cipher.encrypt(plain)

@@ -21,6 +21,7 @@ _RESTART_BYTES = 64 * KIB  # the most that is sent on the strength of an old or 
 _MAX_BYTES = MIB
 _EFFICIENT_PIECE_BYTES = 4 * KIB  # headers take 3% of it
 _QUEUE_SECONDS = 0.25
+_SHORT_PATH_SECONDS = 0.02
 _MAX_PATH_SECONDS = 1.5
 _HEADROOM = 1.5  # times the shortest round trip, for jitter
 _SLOW_SECONDS = 1.0  # a later ack shows a slow link even if the window was not full
@@ -39,11 +40,14 @@ class SendWindow:
         "_is_measured",
         "_least_lag_seconds",
         "_shortest_seconds",
+        "awaits_first_ack",
         "size_bytes",
     )
 
     def __init__(self) -> None:
         self.size_bytes = _FIRST_BYTES
+        # On a short path, waiting for one piece's ack costs less than cutting a whole window into small pieces.
+        self.awaits_first_ack = False
         self._shortest_seconds = math.inf  # the round trip with nothing queued
         self._is_measured = False
         self._ack_wait_seconds = _UNKNOWN_WAIT_SECONDS
@@ -54,8 +58,16 @@ class SendWindow:
 
     @property
     def piece_bytes(self) -> int:
-        size_bytes = max(self.size_bytes // 4, min(self.size_bytes // 2, _EFFICIENT_PIECE_BYTES))
-        return size_bytes if self._is_measured else min(size_bytes, UNMEASURED_PIECE_BYTES)
+        if (size_bytes := self.size_bytes // 4) < _EFFICIENT_PIECE_BYTES:
+            return min(self.size_bytes // 2, _EFFICIENT_PIECE_BYTES)
+        return (
+            size_bytes if self._is_measured or size_bytes < UNMEASURED_PIECE_BYTES else UNMEASURED_PIECE_BYTES
+        )
+
+    @property
+    def flight_bytes(self) -> int:
+        """How much may be in flight now."""
+        return UNMEASURED_PIECE_BYTES if self.awaits_first_ack else self.size_bytes
 
     @property
     def whole_piece_bytes(self) -> int:
@@ -67,7 +79,11 @@ class SendWindow:
         if 2 * flight_bytes > self.size_bytes:
             self._busy_since, self._busy_at = min(self._busy_since, now), max(self._busy_at, now)
         elif now > self._busy_at + _IDLE_SECONDS:
-            self.size_bytes, self._is_measured = min(self.size_bytes, _RESTART_BYTES), False
+            self._is_measured = False
+            if self.size_bytes >= _RESTART_BYTES:
+                self.size_bytes = _RESTART_BYTES
+                if not flight_bytes:
+                    self.awaits_first_ack = self._shortest_seconds < _SHORT_PATH_SECONDS
             self._busy_since, self._busy_at = math.inf, now
 
     def on_turn(self, has_more: bool, now: float) -> None:
@@ -78,12 +94,14 @@ class SendWindow:
         self.size_bytes = max(self.size_bytes // 2, _MIN_BYTES)
 
     def on_round_trip(self, seconds: float) -> None:
-        self._shortest_seconds = min(self._shortest_seconds, seconds)
+        if seconds < self._shortest_seconds:
+            self._shortest_seconds = seconds
 
     def on_peer_clock(self, lag_seconds: float, now: float) -> None:
         """Only changes of the lag count, so the two clocks need not agree."""
         drift_seconds, self._clock_at = abs(now - self._clock_at) * _CLOCK_DRIFT, now
-        self._least_lag_seconds = min(self._least_lag_seconds + drift_seconds, lag_seconds)
+        least_seconds = self._least_lag_seconds + drift_seconds
+        self._least_lag_seconds = lag_seconds if lag_seconds < least_seconds else least_seconds
         self._ack_wait_seconds = lag_seconds - self._least_lag_seconds
 
     def on_ack(
@@ -92,7 +110,7 @@ class SendWindow:
         """`flight_bytes` were in flight once the acked piece was sent, and the link delivered them in a time
         between the two bounds. The window grows by what is sure at worst, and shrinks by what is sure at best.
         """
-        self._is_measured = True
+        self._is_measured, self.awaits_first_ack = True, False
         self.on_round_trip(most_seconds)
         excess_seconds = self._ack_wait_seconds - (most_seconds - self._shortest_seconds)
         if (
@@ -106,10 +124,11 @@ class SendWindow:
             self._shortest_seconds = max(self._shortest_seconds, path_seconds)
         target_seconds = _HEADROOM * self._shortest_seconds + _QUEUE_SECONDS + self._ack_wait_seconds
         if most_seconds <= target_seconds:
-            fits_bytes = int(flight_bytes * target_seconds / max(most_seconds, 1e-4))
-            proven_bytes = 2 * flight_bytes if now >= self._busy_since + _BURST_SECONDS else 0
-            limit_bytes = min(max(proven_bytes, _RESTART_BYTES), _MAX_BYTES)
-            self.size_bytes = max(self.size_bytes, min(fits_bytes, limit_bytes))
+            if self.size_bytes < _RESTART_BYTES or self.size_bytes < 2 * flight_bytes:
+                fits_bytes = int(flight_bytes * target_seconds / max(most_seconds, 1e-4))
+                proven_bytes = 2 * flight_bytes if now >= self._busy_since + _BURST_SECONDS else 0
+                limit_bytes = min(max(proven_bytes, _RESTART_BYTES), _MAX_BYTES)
+                self.size_bytes = max(self.size_bytes, min(fits_bytes, limit_bytes))
         elif least_seconds > target_seconds and (is_full or least_seconds > _SLOW_SECONDS):
             fits_bytes = int(flight_bytes * target_seconds / least_seconds)
             self.size_bytes = max(min(self.size_bytes, fits_bytes), _MIN_BYTES)
