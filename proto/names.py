@@ -47,5 +47,6 @@ def shard_of(node_id: str) -> int:
     return hashlib.sha256(node_id.encode()).digest()[0] % SHARDS
 
 
+@lru_cache(maxsize=1 << 14)
 def shard_of_name(name: str) -> int:
     return shard_of(node_id(name))

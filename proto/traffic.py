@@ -9,6 +9,7 @@ A cause is a `Cause`, or for objects their kind, which always contains a slash.
 
 from collections.abc import Container, Mapping
 from enum import StrEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from proto.limits import KIB, MIB
@@ -65,6 +66,12 @@ def ip_bytes(mqtt_bytes: int) -> int:
     tls_bytes = mqtt_bytes + (mqtt_bytes + _RECORD_BYTES - 1) // _RECORD_BYTES * _RECORD_OVERHEAD_BYTES
     segments = (tls_bytes + _SEGMENT_BYTES - 1) // _SEGMENT_BYTES
     return tls_bytes + (segments + (segments + 1) // 2) * _PACKET_HEADER_BYTES
+
+
+@lru_cache(maxsize=256)  # a change to a fleet makes many frames of one size
+def _frame_cost(topic_bytes: int, frame_bytes: int) -> tuple[int, int]:
+    mqtt_bytes = publish_bytes(topic_bytes, frame_bytes)
+    return mqtt_bytes, ip_bytes(mqtt_bytes)
 
 
 class Reading(NamedTuple):
@@ -131,9 +138,8 @@ class TrafficAccount:
 
     def on_frame(self, topic_bytes: int, frame: bytes, *, down: bool) -> None:
         size_bytes = len(frame)
-        mqtt_bytes = publish_bytes(topic_bytes, size_bytes)
+        mqtt_bytes, cost_bytes = _frame_cost(topic_bytes, size_bytes)
         self._mqtt_bytes += mqtt_bytes
-        cost_bytes = ip_bytes(mqtt_bytes)
         this, reverse = (self._down, self._up) if down else (self._up, self._down)
         if size_bytes < 2 or frame[1] < _SEALED:
             self._settled[Cause.SESSIONS] = self._settled.get(Cause.SESSIONS, 0) + cost_bytes
@@ -173,6 +179,10 @@ class TrafficAccount:
             direction.add(self._cause_of(message), size_bytes)
 
     def _on_batch(self, batch: Batch, size_bytes: int) -> None:
+        if len(batch.puts) == 1 and not (batch.deletes or batch.part):
+            self._batch_cause = self._cause_of_kind(batch.puts[0].kind)
+            self._down.add(self._batch_cause, size_bytes)
+            return
         by_kind: dict[str, int] = {}
         for put in batch.puts:
             by_kind[put.kind] = by_kind.get(put.kind, 0) + len(put.data) + len(put.name) + len(put.hash)
@@ -184,10 +194,13 @@ class TrafficAccount:
         if not by_kind:
             self._down.add(Cause.SESSIONS, size_bytes)
         for kind, share in by_kind.items():
-            cause = Cause.WORK if is_work(kind) else kind if kind in self._kinds else OTHER_KINDS
+            cause = self._cause_of_kind(kind)
             self._down.add(cause, size_bytes * share // whole)
             if share > largest:
                 self._batch_cause, largest = cause, share
+
+    def _cause_of_kind(self, kind: str) -> str:
+        return Cause.WORK if is_work(kind) else kind if kind in self._kinds else OTHER_KINDS
 
     def _cause_of(self, message: Message) -> str:
         if isinstance(message, Status | Health):

@@ -59,7 +59,8 @@ class DesiredState:
         """The object, if it is desired on the node."""
         item = self.items.get(key)
         if item is not None:
-            for assignment in self._candidates(node, key):
+            of_key = self._by_key.get(key, ())
+            for assignment in self._candidates(node, key) if len(of_key) > 1 else of_key:
                 if (
                     node in assignment.nodes
                     and key in assignment.keys
@@ -82,8 +83,9 @@ class DesiredState:
 
     def prerequisites(self, node: str, key: Key) -> Iterable[Key]:
         """The keys that the node must store no later than this one."""
-        for assignment in self._pair_assignments(node, key):
-            if assignment.last == key:
+        of_key = self._by_key.get(key, ())
+        for assignment in self._candidates(node, key) if len(of_key) > 1 else of_key:
+            if assignment.last == key and node in assignment.nodes:
                 return sorted(assignment.keys - {key})
         return ()
 
@@ -94,6 +96,14 @@ class DesiredState:
     def receipt_assignments(self, node: str) -> Iterator[Assignment]:
         """The node's assignments that ask for receipts. One may come twice."""
         return (one for some in self._assignments_on(node).values() for one in some if one.receipts)
+
+    def has_receipts(self, node: str) -> bool:
+        """Whether `receipt_assignments` has any. Every change asks this for each node, so it makes few calls."""
+        for some in self._assignments_on(node).values():
+            for one in some:
+                if one.receipts:
+                    return True
+        return False
 
     def kinds_of(self, node: str) -> set[str]:
         declared = (
@@ -223,8 +233,10 @@ class DesiredState:
         return shard_of_name(node) in self._indexed_shards
 
     def _assignments_on(self, node: str) -> _ByKind:
+        if node in self._by_node:
+            return self._by_node[node]
         if self._is_indexed(node):
-            return self._by_node.get(node, {})
+            return {}
         found: _ByKind = {}
         for assignment in self._with_keys:
             if node in assignment.nodes:
@@ -275,6 +287,8 @@ class DesiredState:
 
 class NodeView:
     """One node's part of `DesiredState`. It implements `proto.sync.desired_view.DesiredView`."""
+
+    __slots__ = ("_desired", "_node")
 
     def __init__(self, desired: DesiredState, node: str) -> None:
         self._desired = desired

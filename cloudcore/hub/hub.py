@@ -120,7 +120,9 @@ class Hub:
         now, session = self._loop.time(), peer.session
         if not peer.admitted and not peer.closing:
             self._peers.authorize(peer, now)
-        if now >= (ends_at := self._ends_at(peer, now)) or (peer.closing and session.all_acked):
+        if now >= (ends_at := self._ends_at(peer, now)) or (
+            not peer.admitted and peer.closing and session.all_acked
+        ):
             if peer.admitted:
                 self._devices.failed.notify(peer.name, "the session broke: the node went silent")
             elif peer.closing and self._transport.limiter:
@@ -128,7 +130,8 @@ class Hub:
             self._peers.end(peer, "it has gone silent")
             return
         try:
-            self._inbox.read(peer, now)
+            if session.has_unread:
+                self._inbox.read(peer, now)
             if peer.admitted and peer.waiting_health and now >= peer.rations.available_at("health"):
                 self.on_health(peer.name, peer.waiting_health)
             if peer.admitted and time.time() >= peer.renew_at:
@@ -137,7 +140,7 @@ class Hub:
             if peer.admitted and peer.sync:
                 health = self._devices.by_name[peer.name].health
                 peer.sync.store_failing = bool(health and health.store_error)
-                if peer.sync.is_stuck():
+                if peer.sync.store_failing and peer.sync.is_stuck():
                     self._peers.close(
                         peer, CloseReason.RESYNC, "deletes are waiting behind a batch that cannot be stored"
                     )
@@ -169,8 +172,11 @@ class Hub:
         """When a certificate is to be renewed, or a ration allows what has waited for it."""
         if not peer.admitted:
             return NEVER
+        renew_at = now + peer.renew_at - time.time()
+        if not (peer.session.has_unread or peer.waiting_health):
+            return renew_at
         return min(
-            now + peer.renew_at - time.time(),
+            renew_at,
             peer.rations.held_until if peer.session.has_unread else NEVER,
             peer.rations.available_at("health") if peer.waiting_health else NEVER,
         )
@@ -186,6 +192,8 @@ class Hub:
             peer.wake()
 
     def _ends_at(self, peer: Peer, now: float) -> float:
+        if peer.admitted and peer.session.suspected_at == NEVER:
+            return peer.session.silence_deadline
         # A last will proves nothing while this replica, or the node, may still be reconnecting to the broker.
         back_at = (
             self._transport.connected_at if self._transport.link.connected else now

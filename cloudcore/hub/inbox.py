@@ -52,9 +52,9 @@ class Inbox:
     def read(self, peer: Peer, now: float) -> None:
         """Handles a few messages. One frame can hold thousands, so the rest wait for the peer's next turn."""
         session, rations = peer.session, peer.rations
-        for _ in range(_CHUNKS_PER_TURN):
-            if not (peer.admitted and session.has_unread and now >= rations.held_until):
-                return
+        left = _CHUNKS_PER_TURN
+        while left and session.has_unread and peer.admitted and now >= rations.held_until:
+            left -= 1
             rations.spend("messages", 1, now)
             if (message := session.read()) is None:
                 continue

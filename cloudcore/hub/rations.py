@@ -101,8 +101,9 @@ class NodeRations:
 
     def on_batch(self, batch: Batch) -> None:
         """Pays for the node's acks of the batch's frames, and for its Ack."""
-        size_bytes = sum(_MAX_ENTRY_BYTES + len(put.data) for put in batch.puts)
-        size_bytes += len(batch.part.data) if batch.part else 0
+        size_bytes = len(batch.part.data) if batch.part else 0
+        for put in batch.puts:
+            size_bytes += _MAX_ENTRY_BYTES + len(put.data)
         self._add("frames", 4 + size_bytes / _SMALLEST_PIECE_BYTES)
         self._add("messages", 1)
 

@@ -20,12 +20,13 @@ Order = tuple[Priority | None, ...]  # None stands for transfers
 USUAL_ORDER: Order = (*Priority, None)
 
 _BATCH_KEYS = 500
+_FEW_KEYS = 64
 _BATCH_BYTES = 512 * KIB  # uncompressed; the object that exceeds it is still included
 _ENTRY_BYTES = 128  # about what a put or a delete takes on the wire, apart from its data
 _SMALL_PUT_BYTES = KIB
 _MIN_TRANSFER_BYTES = 16 * KIB
 _MIN_PART_BYTES = 2 * KIB
-_OVERSHOOT = 1.25  # of the room, by the last entry
+_OVERSHOOT = 1.25  # of the room, by the last entry or by a remainder that would need a commit of its own
 
 
 class BatchBuilder:
@@ -60,13 +61,15 @@ class BatchBuilder:
 
     @property
     def leaves_backlog(self) -> bool:
-        return self._is_full or self._has_passed_over or bool(self._keys.transfers)
+        return self._is_full or self._has_passed_over or bool(self._keys.transfers.remaining_bytes)
 
     def add_deletes(self, keys: Iterable[Key]) -> None:
         self._pass(keys, Priority.CHANGE)
 
     def fill(self, order: Order) -> Order:
         """Returns the order for the next batch."""
+        if self._add_all():
+            return USUAL_ORDER
         dirty = self._keys.dirty
         # A pass may hand keys on to a group that is later in the usual order, and has had its turn in this one.
         for group in order if order == USUAL_ORDER else order + USUAL_ORDER[-2:]:
@@ -77,6 +80,35 @@ class BatchBuilder:
             if not self._has_room():
                 return (*(other for other in order if other is not group), group)
         return USUAL_ORDER
+
+    def _add_all(self) -> bool:
+        """The usual case: a few puts that all fit and wait for nothing, so that there is no order to choose.
+
+        Otherwise it adds nothing, and returns False.
+        """
+        keys, desired = self._keys, self._keys.desired
+        if keys.in_flight or keys.transfers.remaining_bytes or keys.transfers.has_leftovers:
+            return False
+        puts, wire_bytes, body_bytes = [], 0, 0
+        versions: dict[Key, ObjectVersion | None] = {}
+        for key in keys.dirty.at_most(_FEW_KEYS if self._object_room >= _FEW_KEYS else 0):
+            item = desired.get(key)
+            if item is None or key == PODS_COMPLETE or desired.needs(key) or why_unsendable(item):
+                return False
+            body_bytes += len(item.body)
+            if body_bytes > _BATCH_BYTES or (self._frozen and is_frozen(key.kind, self._frozen)):
+                return False
+            put = keys.packer.pack(item, self._base_of(key))
+            size_bytes = len(put.data)
+            wire_bytes += _ENTRY_BYTES + size_bytes
+            if size_bytes > self._limit_bytes or wire_bytes > _OVERSHOOT * self._limit_bytes:
+                return False
+            puts.append(put)
+            versions[key] = item.object_version
+        if puts:
+            self.puts, self.versions, self.wire_bytes = puts, versions, wire_bytes
+            keys.dirty.clear()
+        return bool(puts)
 
     def _pass(self, keys: Iterable[Key], priority: Priority) -> None:
         self._passed_over_bytes = 0

@@ -9,7 +9,8 @@ committed atomically and in order, so an item reaches the disk no later than any
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+
+import msgspec
 
 from proto.errors import ProtocolError
 from proto.items import Key, ObjectVersion, is_frozen
@@ -30,7 +31,7 @@ _MAX_UNACKED_BYTES = 512 * KIB
 _OUTDATED_DIGEST = b"outdated"  # replaces the Summary's once deletes have begun, and equals no real one
 
 
-class _SentBatch(NamedTuple):
+class _SentBatch(msgspec.Struct, frozen=True):
     batch: Batch
     versions: dict[Key, ObjectVersion | None]
     wire_bytes: int
@@ -97,10 +98,10 @@ class CloudSync(KeyStates):
         """A cheap check. If it is false, `step` would do nothing."""
         if self.unknown:
             return True
-        if not self._may_add_batch(link_has_room):
+        if self._unacked and not self._may_add_batch(link_has_room):
             return False
         return (
-            bool(self.dirty or self.transfers)
+            bool(self.dirty or self.transfers.remaining_bytes)
             or self._descriptions.may_differ
             or self.transfers.has_leftovers
             or not self.desired.frozen() == self._seen_frozen == self._acked_unloaded
@@ -120,7 +121,7 @@ class CloudSync(KeyStates):
         blocked = self.store_failing and self._scan is not None and not deleting
         may_send = self._may_add_batch(link_has_room) and not (blocked or paused)
         batch = self._next_batch(frozen, wire_bytes) if may_send else None
-        return [message for message in (request, batch) if message]
+        return list(filter(None, (request, batch)))
 
     def _may_add_batch(self, link_has_room: bool) -> bool:
         return not self._unacked or (
@@ -205,7 +206,8 @@ class CloudSync(KeyStates):
             self._seen_frozen = frozen
         built = self._build(frozen, wire_bytes)
         kinds = self._descriptions.take_changed({put.kind for put in built.puts})
-        unloaded, retired = None, tuple[str, ...]()
+        unloaded = None
+        retired: tuple[str, ...] = ()
         if frozen != self._acked_unloaded and self._is_in_sync_after(built, frozen):
             unloaded, unlisted = frozen, self.unknown.keys() | self._surplus.uncounted_kinds
             retired = self._descriptions.take_retired(self.stored, unlisted, frozen)
@@ -220,8 +222,11 @@ class CloudSync(KeyStates):
         return batch
 
     def _build(self, frozen: frozenset[str], wire_bytes: float) -> BatchBuilder:
-        puts = (put for sent in self._unacked for put in sent.batch.puts)
-        finishing = {Key(put.kind, put.namespace, put.name) for put in puts if put.transfer}
+        finishing: set[Key] = set()
+        for sent in self._unacked:
+            finishing.update(
+                Key(put.kind, put.namespace, put.name) for put in sent.batch.puts if put.transfer
+            )
         if self.store_failing:  # the parts may be what fills the disk
             self.transfers.abandon_unclaimed()
         built = BatchBuilder(self, frozen, wire_bytes, finishing if self._has_transfers else None)
@@ -256,13 +261,14 @@ class CloudSync(KeyStates):
             raise ProtocolError("an ack came for a batch that is not in flight")
         if ack.rejected and max(ack.rejected) >= len(self._unacked[0].batch.puts):
             raise ProtocolError("an ack rejects a put that was not sent")
-        batch, committed, wire_bytes = self._unacked.pop(0)
-        self.unacked_bytes -= wire_bytes
+        sent = self._unacked.pop(0)
+        batch, committed = sent.batch, sent.versions
+        self.unacked_bytes -= sent.wire_bytes
         if self._unacked:
             self.in_flight = {key: one for key, one in self.in_flight.items() if key not in committed}
         else:
             self.in_flight = {}
-        for put in {batch.puts[position] for position in ack.rejected}:
+        for put in {batch.puts[position] for position in ack.rejected} if ack.rejected else ():
             key = Key(put.kind, put.namespace, put.name)
             del committed[key]
             if put.base or (put.transfer and key not in self.rejected):
@@ -276,8 +282,9 @@ class CloudSync(KeyStates):
             else:
                 del self.stored[key]
         self.transfers.on_committed(committed)
-        self.rejected.difference_update(committed)
-        self.backlog.difference_update(committed)
+        if self.rejected or self.backlog:
+            self.rejected.difference_update(committed)
+            self.backlog.difference_update(committed)
         if batch.unloaded is not None and not ack.rejected:
             self._acked_unloaded = batch.unloaded
         if batch.deletes:

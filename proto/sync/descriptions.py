@@ -19,8 +19,8 @@ class KindDescriptions:
         if self.may_differ:
             self.may_differ = False
             kinds.update(self._desired.kinds())
-        else:
-            kinds.difference_update(self._crcs)
+        elif not (kinds := kinds.difference(self._crcs)):
+            return ()
         changed = []
         for kind in sorted(kinds):
             info = self._desired.describe(kind)

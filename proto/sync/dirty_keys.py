@@ -12,6 +12,9 @@ class Priority(IntEnum):
     BULK = 2
 
 
+CHANGE, SMALL, BULK = Priority  # an enum is slow to look a member up
+
+
 class DirtyKeys:
     __slots__ = ("_by_priority",)
 
@@ -33,6 +36,20 @@ class DirtyKeys:
             for keys in by_kind.values():
                 yield from keys
 
+    def at_most(self, count: int) -> list[Key]:
+        """All the keys, or none if there are more than that."""
+        found: list[Key] = []
+        for by_kind in self._by_priority:
+            for keys in by_kind.values() if by_kind else ():
+                if (count := count - len(keys)) < 0:
+                    return []
+                found += keys
+        return found
+
+    def clear(self) -> None:
+        for by_kind in self._by_priority:
+            by_kind.clear()
+
     def has(self, priority: Priority) -> bool:
         return bool(self._by_priority[priority])
 
@@ -47,8 +64,11 @@ class DirtyKeys:
 
     def add(self, key: Key, priority: Priority) -> None:
         """A key that is already there keeps its place, so one that changes often still gets its turn."""
-        if key not in self:
-            self._by_priority[priority].setdefault(key.kind, {})[key] = None
+        kind = key.kind
+        for by_kind in self._by_priority:
+            if kind in by_kind and key in by_kind[kind]:
+                return
+        self._by_priority[priority].setdefault(kind, {})[key] = None
 
     def move(self, key: Key, priority: Priority) -> None:
         if key not in self._by_priority[priority].get(key.kind, ()):

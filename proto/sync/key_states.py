@@ -9,7 +9,7 @@ from proto.items import Key, ObjectVersion, is_frozen
 from proto.limits import KIB
 from proto.messages import Summary
 from proto.sync.desired_view import DesiredView
-from proto.sync.dirty_keys import DirtyKeys, Priority
+from proto.sync.dirty_keys import BULK, CHANGE, SMALL, DirtyKeys
 from proto.sync.packing import Packer, why_unsendable
 from proto.sync.transfers import Transfers
 
@@ -52,9 +52,6 @@ class KeyStates:
             or key in self.transfers
         )
 
-    def is_in_flight(self, key: Key) -> bool:
-        return key in self.in_flight
-
     def is_comparing(self) -> bool:
         """Whether `stored` is still incomplete for some kind that is not frozen."""
         frozen = self.desired.frozen()
@@ -73,7 +70,7 @@ class KeyStates:
         return [*self.retained, *(key for key in self.dirty if self.desired.get(key) is None)]
 
     def deletable(self) -> list[Key]:
-        keys = self.dirty.sendable(Priority.CHANGE, self.desired.frozen())
+        keys = self.dirty.sendable(CHANGE, self.desired.frozen())
         return [key for key in keys if self.desired.get(key) is None and not self.may_be_needed(key)]
 
     def may_be_needed(self, key: Key) -> bool:
@@ -100,14 +97,19 @@ class KeyStates:
         """Compares one key again. Call it when the key's desired state may have changed."""
         if key.kind in self.unknown and key not in self.stored and key not in self.in_flight:
             return
-        self.refused.pop(key, None)
+        if self.refused:
+            self.refused.pop(key, None)
         item = self.desired.get(key)
         will_store = self.in_flight[key] if key in self.in_flight else self.stored.get(key)
         retained = item is None and will_store is not None and self.desired.is_retained(key, will_store.uid)
-        (self.retained.add if retained else self.retained.discard)(key)
-        self.without_body.discard(key)
+        if retained:
+            self.retained.add(key)
+        elif self.retained:
+            self.retained.discard(key)
+        if self.without_body:
+            self.without_body.discard(key)
         is_settled = retained or (item.object_version if item else None) == will_store
-        if key in self.transfers:
+        if self.transfers.remaining_bytes and key in self.transfers:
             if is_settled or item is None or why_unsendable(item):
                 self.transfers.drop(key)
             elif self.transfers.update(item, self.packer):
@@ -117,11 +119,11 @@ class KeyStates:
             if key not in self.in_flight:
                 self.backlog.discard(key)
         elif item is None:
-            self.dirty.move(key, Priority.CHANGE)
-        elif not item.loaded:
+            self.dirty.move(key, CHANGE)
+        elif not (item.body or item.loaded):
             self.dirty.discard(key)
             self.without_body.add(key)
         elif will_store:
-            self.dirty.add(key, Priority.CHANGE)
+            self.dirty.add(key, CHANGE)
         else:
-            self.dirty.add(key, Priority.SMALL if len(item.body) <= _SMALL_BODY_BYTES else Priority.BULK)
+            self.dirty.add(key, SMALL if len(item.body) <= _SMALL_BODY_BYTES else BULK)

@@ -48,10 +48,10 @@ class _LruCache(Generic[V]):
         self._entries: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
 
     def get(self, key: Hashable) -> V | None:
-        if key not in self._entries:
+        if (entry := self._entries.get(key)) is None:
             return None
         self._entries.move_to_end(key)
-        return self._entries[key][0]
+        return entry[0]
 
     def add(self, key: Hashable, value: V, size_bytes: int) -> None:
         if self.get(key) is None:

@@ -34,7 +34,7 @@ class Transfers:
     def __init__(self, stored: tuple[StoredTransfer, ...], former: "Transfers | None") -> None:
         """`former` are those of the node's last session with this replica."""
         self.abandoned: list[bytes] = []  # the edge has yet to be told
-        self._remaining_bytes: dict[Key, int] = {}  # of every large put, begun or not
+        self.remaining_bytes: dict[Key, int] = {}  # of every large put, begun or not
         self._begun: dict[Key, _Transfer] = {}
         self._unclaimed = {transfer.id: transfer.size_bytes for transfer in stored}
         self._wasted_bytes: dict[Key, int] = {}  # on versions that were never finished
@@ -46,13 +46,13 @@ class Transfers:
             self._former = {key: transfer for key, transfer in earlier if transfer.id in self._unclaimed}
 
     def __bool__(self) -> bool:
-        return bool(self._remaining_bytes)
+        return bool(self.remaining_bytes)
 
     def __contains__(self, key: Key) -> bool:
-        return key in self._remaining_bytes
+        return key in self.remaining_bytes
 
     def __iter__(self) -> Iterator[Key]:
-        return iter(self._remaining_bytes)
+        return iter(self.remaining_bytes)
 
     @property
     def has_leftovers(self) -> bool:
@@ -69,11 +69,11 @@ class Transfers:
         if transfer.id not in self._unclaimed:
             return False
         transfer.offset = min(self._unclaimed.pop(transfer.id), len(transfer.put.data))
-        self._begun[key], self._remaining_bytes[key] = transfer, len(transfer.put.data) - transfer.offset
+        self._begun[key], self.remaining_bytes[key] = transfer, len(transfer.put.data) - transfer.offset
         return self.update(item, packer)
 
     def add(self, key: Key, put: Put) -> None:
-        self._remaining_bytes[key] = len(put.data)
+        self.remaining_bytes[key] = len(put.data)
 
     def update(self, item: Item, packer: Packer) -> bool:
         """Whether the transfer goes on although its object may have changed.
@@ -89,7 +89,7 @@ class Transfers:
         if version in (transfer.wanted_version, transfer.sent_version):
             return True
         rest_bytes, wasted_bytes = (
-            self._remaining_bytes[key],
+            self.remaining_bytes[key],
             self._wasted_bytes.get(key, 0) + transfer.offset,
         )
         if version.uid == transfer.sent_version.uid:
@@ -108,7 +108,7 @@ class Transfers:
             self._wasted_bytes.pop(key, None)
 
     def drop(self, key: Key) -> None:
-        if self._remaining_bytes.pop(key, None) is not None and (transfer := self._begun.pop(key, None)):
+        if self.remaining_bytes.pop(key, None) is not None and (transfer := self._begun.pop(key, None)):
             self.abandoned.append(transfer.id)
 
     def abandon_unclaimed(self) -> None:
@@ -119,9 +119,9 @@ class Transfers:
 
     def next_key(self, frozen: frozenset[str]) -> Key | None:
         """The one with the least left to send."""
-        keys = self._begun if len(self._begun) >= MAX_TRANSFERS else self._remaining_bytes
+        keys = self._begun if len(self._begun) >= MAX_TRANSFERS else self.remaining_bytes
         sendable = (key for key in keys if not is_frozen(key.kind, frozen))
-        return min(sendable, key=self._remaining_bytes.__getitem__, default=None)
+        return min(sendable, key=self.remaining_bytes.__getitem__, default=None)
 
     def has_begun(self, key: Key) -> bool:
         return key in self._begun
@@ -138,8 +138,8 @@ class Transfers:
         put, start = transfer.put, transfer.offset
         if len(put.data) - start > size_bytes:
             transfer.offset += size_bytes
-            self._remaining_bytes[key] = len(put.data) - transfer.offset
+            self.remaining_bytes[key] = len(put.data) - transfer.offset
             return Part(key.kind, transfer.id, start, put.data[start : transfer.offset])
-        del self._begun[key], self._remaining_bytes[key]
+        del self._begun[key], self.remaining_bytes[key]
         last = replace(put, data=put.data[start:], transfer=transfer.id) if start else put
         return last, transfer.sent_version

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
-from prometheus_client import Gauge, Histogram
+from prometheus_client import Gauge
 
+from cloudcore.controllers.nodes.lag import LAG
 from cloudcore.controllers.nodes.traffic_totals import TrafficTotals
 from cloudcore.controllers.nodes.vitals import FrozenObjects, PendingObject, PendingRemovals, Vitals
 from cloudcore.desired.nodes import Node, NodeCache
@@ -29,11 +30,6 @@ from proto.work.items import is_work
 from proto.work.prepull import PULL_KIND
 from proto.work.runs import RUN_KIND
 
-LAG = Histogram(
-    "kubetether_delivery_lag_seconds",
-    "From a change reaching cloudcore to a node's ack of it.",
-    buckets=(0.025, 0.1, 0.25, 1, 2.5, 10, 60, 600, 3600, 86400),
-)
 PENDING = Gauge("kubetether_pending_items", "Changes that nodes have yet to ack, offline nodes included.")
 
 _FORMAT = 1
@@ -131,7 +127,8 @@ class VitalsTracker:
             self._mark_changed(new.name)
 
     def on_stored(self, name: str, _keys: Iterable[Key]) -> None:
-        self._mark_changed(name)
+        if not (name in self._tracked and self._tracked[name].changed):
+            self._mark_changed(name)
 
     def on_pause(self) -> None:
         for name in list(self._tracked):
@@ -157,9 +154,9 @@ class VitalsTracker:
             return
         if sync := tracked.sync:
             for key, changed_at in changed.items():
-                if not sync.knows(key.kind):
+                if key.kind in sync.unknown:
                     continue
-                if sync.is_in_flight(key):
+                if key in sync.in_flight:
                     tracked.since_sent.setdefault(key, changed_at)
                 elif sync.is_pending(key):
                     tracked.since.setdefault(key, changed_at)
@@ -171,12 +168,13 @@ class VitalsTracker:
     def on_ack(self, name: str, keys: Iterable[Key]) -> None:
         tracked, now = self._track(name), time.time()
         for key in keys:
-            lag_seconds = max(now - tracked.since.pop(key, tracked.compared_at), 0)
+            lag_seconds = now - tracked.since.pop(key, tracked.compared_at)
             LAG.observe(lag_seconds)
-            tracked.lag_seconds = max(tracked.lag_seconds, lag_seconds)
+            if lag_seconds > tracked.lag_seconds:
+                tracked.lag_seconds = lag_seconds
         if tracked.since_sent and (sync := tracked.sync):
             # Later batches may still be in flight.
-            for key in [key for key in tracked.since_sent if not sync.is_in_flight(key)]:
+            for key in [key for key in tracked.since_sent if key not in sync.in_flight]:
                 since = tracked.since_sent.pop(key)
                 if sync.is_pending(key):
                     tracked.since.setdefault(key, since)

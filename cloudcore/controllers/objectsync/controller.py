@@ -120,7 +120,7 @@ class ObjectSyncReconciler:
             self._shard_checks.add(None, STATUS_DELAY_SECONDS)
 
     def on_keys(self, node: str, keys: Collection[Key]) -> None:
-        if self._served.serves(node) and self._is_relevant(node):
+        if self._is_relevant(node) and self._served.serves(node):
             index, desired = self._index, self._desired
             self._check_later(
                 node, keys, lambda key: index.addresses_for(node, key) or needs_receipt(desired, node, key)
@@ -161,7 +161,7 @@ class ObjectSyncReconciler:
 
     def _is_relevant(self, node: str) -> bool:
         """Whether the node has an ObjectSync, or may need one."""
-        return node in self._index.nodes() or any(self._desired.receipt_assignments(node))
+        return node in self._index.nodes() or self._desired.has_receipts(node)
 
     def _check_later(self, node: str, keys: Collection[Key], is_relevant: Callable[[Key], object]) -> None:
         """Pins are checked one by one, so that they never wait behind receipts."""
@@ -169,7 +169,8 @@ class ObjectSyncReconciler:
             for address in self._index.addresses_for(node, key):
                 if not self._index.entries[address].object_sync.is_receipt:
                     self._object_checks.add(address, STATUS_DELAY_SECONDS)
-        self._mark_keys(node, list(islice(filter(is_relevant, keys), _MAX_DIRTY_KEYS + 1)), len(keys))
+        if node not in self._dirty_keys or not self._dirty_keys[node].issuperset(keys):
+            self._mark_keys(node, list(islice(filter(is_relevant, keys), _MAX_DIRTY_KEYS + 1)), len(keys))
 
     def _check_entry_later(self, entry: IndexEntry) -> None:
         if entry.object_sync.is_receipt and entry.target.key:

@@ -403,6 +403,30 @@ def test_a_full_uplink_leaves_a_faster_downlink_a_third_of_its_rate():
     assert 0.7 * KBIT_64 * (world.now - 10) < log.read_bytes < 1_000_000
 
 
+def test_a_few_changes_just_over_the_window_are_one_commit():
+    world = world_on(1e9, 0.002, was_fast=True)
+    before = len(world.cloud.messages_sent)
+    for number in range(18):
+        world.write(key(number), SMALL)
+    assert wire_bytes(world.objects[key(number)] for number in range(18)) > 68_000
+    world.converge(5)
+    assert [len(one.puts) for one in world.cloud.messages_sent[before:] if isinstance(one, Batch)] == [18]
+
+
+@pytest.mark.parametrize(("round_trip_seconds", "waits"), [(0.002, True), (0.1, False)])
+def test_after_a_pause_only_a_short_path_waits_for_the_ack_of_the_first_piece(round_trip_seconds, waits):
+    world = world_on(1e9, round_trip_seconds)
+    world.write(key("large"), LARGE)
+    world.converge(30)
+    world.run(5)
+    set_link(world, BIT_2400)
+    before = world.down.bytes_sent
+    world.write(key("next"), 100_000)
+    world.run(0.5)
+    sent_bytes = world.down.bytes_sent - before
+    assert 6000 < sent_bytes < 7000 if waits else sent_bytes > 45_000
+
+
 def test_the_window_recovers_when_the_path_becomes_longer():
     world = world_on(MBIT_1, 0.02)
     world.write(key("large"), 4_000_000)
