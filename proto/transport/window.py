@@ -26,7 +26,7 @@ _MAX_PATH_SECONDS = 1.5
 _HEADROOM = 1.5  # times the shortest round trip, for jitter
 _SLOW_SECONDS = 1.0  # a later ack shows a slow link even if the window was not full
 _IDLE_SECONDS = 1.0  # after this long with less than half the window in use, the link may have another rate
-_BURST_SECONDS = 0.25  # a traffic shaper lets a burst pass at any speed, so only a longer run shows the rate
+_BURST_SECONDS = 0.5  # a traffic shaper lets a burst pass at any speed, so only a longer run shows the rate
 _UNKNOWN_WAIT_SECONDS = 2.0  # allowed for a peer whose frames have no clock
 _CLOCK_DRIFT = 1e-4
 
@@ -113,9 +113,8 @@ class SendWindow:
         self._is_measured, self.awaits_first_ack = True, False
         self.on_round_trip(most_seconds)
         excess_seconds = self._ack_wait_seconds - (most_seconds - self._shortest_seconds)
-        if (
-            excess_seconds > 0 and self._least_lag_seconds < math.inf
-        ):  # its clock has stood still, as in a suspend
+        # No ack waits longer than its round trip. The peer's clock has stood still, as in a suspend.
+        if excess_seconds > 0 and self._least_lag_seconds < math.inf:
             self._least_lag_seconds += excess_seconds
             self._ack_wait_seconds -= excess_seconds
         if self.size_bytes == _MIN_BYTES and flight_bytes <= 2 * _MIN_BYTES:
