@@ -23,6 +23,7 @@ StoreSyncer._apply_batch = ack_then_commit
 """
 
 _NO_UID_CHECK = """
+from msgspec.structs import replace
 from edgecore.store import writer
 class AnyUid(str):
     def __eq__(self, other): return True
@@ -30,7 +31,7 @@ class AnyUid(str):
 original = writer.read_object
 def read_object(db, key):
     stored = original(db, key)
-    return stored and stored._replace(uid=AnyUid(stored.uid))
+    return stored and replace(stored, uid=AnyUid(stored.uid))
 writer.read_object = read_object
 """
 
