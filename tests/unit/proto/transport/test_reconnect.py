@@ -59,7 +59,7 @@ def test_every_absence_of_47_seconds_is_tried_at_least_once_a_second(takes, mete
             now = connection(policy, times[-1], 0.5, times[-1] + 30)
 
 
-@pytest.mark.parametrize(("metered", "least", "most"), [(False, 1.25, 2.5), (True, 60, 120)])
+@pytest.mark.parametrize(("metered", "least", "most"), [(False, 1.25, 2.5), (True, 5, 10)])
 def test_a_long_outage_is_tried_less_often(metered, least, most):
     later = gaps(failing_attempts(new_policy(0, metered), 0, HOUR), since=181)
     assert least <= min(later) < max(later) <= most
