@@ -48,6 +48,7 @@ class BrokerLink:
         )  # our certificate or the broker's was refused
         self.before_probe: Callable[[], Awaitable[None]] | None = None  # awaited before each publish of one
         self.login = login
+        self.connect_seconds = 0.0  # that the latest connection took to set up
         self._addresses = addresses
         self._filters = filters
         self._on_frame = on_frame
@@ -146,12 +147,13 @@ class BrokerLink:
                 await asyncio.sleep(suspended_seconds)
             self._reconnect_requested.clear()
             mqtt5 = self._mqtt5
-            self._retries.attempting(loop.time())
+            self._retries.attempting(attempted_at := loop.time())
             try:
                 async with connect(address, self.login, self._filters, self._on_frame, mqtt5) as client:
                     if self._reconnect_requested.is_set():
                         continue
                     connected_at = loop.time()
+                    self.connect_seconds = connected_at - attempted_at
                     self._retries.connected(connected_at)
                     error = await self._serve_connection(address, client, on_stop)
             except BrokerError as failure:

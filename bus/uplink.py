@@ -159,7 +159,7 @@ class Uplink:
 
     def _connected(self) -> None:
         self._started = True
-        self._dialer.on_connected(self._loop.time())
+        self._dialer.on_connected(self._loop.time(), self.link.connect_seconds)
         self._flush()
 
     def _receive(self, topic: str, data: bytes) -> None:

@@ -25,7 +25,7 @@ _FINISH_SECONDS = 20.0  # after which the cloud will have forgotten the handshak
 _FIRST_RETRY_SECONDS = 2.0
 # HELLO frames cost bytes. The cap can be long, because a cloudcore that restarts announces itself.
 _MAX_RETRY_SECONDS = 60.0
-_MAX_FLIGHT_SECONDS = 6.0  # for a handshake frame and its answer, at 2,400 bit/s
+_MAX_FLIGHT_SECONDS = 8.0  # for a handshake frame and its answer, at 2,400 bit/s
 _RETRY_JITTER = 0.4
 _STABLE_SECONDS = 30.0
 
@@ -69,7 +69,7 @@ class _Handshake:
     sent_at: float = -NEVER
     sends: int = 0
     first_sent_at: float = NEVER  # of this frame, or since the cloud was last known to be back
-    flight_seconds: float = 0.0  # how long the HELLO took to be answered
+    answer_seconds: float = 0.0  # how long the HELLO took to be answered
     candidate: Session | None = None
     expires_at: float = NEVER
 
@@ -101,6 +101,7 @@ class SessionDialer:
         self._opened_at = NEVER
         self._failures = 0
         self._not_before = -NEVER
+        self._flight_seconds = 0.0  # how long a handshake frame and its answer may take on this link
 
     @property
     def deadline(self) -> float:
@@ -123,11 +124,16 @@ class SessionDialer:
         if self.session:
             self.session.suspect(now)
         if attempt := self._attempt:
-            attempt.send_at = min(attempt.send_at, max(now, attempt.sent_at + _REPLY_TIMEOUT_SECONDS))
+            answered_at = attempt.sent_at + _REPLY_TIMEOUT_SECONDS + self._flight_seconds
+            attempt.send_at = min(attempt.send_at, max(now, answered_at))
             attempt.sends = 0
 
-    def on_connected(self, now: float) -> None:
-        """There is a new connection to the broker, so whatever was sent before is lost."""
+    def on_connected(self, now: float, connect_seconds: float = 0.0) -> None:
+        """There is a new connection to the broker, so whatever was sent before is lost.
+
+        The time that it took to set up is the first sign of a slow link.
+        """
+        self._flight_seconds = min(connect_seconds, _MAX_FLIGHT_SECONDS)
         if self._attempt:
             self._attempt.sent_at = -NEVER
         self.probe(now)
@@ -141,8 +147,9 @@ class SessionDialer:
 
     @property
     def unanswered(self) -> bool:
-        """Whether three or more handshake frames in a row have gone unanswered."""
-        return self.session is None and self._attempt is not None and self._attempt.sends > 2
+        """Whether a HELLO has been sent three times or more without an answer."""
+        attempt = self._attempt
+        return self.session is None and attempt is not None and not attempt.candidate and attempt.sends > 2
 
     def close(self, reason: CloseReason, message: str, now: float) -> None:
         """End the session from this side. The next `poll` tells the cloud."""
@@ -204,7 +211,8 @@ class SessionDialer:
                 attempt.first_sent_at = now
             # On a slow link a second copy would only delay the answer to the first.
             attempt.sent_at = now
-            attempt.send_at = now + attempt.flight_seconds + self._retry_seconds(attempt.sends)
+            flight_seconds = max(self._flight_seconds, attempt.answer_seconds)
+            attempt.send_at = now + flight_seconds + self._retry_seconds(attempt.sends)
         return frames
 
     def _dial_at(self) -> float:
@@ -235,7 +243,7 @@ class SessionDialer:
             flight += attempt.cipher.encrypt(
                 encode(Hello(PROTOCOL_VERSION, frame_key, *identity, *self.offer))
             )
-            attempt.flight_seconds = min(now - attempt.first_sent_at, _MAX_FLIGHT_SECONDS)
+            attempt.answer_seconds = min(now - attempt.first_sent_at, _MAX_FLIGHT_SECONDS)
             attempt.frame = Frame(FrameType.FINISH, attempt.id, flight).encode()
             attempt.candidate = Session(attempt.id, attempt.cipher, frame_key, now, cloud=False)
             attempt.send_at, attempt.sends, attempt.expires_at = now, 0, now + _FINISH_SECONDS
