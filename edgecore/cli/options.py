@@ -1,9 +1,14 @@
 """Flags that several of edgecore's commands take."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from kubetether.durations import parse_duration
+from kubetether.errors import UserError
+from proto.limits import HEARTBEAT_SECONDS, MAX_HEARTBEAT_SECONDS
 
 DEFAULT_DATA_DIR = Path("/var/lib/kubetether")
 
@@ -71,5 +76,25 @@ MaxUsedPercent = Annotated[
     float,
     typer.Option(
         "--max-used-percent", metavar="PERCENT", help="A job's cpu, mem and disk checks fail above this."
+    ),
+]
+
+
+def _heartbeat_seconds(text: str) -> int:
+    with suppress(UserError):
+        seconds = round(parse_duration(str(text), "--heartbeat").total_seconds())
+        if HEARTBEAT_SECONDS <= seconds <= MAX_HEARTBEAT_SECONDS:
+            return seconds
+    limits = f"from {HEARTBEAT_SECONDS}s to {MAX_HEARTBEAT_SECONDS // 60}m"
+    raise typer.BadParameter(f"{str(text)[:40]!r} is not a duration {limits}, such as 100s or 3m30s")
+
+
+Heartbeat = Annotated[
+    int | None,
+    typer.Option(
+        "--heartbeat",
+        metavar="DURATION",
+        parser=_heartbeat_seconds,
+        help="The heartbeat, from 20s to 10m, for a NAT that forgets a connection sooner or later than most.",
     ),
 ]

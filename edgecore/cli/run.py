@@ -18,6 +18,7 @@ from edgecore.cli.options import (
     DEFAULT_DATA_DIR,
     CriEndpoint,
     DataDir,
+    Heartbeat,
     InsecureRegistry,
     JoinUrl,
     MaxUsedPercent,
@@ -28,9 +29,7 @@ from edgecore.cli.options import (
 )
 from kubetether.addresses import parse_listen
 from kubetether.cli import serve
-from kubetether.durations import parse_duration
-from kubetether.errors import UserError
-from proto.limits import HEARTBEAT_SECONDS, MAX_HEARTBEAT_SECONDS, METERED_HEARTBEAT_SECONDS
+from proto.limits import HEARTBEAT_SECONDS, METERED_HEARTBEAT_SECONDS
 
 
 def run(
@@ -73,13 +72,7 @@ def run(
             "Changes still arrive at once, and a dead node is noticed later.",
         ),
     ] = False,
-    heartbeat: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DURATION",
-            help="The heartbeat, from 20s to 10m, for a NAT that forgets a connection sooner or later than most.",
-        ),
-    ] = None,
+    heartbeat: Heartbeat = None,
 ) -> None:
     """Sync this node's objects from the cloud, and serve them as a local Kubernetes API.
 
@@ -110,7 +103,7 @@ def run(
         pod_logs_dir=pod_logs_dir,
         allow_tasks=allow_tasks,
         metered=metered,
-        heartbeat_seconds=_heartbeat_seconds(heartbeat, metered),
+        heartbeat_seconds=heartbeat or (METERED_HEARTBEAT_SECONDS if metered else HEARTBEAT_SECONDS),
         images=image_options(
             data_dir, cri_endpoint, insecure_registry, pull_rate, max_used_percent, proxy=proxy
         ),
@@ -119,15 +112,3 @@ def run(
     from edgecore.daemon import run_edge
 
     serve(run_edge(settings))
-
-
-def _heartbeat_seconds(heartbeat: str | None, metered: bool) -> int:
-    if heartbeat is None:
-        return METERED_HEARTBEAT_SECONDS if metered else HEARTBEAT_SECONDS
-    seconds = round(parse_duration(heartbeat, "--heartbeat").total_seconds())
-    if not HEARTBEAT_SECONDS <= seconds <= MAX_HEARTBEAT_SECONDS:
-        raise UserError(
-            f"--heartbeat must be from {HEARTBEAT_SECONDS}s to {MAX_HEARTBEAT_SECONDS // 60}m",
-            "choose a little less than the time after which the link's NAT forgets an idle connection",
-        )
-    return seconds

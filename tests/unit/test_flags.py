@@ -54,6 +54,8 @@ def test_the_shell_completes_every_commands_flags(program, root, monkeypatch, ca
 
 
 def sample(flag):
+    if flag.metavar == "DURATION":
+        return "7m"
     return "true" if flag.is_flag else str(getattr(flag.type, "choices", ["7"])[-1])
 
 

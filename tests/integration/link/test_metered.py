@@ -30,10 +30,10 @@ def test_the_heartbeat_is_granted_and_a_change_or_a_restart_of_the_cloud_does_no
     until(lambda: manifests.is_ready(site.api.get("Node", "buoy")), "the Node to be Ready")
 
 
-@pytest.mark.parametrize(
-    ("value", "cause"), [("19s", "from 20s to 10m"), ("11m", "from 20s to 10m"), ("120", "not a duration")]
-)
-def test_a_heartbeat_out_of_range_is_refused(tmp_path, value, cause):
-    command = [*EDGECORE, "run", f"--data-dir={tmp_path}", f"--heartbeat={value}"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode != 0 and cause in result.stderr and "Traceback" not in result.stderr
+@pytest.mark.parametrize("value", ["19s", "11m", "120"])
+@pytest.mark.parametrize("command", [["run"], ["service", "--"]], ids=["run", "service"])
+def test_a_heartbeat_out_of_range_is_refused_also_in_a_unit(tmp_path, command, value):
+    arguments = [*EDGECORE, *command, f"--data-dir={tmp_path}", f"--heartbeat={value}"]
+    result = subprocess.run(arguments, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert f"'{value}' is not a duration from 20s to 10m" in result.stderr
