@@ -212,5 +212,7 @@ def _traffic(vitals: Vitals) -> list[str]:
 
 def _pending(entry: PendingObject, now: float) -> str:
     what = f"{entry.kind.rpartition('/')[2]} {'/'.join(filter(None, (entry.namespace, entry.name)))}"
-    refusal = f", refused: {entry.refusal}" if entry.refusal else ""
-    return f"{'removal of ' if entry.removal else ''}{what}, since {_timestamp(entry.since, now)}{refusal}"
+    detail = f", refused: {entry.refusal}" if entry.refusal else ""
+    if entry.unsent_bytes:
+        detail = f", {size(entry.unsent_bytes)} left to send"
+    return f"{'removal of ' if entry.removal else ''}{what}, since {_timestamp(entry.since, now)}{detail}"

@@ -45,4 +45,4 @@ class DaemonStatus(JsonStruct, frozen=True, omit_defaults=False):
     withheld: list[str] = msgspec.field(
         default_factory=list
     )  # the first few objects that are known to be damaged
-    heartbeat_seconds: int | None = None  # of the open session
+    heartbeat_seconds: int | None = None  # of the open session, or else the one that it asks for

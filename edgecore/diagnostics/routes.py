@@ -62,7 +62,7 @@ def diagnostic_routes(
             kubelet=kubelet.state or "",
             store_error=syncer.store_error,
             withheld=[str(key) for key in sorted(store.withheld)[:_MAX_WITHHELD_NAMED]],
-            heartbeat_seconds=uplink.session.terms.heartbeat_seconds if uplink.session else None,
+            heartbeat_seconds=(uplink.session.terms if uplink.session else uplink.offer).heartbeat_seconds,
         )
 
     async def doctor(query: Mapping[str, str]) -> list[Finding]:

@@ -13,6 +13,7 @@ from edgecore.diagnostics.findings import STATUS_PATH, DaemonStatus
 from edgecore.identity.files import load_stored_identity
 from edgecore.store import database
 from edgecore.store.snapshot import open_snapshot
+from edgecore.store.transfer_files import TransferFiles
 from kubetether import __version__
 from kubetether.durations import duration_in_words
 from kubetether.errors import UserError
@@ -30,6 +31,7 @@ class DeviceStatus(DaemonStatus, frozen=True):
     objects: dict[str, int] = msgspec.field(default_factory=dict)
     store_bytes: int = 0
     certificate_expires: datetime | None = None
+    transfer_bytes: int = 0  # that have arrived of large objects which are not whole yet
 
 
 def read_status(data_dir: Path) -> DeviceStatus:
@@ -47,6 +49,7 @@ def read_status(data_dir: Path) -> DeviceStatus:
             status = replace(status, daemon="silent", fault=str(error))
     with suppress(ValueError):
         status = replace(status, certificate_expires=validity(stored.certificate.encode())[1])
+    status = replace(status, transfer_bytes=sum(TransferFiles(data_dir).sizes().values()))
     return _with_store(status, data_dir)
 
 
@@ -91,6 +94,9 @@ def status_lines(status: DeviceStatus) -> list[str]:
         "Heartbeat": f"every {status.heartbeat_seconds} s" if status.heartbeat_seconds else "",
         "Last fault": "" if ago is None else f"{status.last_fault} ({duration_in_words(ago)} ago)",
         "Objects": objects or no_objects,
+        "Arriving": f"{status.transfer_bytes // 1024:,} KiB of large objects"
+        if status.transfer_bytes
+        else "",
         "Damaged": ", ".join(status.withheld) + ("; withheld until sent again" if status.withheld else ""),
         "Outbox": f"{status.outbox_depth:,} {'waiting to be sent' if running else 'kept for the next session'}",
         "Work": (", ".join(status.running_work) or "none") if running else "",

@@ -43,13 +43,17 @@ _NEVER_RENEWED = "1970-01-01T00:00:01.000000Z"
 
 
 def _urgent_part(vitals: Vitals) -> Vitals:
-    """The vitals without the fields that can wait for the next renewal."""
+    """The vitals without the fields that can wait for the next renewal, such as a transfer's progress."""
     return msgspec.structs.replace(
         without_bytes(vitals),
         written_at=0,
         replica="",
         last_contact=None if vitals.connected else vitals.last_contact,
         lag_seconds=0.0,
+        oldest_pending=tuple(
+            msgspec.structs.replace(entry, unsent_bytes=entry.unsent_bytes and 1)
+            for entry in vitals.oldest_pending
+        ),
     )
 
 

@@ -23,6 +23,7 @@ class PendingObject(JsonStruct, frozen=True):
     since: int
     removal: bool = False
     refusal: str = ""
+    unsent_bytes: int | None = None  # of a large object that travels in parts
 
 
 class PendingRemovals(JsonStruct, frozen=True):

@@ -250,7 +250,11 @@ class VitalsTracker:
             pending=len(since),
             oldest_pending=tuple(
                 PendingObject(
-                    *key, int(since[key]), not self._desired.get(name, key), sync.refused.get(key, "")
+                    *key,
+                    int(since[key]),
+                    not self._desired.get(name, key),
+                    sync.refused.get(key, ""),
+                    sync.transfers.remaining_bytes.get(key),
                 )
                 for key in oldest
             ),

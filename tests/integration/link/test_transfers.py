@@ -2,6 +2,7 @@
 
 import base64
 import random
+import re
 
 from edgecore.store.transfer_files import TransferFiles
 from lab import manifests
@@ -47,12 +48,15 @@ def test_a_large_object_resumes_after_either_side_is_killed_or_restarted(site):
 
 
 def test_an_edit_passes_a_large_object_and_no_part_outlasts_its_object_or_its_node(site):
-    edge = slow_edge(site, 256_000)
+    edge = slow_edge(site, 64_000)
     site.api.create(large("video"))
     until(lambda: parts_bytes(edge), "the first part")
     site.api.patch("ConfigMap", "prices", {"data": {"tea": "4"}})
     until_equal(lambda: edge.api.get("ConfigMap", "prices")["data"], {"tea": "4"}, "the edit")
     assert edge.api.names("ConfigMap") == {"prices"}
+    assert re.search(r"Arriving +[\d,]+ KiB of large objects", edge.edgecore("status").stdout)
+    progress = r"ConfigMap \S+/video, since .*KiB left to send"
+    until(lambda: re.search(progress, site.cloudcore("describe", "till").stdout), "the transfer to be shown")
 
     site.api.delete("ConfigMap", "video")
     until_equal(lambda: parts_bytes(edge), 0, "the parts to be removed")
