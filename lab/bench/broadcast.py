@@ -13,6 +13,7 @@ from proto.limits import KIB
 
 _OBJECT_BYTES = 4 * KIB
 _PAUSE_SECONDS = 2.0  # lets the last round's delayed acks and the check of each node's vitals finish
+_IDLE_SECONDS = 0.5
 _ACKED = "kubetether_delivery_lag_seconds_count"
 _STOCK_ROUNDS = 5
 
@@ -61,7 +62,7 @@ def broadcast(fixture: Fixture, node_count: int = 1000, rounds: int = 21) -> Ite
         pool.wait_stored(1)
         bare_parts = {"Mosquitto": fixture.site.broker, "the sender": caller, "the clients": echoes}
         bare_cpu, stock_cpu = CpuMeter(bare_parts), CpuMeter(bare_parts)
-        pause_cpu = CpuMeter({"cloudcore": fixture.site.cloud})
+        pause_cpu, idle_cpu = (CpuMeter({"cloudcore": fixture.site.cloud}) for _ in range(2))
 
         time.sleep(_PAUSE_SECONDS)
         before = pool.counters()
@@ -84,6 +85,8 @@ def broadcast(fixture: Fixture, node_count: int = 1000, rounds: int = 21) -> Ite
             ours.measure()
             with pause_cpu.running():
                 time.sleep(_PAUSE_SECONDS)
+            with idle_cpu.running():
+                time.sleep(_IDLE_SECONDS)
         # These are added only now, since more idle clients would slow the rounds above.
         echoes.call("add_echoes", "stock", pool.names, reply_bytes)
         call("stock")
@@ -101,6 +104,7 @@ def broadcast(fixture: Fixture, node_count: int = 1000, rounds: int = 21) -> Ite
             "a change": ours.cpu.seconds(per=rounds),
             "of that, the scrapes": ours.scrapes_cpu.seconds(per=rounds),
             f"the {_PAUSE_SECONDS:g} s after it": pause_cpu.seconds(per=rounds),
+            f"the next {_IDLE_SECONDS:g} s, with only heartbeats": idle_cpu.seconds(per=rounds),
             "a bare round": bare_cpu.seconds(per=rounds),
         },
     )

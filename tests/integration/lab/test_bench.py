@@ -28,6 +28,7 @@ def test_the_real_fanout_scenario_goes_through_each_edgecores_local_api(site):
 
 def test_the_broadcast_scenario_measures_cpu_time_below_a_clock_tick(open_site, monkeypatch):
     monkeypatch.setattr(broadcast, "_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(broadcast, "_IDLE_SECONDS", 0.01)
     cpu, *times = broadcast.broadcast(Fixture(open_site, open_site.namespace), node_count=2, rounds=3)
 
     assert cpu.cpu_seconds["a bare round"]["the sender"] > 0
