@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from lab.bench.figures import SECONDS, TIMES, Figure
 from lab.bench.fixture import Fixture, random_text
-from lab.bench.meters import bytes_once_quiet
+from lab.bench.meters import bytes_once_quiet, open_store
 from lab.client import Client, Json
 from lab.site import Edge
 from lab.waiting import until, until_equal
@@ -16,7 +16,7 @@ from proto.compression import compress
 _BITS_PER_SECOND = 64_000
 _MESSAGE_CHARS = 4000
 _ROUND_SECONDS = 2  # in which each pod gets a new status
-_EDIT_GAP_SECONDS = 3
+_EDIT_GAP_SECONDS = 1
 _TIMEOUT_SECONDS = 400
 
 
@@ -32,14 +32,15 @@ def statuses(fixture: Fixture, pod_count: int = 30, rounds: int = 20) -> Iterato
     until_equal(lambda: local_api.names("Pod"), set(pods), f"the pods on {edge.name}")
     bytes_once_quiet(link)
     link.bits_per_second = _BITS_PER_SECOND
-    alone_seconds = _time_ack(fixture, edge, name)
+    _, alone_seconds = _time_edit(fixture, edge, name)
 
-    acks = []
+    edits = []
     with ThreadPoolExecutor(1) as thread:
         writing = thread.submit(_write_statuses, local_api, pods, rounds)
         while not writing.done():
             time.sleep(_EDIT_GAP_SECONDS)
-            acks.append(_time_ack(fixture, edge, name))
+            edits.append(_time_edit(fixture, edge, name))
+    stored, acks = zip(*edits, strict=True)
     latest, stopped_at = writing.result()
     needed_seconds = sum(len(compress(text.encode())) for text in latest.values()) * 8 / _BITS_PER_SECOND
     yield Figure(
@@ -47,7 +48,8 @@ def statuses(fixture: Fixture, pod_count: int = 30, rounds: int = 20) -> Iterato
         max(acks),
         10,
         SECONDS,
-        f"worst of {len(acks)}, median {statistics.median(acks):.2f} s; with no statuses: {alone_seconds:.2f} s",
+        f"worst of {len(acks)}, median {statistics.median(acks):.2f} s, "
+        f"and {statistics.median(stored):.2f} s to the disk; with no statuses: {alone_seconds:.2f} s",
     )
 
     def arrived() -> bool:
@@ -83,16 +85,19 @@ def _write_statuses(local_api: Client, pods: list[str], rounds: int) -> tuple[di
     return latest, time.monotonic()
 
 
-def _time_ack(fixture: Fixture, edge: Edge, name: str) -> float:
-    """From the start of an edit until its ObjectSync shows that the edge has acked it."""
-    started, metadata = time.monotonic(), fixture.write(name, {"edit": random_text(10)})["metadata"]
+def _time_edit(fixture: Fixture, edge: Edge, name: str) -> tuple[float, float]:
+    """From the start of an edit until it is on the edge's disk, and until its ObjectSync shows the ack."""
+    started, edited = time.monotonic(), fixture.write(name, {"edit": random_text(10)})
+    metadata = edited["metadata"]
+    with open_store(edge) as store:
+        stored_at = store.wait_for(edited, timeout_seconds=_TIMEOUT_SECONDS)
 
     def acked_version() -> object:
         receipt = fixture.api.get("ObjectSync", f"{edge.name}.{metadata['uid']}")
         return receipt["status"]["objectResourceVersion"]
 
     until_equal(acked_version, metadata["resourceVersion"], "the edit's receipt", _TIMEOUT_SECONDS)
-    return time.monotonic() - started
+    return stored_at - started, time.monotonic() - started
 
 
 def _write_lease(edge: Edge) -> None:
