@@ -36,6 +36,7 @@ _MAX_UNSENT_BYTES = MIB
 # replies would pile up at the broker until sessions time out.
 _PACKETS_PER_TURN = 200
 _READ_SECONDS = 0.01  # in one turn; the ack of a large batch takes a millisecond to handle
+_READ_BYTES = MIB // 4  # in one turn, so that a bulk sender gets acks while the rest of its window is read
 _SUBSCRIPTION_REFUSED = 0x80
 _FILTERS_PER_PACKET = 8  # AWS IoT Core disconnects a client that sends more
 
@@ -311,13 +312,13 @@ class MqttClient(aiomqtt.Client):
 
     def _read(self) -> None:
         self._read_at = time.monotonic()
-        ends_at = self._read_at + _READ_SECONDS
+        ends_at, most_bytes = self._read_at + _READ_SECONDS, LINK_BYTES.received + _READ_BYTES
         try:
             for _ in range(_PACKETS_PER_TURN):
                 packet = self._client._in_packet  # paho replaces this object when the packet is complete
                 self._client.loop_read()
                 self.has_unread = self._client._in_packet is not packet and bool(self._client.socket())
-                if not self.has_unread or time.monotonic() >= ends_at:
+                if not self.has_unread or time.monotonic() >= ends_at or LINK_BYTES.received >= most_bytes:
                     break
             while (sock := self._client.socket()) and hasattr(sock, "pending") and sock.pending():
                 self._client.loop_read()

@@ -16,6 +16,7 @@ from proto.names import CLOUD_NAME
 
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` has no name for
 _RECORD_BYTES = 16 * 1024
+_SEALED_RECORD_BYTES = _RECORD_BYTES + 22  # a read that ends within a record costs an exception
 _MAX_PEM_BYTES = 4 * MIB
 
 
@@ -146,8 +147,9 @@ class TlsCipher:
             if 0 < len(plain) <= _RECORD_BYTES:
                 self._tls.write(plain)
                 return self._outgoing.read()
+            view = memoryview(plain)
             for start in range(0, len(plain), _RECORD_BYTES):
-                self._tls.write(plain[start : start + _RECORD_BYTES])
+                self._tls.write(view[start : start + _RECORD_BYTES])
                 records.append(self._outgoing.read())
         except ssl.SSLError as error:
             raise ProtocolError(describe_tls_error(error)) from error
@@ -155,8 +157,9 @@ class TlsCipher:
 
     def decrypt(self, records: bytes) -> bytes:
         plain = []
-        for start in range(0, len(records) or 1, _RECORD_BYTES):
-            self._incoming.write(records[start : start + _RECORD_BYTES])
+        view = memoryview(records)
+        for start in range(0, len(records) or 1, _SEALED_RECORD_BYTES):
+            self._incoming.write(view[start : start + _SEALED_RECORD_BYTES])
             try:
                 while self._incoming.pending and (part := self._tls.read(_RECORD_BYTES)):
                     plain.append(part)

@@ -147,8 +147,12 @@ class Demultiplexer:
         more, length = length & _MORE, length & ~_MORE
         if not 0 < length <= _MAX_CHUNK_BYTES:
             raise ProtocolError("a chunk is empty or too large")
-        chunk = self._unread[_CHUNK.size : _CHUNK.size + length]
-        del self._unread[: _CHUNK.size + length]
+        if len(self._unread) == _CHUNK.size + length:  # the usual case needs no copy
+            chunk, self._unread = self._unread, bytearray()
+            del chunk[: _CHUNK.size]
+        else:
+            chunk = self._unread[_CHUNK.size : _CHUNK.size + length]
+            del self._unread[: _CHUNK.size + length]
         self._find_chunk()
         if not more and channel not in self._partial:
             return chunk

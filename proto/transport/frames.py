@@ -106,26 +106,29 @@ class FrameSealer:
             segment.expected,
             segment.sack,
         )
-        if segment.piece:
-            data = _PIECE_START.pack(*start, segment.position) + segment.piece
-        else:
-            data = _SEALED_START.pack(*start)
-        return data + self._mac(data)
+        piece = segment.piece
+        head = _PIECE_START.pack(*start, segment.position) if piece else _SEALED_START.pack(*start)
+        return b"".join((head, piece, self._mac(head, piece)))
 
     def unseal(self, frame: Frame) -> Segment:
-        data = _HEADER.pack(FRAME_VERSION, frame.type, frame.session) + frame.payload[:-_MAC_BYTES]
-        if not hmac.compare_digest(self._mac(data), frame.payload[-_MAC_BYTES:]):
+        payload = frame.payload
+        split = min(_PIECE_START.size - _HEADER.size, len(payload) - _MAC_BYTES)
+        head = _HEADER.pack(FRAME_VERSION, frame.type, frame.session) + payload[:split]
+        piece = payload[split:-_MAC_BYTES]
+        if not hmac.compare_digest(self._mac(head, piece), payload[-_MAC_BYTES:]):
             raise BadFrame("forged")
         urgent = frame.type is _SEALED_URGENT
-        if len(data) > _PIECE_START.size:
-            _, _, _, number, seen, expected, sack, index = _PIECE_START.unpack_from(data)
-            return Segment(number, seen, expected, sack, urgent, index, data[_PIECE_START.size :])
-        if len(data) != _SEALED_START.size:
+        if piece:
+            _, _, _, number, seen, expected, sack, index = _PIECE_START.unpack(head)
+            return Segment(number, seen, expected, sack, urgent, index, piece)
+        if len(head) != _SEALED_START.size:
             raise BadFrame("truncated")
-        _, _, _, number, seen, expected, sack = _SEALED_START.unpack(data)
+        _, _, _, number, seen, expected, sack = _SEALED_START.unpack(head)
         return Segment(number, seen, expected, sack, urgent)
 
-    def _mac(self, data: bytes) -> bytes:
+    def _mac(self, head: bytes, piece: bytes) -> bytes:
         mac = self._keyed.copy()
-        mac.update(data)
+        mac.update(head)
+        if piece:
+            mac.update(piece)
         return mac.digest()[:_MAC_BYTES]
