@@ -34,6 +34,7 @@ def _at_full_speed(fixture: Fixture, size_bytes: int = 100_000_000, rounds: int 
     programs = {"cloudcore": fixture.site.cloud, "edgecore": edge}
     before = {name: resident_mebibytes(program) for name, program in programs.items()}
     rates: dict[tuple[str, str], list[float]] = {case: [] for case in product(_DIRECTIONS, programs)}
+    first_rates: dict[str, list[float]] = {direction: [] for direction in _DIRECTIONS}
     bare_rates = []
     with (
         NodeProcess(fixture, "sender", bare_transfer) as sender,
@@ -45,12 +46,15 @@ def _at_full_speed(fixture: Fixture, size_bytes: int = 100_000_000, rounds: int 
         cpu = {direction: CpuMeter(programs | broker) for direction in _DIRECTIONS}
         bare_cpu = CpuMeter({"the sender": sender, "the receiver": receiver} | broker)
         for number in range(rounds):
-            for direction, opener in rates:
+            for direction in _DIRECTIONS:
                 with bare_cpu.running():
                     bare_rates.append(sender.call("send", size_bytes))
-                with cpu[direction].running():
-                    seconds = _transfer(programs[opener], edge, direction, size_bytes)
-                rates[direction, opener].append(size_bytes / seconds)
+                # After a pause, a session keeps its window small until the link's rate has lasted.
+                first_rates[direction].append(size_bytes / _transfer(edge, edge, direction, size_bytes))
+                for name, opener in programs.items():
+                    with cpu[direction].running():
+                        seconds = _transfer(opener, edge, direction, size_bytes)
+                    rates[direction, name].append(size_bytes / seconds)
             if number == 0:
                 early = {name: resident_mebibytes(program, peak=True) for name, program in programs.items()}
     megabytes, transfers = size_bytes / 1e6, rounds * len(programs)
@@ -60,20 +64,22 @@ def _at_full_speed(fixture: Fixture, size_bytes: int = 100_000_000, rounds: int 
             work[f"{megabytes:.0f} MB of bare messages"] = bare_cpu.seconds(len(bare_rates))
         each = ", ".join(f"by {opener} {_describe_rates(rates[direction, opener])}" for opener in programs)
         yield Figure(
-            f"Time of a bulk stream {direction}, against bare MQTT messages",
+            f"Time of a sustained bulk stream {direction}, against bare MQTT messages",
             statistics.median(bare_rates) / min(statistics.median(rates[direction, one]) for one in programs),
             3,
             TIMES,
-            f"opened {each}; bare: {_describe_rates(bare_rates)}",
+            f"opened {each}; bare: {_describe_rates(bare_rates)}; "
+            f"the first {megabytes:.0f} MB after a pause: {_describe_rates(first_rates[direction])}",
             work,
         )
+    round_megabytes = (1 + len(programs)) * megabytes
     for name, program in programs.items():
         yield Figure(
-            f"Memory added to {name} at its peak, by {transfers * megabytes:,.0f} MB each way",
+            f"Memory added to {name} at its peak, by {rounds * round_megabytes:,.0f} MB each way",
             resident_mebibytes(program, peak=True) - before[name],
             16,
             MEBIBYTES,
-            f"after the first {len(programs) * megabytes:.0f} MB each way: {early[name] - before[name]:.1f} MiB",
+            f"after the first {round_megabytes:.0f} MB each way: {early[name] - before[name]:.1f} MiB",
         )
     edge.stop()
 
