@@ -36,7 +36,7 @@ _MAX_UNSENT_BYTES = MIB
 # replies would pile up at the broker until sessions time out.
 _PACKETS_PER_TURN = 200
 _READ_SECONDS = 0.01  # in one turn; the ack of a large batch takes a millisecond to handle
-_READ_BYTES = MIB // 4  # in one turn, so that a bulk sender gets acks while the rest of its window is read
+_READ_BYTES = MIB // 2  # in one turn, so that a bulk sender gets acks while the rest of its window is read
 _SUBSCRIPTION_REFUSED = 0x80
 _FILTERS_PER_PACKET = 8  # AWS IoT Core disconnects a client that sends more
 

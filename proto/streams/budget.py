@@ -2,7 +2,7 @@
 
 from proto.limits import KIB
 
-_BULK_WINDOW_BYTES = 1024 * KIB
+_BULK_WINDOW_BYTES = 2048 * KIB
 _INTERACTIVE_WINDOW_BYTES = 128 * KIB
 _SMALL_WINDOW_BYTES = 32 * KIB
 
@@ -10,8 +10,8 @@ _SMALL_WINDOW_BYTES = 32 * KIB
 class StreamBudget:
     """For one session, or for all of a replica's.
 
-    Streams that peers open are counted apart from this end's, so that they cannot crowd those out. Once the
-    windows add up to `window_bytes`, further streams get a small one, and are slower.
+    Streams that peers open are counted apart from this end's, so that they cannot crowd those out. A stream's
+    window takes at most half of what is left of `window_bytes`, so later streams get smaller ones, and are slower.
     """
 
     def __init__(self, streams: int, window_bytes: int) -> None:
@@ -24,7 +24,7 @@ class StreamBudget:
 
     def window_for(self, interactive: bool) -> int:
         wanted_bytes = _INTERACTIVE_WINDOW_BYTES if interactive else _BULK_WINDOW_BYTES
-        return wanted_bytes if wanted_bytes <= self._room_bytes else _SMALL_WINDOW_BYTES
+        return max(min(wanted_bytes, self._room_bytes // 2), _SMALL_WINDOW_BYTES)
 
     def take(self, own: bool, window_bytes: int) -> None:
         self._streams[own] += 1

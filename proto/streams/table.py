@@ -13,7 +13,7 @@ from proto.streams.budget import StreamBudget
 from proto.streams.logs import LOGS_SERVICE, RELEASED_WINDOW_BYTES, from_released, to_released
 from proto.streams.stream import ResetReason, Stream, StreamError
 
-_SESSION_WINDOW_BYTES = 3 * MIB
+_SESSION_WINDOW_BYTES = 4 * MIB
 # A peer's open may overtake its close of an earlier stream. So a few too many are refused, and only more are a fault.
 _MAX_PEER_ENTRIES = 4 * MAX_STREAMS
 

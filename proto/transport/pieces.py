@@ -235,6 +235,7 @@ class PieceExchange:
             if beyond < 0 or (beyond > 0 and sack >> (beyond - 1) & 1):
                 del self._in_flight[index]
                 self._in_flight_bytes -= len(sent.piece)
+                self._window.acked_bytes += len(sent.piece)
                 if 0 < sent.number <= segment.seen and (latest is None or sent.number > latest.number):
                     latest = sent
             elif 0 < sent.number <= segment.seen:

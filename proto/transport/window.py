@@ -18,7 +18,7 @@ UNMEASURED_PIECE_BYTES = 6 * KIB
 _MIN_BYTES = 4 * KIB
 _FIRST_BYTES = 16 * KIB
 _RESTART_BYTES = 64 * KIB  # the most that is sent on the strength of an old or a small measurement
-_MAX_BYTES = MIB
+_MAX_BYTES = 2 * MIB
 _EFFICIENT_PIECE_BYTES = 4 * KIB  # headers take 3% of it
 _QUEUE_SECONDS = 0.25
 _SHORT_PATH_SECONDS = 0.02
@@ -26,7 +26,9 @@ _MAX_PATH_SECONDS = 1.5
 _HEADROOM = 1.5  # times the shortest round trip, for jitter
 _SLOW_SECONDS = 1.0  # a later ack shows a slow link even if the window was not full
 _IDLE_SECONDS = 1.0  # after this long with less than half the window in use, the link may have another rate
-_BURST_SECONDS = 0.5  # a traffic shaper lets a burst pass at any speed, so only a longer run shows the rate
+# A traffic shaper lets a burst pass at any speed, so only a run that is longer or larger shows the rate.
+_BURST_SECONDS = 0.5
+_BURST_BYTES = 512 * KIB
 _UNKNOWN_WAIT_SECONDS = 2.0  # allowed for a peer whose frames have no clock
 _CLOCK_DRIFT = 1e-4
 
@@ -40,12 +42,14 @@ class SendWindow:
         "_is_measured",
         "_least_lag_seconds",
         "_shortest_seconds",
+        "acked_bytes",
         "awaits_first_ack",
         "size_bytes",
     )
 
     def __init__(self) -> None:
         self.size_bytes = _FIRST_BYTES
+        self.acked_bytes = 0  # since the last pause
         # On a short path, waiting for one piece's ack costs less than cutting a whole window into small pieces.
         self.awaits_first_ack = False
         self._shortest_seconds = math.inf  # the round trip with nothing queued
@@ -84,7 +88,7 @@ class SendWindow:
                 self.size_bytes = _RESTART_BYTES
                 if not flight_bytes:
                     self.awaits_first_ack = self._shortest_seconds < _SHORT_PATH_SECONDS
-            self._busy_since, self._busy_at = math.inf, now
+            self._busy_since, self._busy_at, self.acked_bytes = math.inf, now, 0
 
     def on_turn(self, has_more: bool, now: float) -> None:
         """A sender that has more, and waits for its next turn, is not idle."""
@@ -125,7 +129,8 @@ class SendWindow:
         if most_seconds <= target_seconds:
             if self.size_bytes < _RESTART_BYTES or self.size_bytes < 2 * flight_bytes:
                 fits_bytes = int(flight_bytes * target_seconds / max(most_seconds, 1e-4))
-                proven_bytes = 2 * flight_bytes if now >= self._busy_since + _BURST_SECONDS else 0
+                is_proven = now >= self._busy_since + _BURST_SECONDS or self.acked_bytes > _BURST_BYTES
+                proven_bytes = 2 * flight_bytes if is_proven else 0
                 limit_bytes = min(max(proven_bytes, _RESTART_BYTES), _MAX_BYTES)
                 self.size_bytes = max(self.size_bytes, min(fits_bytes, limit_bytes))
         elif least_seconds > target_seconds and (is_full or least_seconds > _SLOW_SECONDS):

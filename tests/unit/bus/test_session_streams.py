@@ -79,10 +79,10 @@ async def test_a_write_waits_for_the_reader():
 
     cloud, _ = link(serve)
     with cloud.open("test") as stream:
-        await eventually(lambda: sum(written) >= MIB)
+        await eventually(lambda: sum(written) >= 2 * MIB)
         for _ in range(200):
             await asyncio.sleep(0)
-        assert sum(written) <= 1.25 * MIB
+        assert sum(written) <= 2.5 * MIB  # the window, and a quarter more that waits to be sent
         assert len(await read_all(stream)) == 100 * 64 * KIB
 
 

@@ -174,14 +174,14 @@ def test_a_stream_counts_against_its_nodes_limit_until_the_peer_has_ended_it_too
 
 
 def test_the_windows_of_a_node_add_up_to_a_few_mib(ends):
-    assert 3 * MIB <= sum(ends[0].open().window_bytes for _ in range(MAX_STREAMS)) <= 4 * MIB
+    assert 4 * MIB <= sum(ends[0].open().window_bytes for _ in range(MAX_STREAMS)) <= 5 * MIB
 
 
 def test_a_replica_bounds_the_streams_of_all_its_nodes_and_devices_cannot_use_up_its_own():
-    shared = StreamBudget(3, MIB)
+    shared = StreamBudget(3, 128 * KIB)
     links = [(End(cloud=False), End(cloud=True, shared=shared)) for _ in range(4)]
     opened = [connect(link) for link in links[:3]]
-    assert [far.window_bytes for _, far in opened] == [MIB, 32 * KIB, 32 * KIB]
+    assert [far.window_bytes for _, far in opened] == [64 * KIB, 32 * KIB, 32 * KIB]
     refused = links[3][0].open()
     settle(*links[3])
     assert failure_of(refused.read) == ("busy", "3 streams of this replica are open already")
