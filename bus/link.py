@@ -1,7 +1,7 @@
 """A broker connection that reconnects for as long as `run` runs.
 
-It speaks MQTT 3.1.1, which every broker supports and which costs one byte less for each frame. Only
-`diagnose` switches it to MQTT 5. It then stays on MQTT 5, so that later diagnoses need no reconnection.
+It speaks MQTT 3.1.1, which every broker supports and which costs less for each frame. Only `diagnose`
+switches it to MQTT 5. It stays there until `leave_mqtt5`, so that later diagnoses need no reconnection.
 """
 
 import asyncio
@@ -129,11 +129,19 @@ class BrokerLink:
         The description stays in `problem` until the topic is allowed.
         """
         if self._client and not self._client.mqtt5 and not self._lacks_mqtt5:
-            self._mqtt5 = True
-            self.reconnect()
-            await wait_at_most(self._connected, _MQTT5_SWITCH_SECONDS)
+            await self._switch_version(mqtt5=True)
         await self._probe((publish_topic, subscribe_topic))
         return self._denial
+
+    async def leave_mqtt5(self) -> None:
+        """Worth a reconnection to a busy client: with MQTT 5, paho takes about twice the CPU for each message."""
+        if self._mqtt5:
+            await self._switch_version(mqtt5=False)
+
+    async def _switch_version(self, *, mqtt5: bool) -> None:
+        self._mqtt5 = mqtt5
+        self.reconnect()
+        await wait_at_most(self._connected, _MQTT5_SWITCH_SECONDS)
 
     async def run(self, on_stop: Callable[[], None]) -> None:
         """When cancelled, calls `on_stop` while frames can still be sent."""

@@ -130,5 +130,6 @@ class BrokerTransport:
             await asyncio.sleep(_SILENT_SECONDS)
             if self.shards and not has_sessions():
                 shard = shard_of("0") if shard_of("0") in self.shards else min(self.shards)
-                await self.link.diagnose(self._topics.down("0"), self._topics.shard(shard))
+                if not await self.link.diagnose(self._topics.down("0"), self._topics.shard(shard)):
+                    await self.link.leave_mqtt5()
             self._diagnosis_due.clear()

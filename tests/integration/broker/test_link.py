@@ -247,6 +247,8 @@ async def test_only_a_denial_is_blamed_on_the_acl(tmp_path, caplog, monkeypatch,
             if said is None:
                 assert found is await link.diagnose("out", "in") is None
                 assert len(link.connections) == 2
+                await link.leave_mqtt5()
+                assert (len(link.connections), link.connected, link._client.mqtt5) == (3, True, False)
                 return
             assert said in found
             assert caplog.text.count(said) == 1
