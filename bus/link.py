@@ -49,6 +49,7 @@ class BrokerLink:
         self.before_probe: Callable[[], Awaitable[None]] | None = None  # awaited before each publish of one
         self.login = login
         self.connect_seconds = 0.0  # that the latest connection took to set up
+        self.was_useful = False  # set it when a valid frame has come on this connection
         self._addresses = addresses
         self._filters = filters
         self._on_frame = on_frame
@@ -161,7 +162,7 @@ class BrokerLink:
                     if self._reconnect_requested.is_set():
                         continue
                     connected_at = loop.time()
-                    self.connect_seconds = connected_at - attempted_at
+                    self.connect_seconds, self.was_useful = connected_at - attempted_at, False
                     self._retries.connected(connected_at)
                     error = await self._serve_connection(address, client, on_stop)
             except BrokerError as failure:
@@ -188,7 +189,7 @@ class BrokerLink:
                 self._brief_connections += 1
                 if loop.time() - connected_at > _STABLE_SECONDS:
                     self._brief_connections = 0
-                wait_seconds = self._retries.lost(loop.time())
+                wait_seconds = self._retries.lost(loop.time(), was_useful=self.was_useful)
             address = next(addresses)
             await wait_at_most(self._reconnect_requested, wait_seconds)
 

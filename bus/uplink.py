@@ -170,6 +170,7 @@ class Uplink:
         except BadFrame as error:
             DROPPED_FRAMES.labels(error.cause).inc()
         else:
+            self.link.was_useful = True
             # Handlers run first, so that an immediate answer leaves in the same frame as the ack.
             self._dispatch_events()
             self.flush_soon()

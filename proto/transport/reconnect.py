@@ -23,6 +23,7 @@ _METERED_REFUSED_RETRY_SECONDS = 600.0
 # So a connection shows that we are welcome only if it outlasts a handshake by far more than the first wait.
 _WELCOME_SECONDS = 2.0
 _MAX_WELCOME_SECONDS = 10.0
+_USEFUL_SECONDS = 1.0  # enough for a connection that has carried the session's frames
 
 
 class ReconnectPolicy:
@@ -33,9 +34,10 @@ class ReconnectPolicy:
         self._backoff = backoff
         self._metered = metered
         self._attempted_at = 0.0
-        self._welcome_at = NEVER
+        self._connected_at = self._welcome_at = NEVER
         self._outage_since = NEVER
         self._outage_failures = 0
+        self._hang_ups = 0  # in a row, before the login
         self._refusals = 0
 
     def attempting(self, now: float) -> None:
@@ -43,11 +45,15 @@ class ReconnectPolicy:
 
     def connected(self, now: float) -> None:
         self._welcome_at = now + min(_WELCOME_SECONDS + now - self._attempted_at, _MAX_WELCOME_SECONDS)
-        self._outage_since, self._outage_failures = NEVER, 0
+        self._connected_at, self._outage_since = now, NEVER
+        self._outage_failures = self._hang_ups = 0
 
-    def lost(self, now: float) -> float:
-        """Returns the seconds to wait. A connection that ends right away counts as a refusal."""
-        if now >= self._welcome_at:
+    def lost(self, now: float, *, was_useful: bool = False) -> float:
+        """Returns the seconds to wait. A connection that ends right away counts as a refusal.
+
+        `was_useful`: the other end of the session was heard on it.
+        """
+        if now >= self._welcome_at or (was_useful and now >= self._connected_at + _USEFUL_SECONDS):
             self._refusals = 0
         return self._after_refusal()
 
@@ -57,6 +63,7 @@ class ReconnectPolicy:
             return self._after_refusal()
         self._outage_since = min(self._outage_since, now)
         self._outage_failures += 1
+        self._hang_ups = self._hang_ups + 1 if reached else 0
         is_short = now - self._outage_since < _SHORT_OUTAGE_SECONDS
         if is_short and not reached:
             # An attempt that timed out has already waited.
@@ -65,8 +72,9 @@ class ReconnectPolicy:
         if is_short or not self._metered:
             # Also for a hang-up before the login, which is how a load balancer says that its broker is down.
             return self._wait_seconds(self._outage_failures, _OUTAGE_RETRY_SECONDS)
-        cap_seconds = _METERED_REFUSED_RETRY_SECONDS if reached else _METERED_OUTAGE_RETRY_SECONDS
-        return self._wait_seconds(self._outage_failures, cap_seconds)
+        if reached:  # one such attempt is usual at the edge of coverage, and the contact may have just begun
+            return self._wait_seconds(self._hang_ups, _METERED_REFUSED_RETRY_SECONDS)
+        return self._wait_seconds(self._outage_failures, _METERED_OUTAGE_RETRY_SECONDS)
 
     def _after_refusal(self) -> float:
         self._refusals += 1

@@ -26,11 +26,11 @@ def failing_attempts(policy, start, end, *, reached=False, refused=False, takes=
     return times
 
 
-def connection(policy, start, handshake_seconds, end):
+def connection(policy, start, handshake_seconds, end, was_useful=False):
     """Returns the time of the next attempt."""
     policy.attempting(start)
     policy.connected(start + handshake_seconds)
-    return end + policy.lost(end)
+    return end + policy.lost(end, was_useful=was_useful)
 
 
 def gaps(times, since=0):
@@ -38,12 +38,14 @@ def gaps(times, since=0):
 
 
 @pytest.mark.parametrize("metered", [False, True])
-@pytest.mark.parametrize("handshake_seconds", [0.01, 1.2])
-def test_a_link_that_is_reset_every_five_seconds_is_back_at_once_each_time(handshake_seconds, metered):
+@pytest.mark.parametrize(("handshake_seconds", "was_useful"), [(0.01, False), (1.2, False), (3.5, True)])
+def test_a_link_that_is_reset_every_five_seconds_is_back_at_once_each_time(
+    handshake_seconds, was_useful, metered
+):
     for seed in SEEDS:
         policy, attempt_at = new_policy(seed, metered), 0
         for reset_at in range(5, 115, 5):
-            attempt_at = connection(policy, attempt_at, handshake_seconds, reset_at)
+            attempt_at = connection(policy, attempt_at, handshake_seconds, reset_at, was_useful)
             assert attempt_at - reset_at < 0.21
 
 
@@ -100,3 +102,17 @@ def test_devices_with_one_client_id_stop_disconnecting_each_other_so_often(hands
             holder = device
             logins.append(now)
         assert len(logins) / len(handshakes) < HOUR / 25
+
+
+def test_a_connection_that_is_dropped_at_once_is_backed_off_from_even_if_a_frame_came():
+    policy, times = new_policy(0), [0]
+    while times[-1] < HOUR:
+        times.append(connection(policy, times[-1], 0.1, times[-1] + 0.5, was_useful=True))
+    assert min(gaps(times)[9:]) >= 30
+
+
+def test_one_broken_handshake_after_a_long_absence_does_not_cost_a_metered_device_its_contact():
+    policy = new_policy(0, metered=True)
+    now = failing_attempts(policy, 0, HOUR)[-1]
+    policy.attempting(now)
+    assert policy.failed(now + 1, reached=True, refused=False) < 1
