@@ -74,7 +74,8 @@ class BatchBuilder:
         # A pass may hand keys on to a group that is later in the usual order, and has had its turn in this one.
         for group in order if order == USUAL_ORDER else order + USUAL_ORDER[-2:]:
             if group is None:
-                self._add_part()
+                if self._keys.transfers:
+                    self._add_part()
             elif dirty.has(group):
                 self._pass(dirty.sendable(group, self._frozen), group)
             if not self._has_room():

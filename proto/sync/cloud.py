@@ -281,7 +281,7 @@ class CloudSync(KeyStates):
                 self.stored[key] = object_version
             else:
                 del self.stored[key]
-        self.transfers.on_committed(committed)
+        self.transfers.forget_waste(committed)
         if self.rejected or self.backlog:
             self.rejected.difference_update(committed)
             self.backlog.difference_update(committed)

@@ -115,6 +115,7 @@ class KeyStates:
             elif self.transfers.update(item, self.packer):
                 return
         if is_settled:
+            self.transfers.forget_waste((key,))
             self.dirty.discard(key)
             if key not in self.in_flight:
                 self.backlog.discard(key)

@@ -15,6 +15,8 @@ from proto.limits import MAX_TRANSFERS
 from proto.messages import Part, Put, StoredTransfer
 from proto.sync.packing import Packer
 
+_OLDEST_EVERY = 4
+
 
 @dataclass(slots=True)
 class _Transfer:
@@ -35,6 +37,7 @@ class Transfers:
         """`former` are those of the node's last session with this replica."""
         self.abandoned: list[bytes] = []  # the edge has yet to be told
         self.remaining_bytes: dict[Key, int] = {}  # of every large put, begun or not
+        self._turns = 0
         self._begun: dict[Key, _Transfer] = {}
         self._unclaimed = {transfer.id: transfer.size_bytes for transfer in stored}
         self._wasted_bytes: dict[Key, int] = {}  # on versions that were never finished
@@ -103,7 +106,8 @@ class Transfers:
             self._wasted_bytes[key] = wasted_bytes
         return False
 
-    def on_committed(self, keys: Iterable[Key]) -> None:
+    def forget_waste(self, keys: Iterable[Key]) -> None:
+        """These have been committed, or are no longer pending."""
         for key in keys if self._wasted_bytes else ():
             self._wasted_bytes.pop(key, None)
 
@@ -118,9 +122,13 @@ class Transfers:
         self._former.clear()
 
     def next_key(self, frozen: frozenset[str]) -> Key | None:
-        """The one with the least left to send."""
-        keys = self._begun if len(self._begun) >= MAX_TRANSFERS else self.remaining_bytes
+        """The one with the least left to send or, for every fourth part, the one that has waited longest."""
+        is_full = len(self._begun) >= MAX_TRANSFERS
+        keys = (key for key in self.remaining_bytes if not is_full or key in self._begun)
         sendable = (key for key in keys if not is_frozen(key.kind, frozen))
+        self._turns += 1
+        if self._turns % _OLDEST_EVERY == 0:
+            return next(sendable, None)
         return min(sendable, key=self.remaining_bytes.__getitem__, default=None)
 
     def has_begun(self, key: Key) -> bool:

@@ -200,6 +200,16 @@ def test_the_shortest_transfer_goes_first_and_the_other_then_continues():
     assert world.down.bytes_sent < 1.1 * wire_bytes(world.objects.values())
 
 
+def test_endless_shorter_transfers_do_not_starve_a_long_one():
+    world = world_on(KBIT_64)
+    world.write(key("large"), 600_000)
+    for _ in range(36):
+        for number in range(2):
+            world.rewrite(key(number), 60_000)
+        world.run(5)
+    assert is_stored(world, key("large"))
+
+
 def test_endless_small_changes_do_not_starve_bulk():
     world = world_on(KBIT_64)
     for number in range(100):
