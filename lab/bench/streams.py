@@ -68,9 +68,15 @@ def _at_full_speed(fixture: Fixture, size_bytes: int = 100_000_000, rounds: int 
             statistics.median(bare_rates) / min(statistics.median(rates[direction, one]) for one in programs),
             3,
             TIMES,
-            f"opened {each}; bare: {_describe_rates(bare_rates)}; "
-            f"the first {megabytes:.0f} MB after a pause: {_describe_rates(first_rates[direction])}",
+            f"opened {each}; bare: {_describe_rates(bare_rates)}",
             work,
+        )
+        yield Figure(
+            f"The same for the first {megabytes:.0f} MB {direction} after a pause",
+            statistics.median(bare_rates) / statistics.median(first_rates[direction]),
+            3,
+            TIMES,
+            _describe_rates(first_rates[direction]),
         )
     round_megabytes = (1 + len(programs)) * megabytes
     for name, program in programs.items():
