@@ -5,7 +5,7 @@ sync state calls `catch_up` first. That applies all of the node's queue, so a no
 controller did in one pass, and never looks in sync because a change is still queued.
 
 A change to many nodes first waits a few milliseconds for the next one. Changes often come in bursts, and each
-batch costs every device a wake-up and an fsync, however little it holds. Any other change ends the wait.
+batch costs every device a wake-up and an fsync, however little it holds. No other change waits for it.
 """
 
 import asyncio

@@ -31,6 +31,7 @@ from proto.names import shard_of_name
 log = logging.getLogger(__name__)
 
 _DEBOUNCE_SECONDS = 1.0
+_OFFLINE_SAVE_SECONDS = 60.0
 _PAGE_OBJECTS = 500
 _WORKERS = 4
 _WRITES_PER_SECOND = 100
@@ -93,7 +94,7 @@ class NodeLeaseWriter:
         self._tracker = tracker
         self._traffic = traffic
         self._stored: dict[str, Vitals] = {}  # as last read or sent
-        self._unconfirmed: set[str] = set()  # their last write may or may not have been applied
+        self._unconfirmed: set[str] = set()  # their Leases may lack what was last measured
         # The nodes that are no longer served, each with what `_stored` had, until their bytes are saved.
         self._released: dict[str, Vitals | None] = {}
         self._write_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # keep writes in order
@@ -106,6 +107,7 @@ class NodeLeaseWriter:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._queue.run(), name=self._queue.name)
+            tasks.create_task(self._save_offline_bytes(), name="offline bytes")
             while await self._shards_gained.wait():
                 self._shards_gained.clear()
                 await self._restore_shards(self._served.current - self._restored_shards)
@@ -114,6 +116,18 @@ class NodeLeaseWriter:
         """The periodic write for a connected node. It advances `renewTime` only if `renew` is set."""
         await self._restored.wait()
         await self._write(name, renew=renew, always=True)
+
+    async def _save_offline_bytes(self) -> None:
+        """A node without a session has no renewals to carry its counts, and its failing handshakes cost bytes."""
+        while True:
+            await asyncio.sleep(_OFFLINE_SAVE_SECONDS)
+            async for name in in_slices(
+                [name for name in self._stored if not self._devices.is_connected(name)]
+            ):
+                stored = self._stored.get(name)
+                if stored and self._traffic.this_month(name).total > stored.ip_bytes_this_month.total:
+                    self._unconfirmed.add(name)
+                    self._queue.add(name)
 
     async def save_released(self) -> None:
         """Saves the bytes of the nodes that are no longer served. Their next replica must not have started yet."""
