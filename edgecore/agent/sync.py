@@ -210,7 +210,9 @@ class StoreSyncer:
     def _set_store_error(self, error: str) -> None:
         if error == self.store_error:
             return
-        if error:
+        if error and self.store_error:  # one full disk fails both the store and the parts of transfers
+            log.info("the store still cannot be written: %s", error)
+        elif error:
             self._store_warning.report(f"{error}; nothing is acked until the store can be written")
         else:
             self._store_warning.clear("the store can be written again")
