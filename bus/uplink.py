@@ -24,7 +24,7 @@ from kubetether.logs import WarnOnce
 from proto.capabilities import ALL_CAPABILITIES, Terms
 from proto.errors import BadFrame, ProtocolError
 from proto.limits import HEARTBEAT_SECONDS
-from proto.messages import Channel, CloseReason, Message, Source, SyncMessage, bundle_digest
+from proto.messages import Channel, CloseReason, Message, SyncMessage, bundle_digest
 from proto.names import node_id
 from proto.transport.dialer import SILENCE, SessionDialer, SessionEnded, SessionOpened
 from proto.transport.frames import NO_SESSION, Frame, FrameType
@@ -113,11 +113,9 @@ class Uplink:
                 report_failure(self._failures, f"the source of {channel.name.lower()}", error)
                 return None
 
-        source: Source = pull_isolated
-
         def notify() -> None:
             if session := self.session:
-                session.offer(channel, source)
+                session.offer(channel, pull_isolated)
                 self.flush_soon()
 
         return notify

@@ -173,9 +173,8 @@ class StoreSyncer:
             await self._commit(commit.changes)
         self._set_store_error("")
         if commit.finished:
-            with suppress(
-                StoreError
-            ):  # the batch must not be applied again, and the next session abandons them
+            # The batch must not be applied again, and the next session abandons what is left.
+            with suppress(StoreError):
                 self._transfers.discard(commit.finished)
         self._uplink.send(session, commit.ack)
         if commit.ack.rejected:

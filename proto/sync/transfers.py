@@ -91,19 +91,16 @@ class Transfers:
             return False
         if version in (transfer.wanted_version, transfer.sent_version):
             return True
-        rest_bytes, wasted_bytes = (
-            self.remaining_bytes[key],
-            self._wasted_bytes.get(key, 0) + transfer.offset,
-        )
         if version.uid == transfer.sent_version.uid:
+            rest_bytes = self.remaining_bytes[key]
+            wasted_bytes = self._wasted_bytes.get(key, 0) + transfer.offset
             if wasted_bytes < len(transfer.put.data):
                 rest_bytes += len(packer.pack(item, transfer.sent_version.hash).data)
             if rest_bytes < len(packer.pack(item, transfer.stored_hash).data):
                 transfer.wanted_version = version
                 return True
-        self.drop(key)
-        if version.uid == transfer.sent_version.uid:
             self._wasted_bytes[key] = wasted_bytes
+        self.drop(key)
         return False
 
     def forget_waste(self, keys: Iterable[Key]) -> None:
