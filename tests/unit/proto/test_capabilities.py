@@ -17,6 +17,7 @@ def test_the_bits_are_those_of_the_protocol_page():
         "CLOCK": 8,
         "STATUS_EDITS": 16,
         "DEVICE_STATUS": 32,
+        "VOLUME_REFRESH": 64,
     }
 
 
