@@ -15,7 +15,7 @@ class Capability(IntFlag):
     CLOCK = 8  # in frames, for `proto.transport.window`
     STATUS_EDITS = 16  # and the cloud itself waits for a kubelet's first report
     DEVICE_STATUS = 32
-    VOLUME_REFRESH = 64  # edgecore has the kubelet update a changed ConfigMap or Secret in its volumes at once
+    VOLUME_REFRESH = 64  # a stored ConfigMap or Secret is in the mounted files within seconds
 
 
 NO_CAPABILITIES = Capability(0)
