@@ -21,6 +21,7 @@ FAILURE_ANNOTATION = "kubetether.io/last-failure"
 KEEP_ANNOTATION = "kubetether.io/keep"
 PAUSE_ANNOTATION = "kubetether.io/pause"
 PIN_ANNOTATION = "kubetether.io/pin-images"
+REQUEST_ANNOTATION = "kubetether.io/request"
 WINDOW_ANNOTATION = "kubetether.io/window"
 # These names are stored in clusters, so they never change.
 RECORD_ANNOTATION = "kubetether.io/instance-status"
@@ -41,6 +42,7 @@ ANNOTATIONS_BY_KIND: dict[Resource, tuple[str, ...]] = {
     resources.TASKS: (),
     resources.EDGE_MACHINES: (RECORD_ANNOTATION, NAME_ANNOTATION),
     resources.EDGE_APPS: (),
+    resources.EDGE_ROLLOUTS: (PAUSE_ANNOTATION, REQUEST_ANNOTATION),
     resources.PODS: (EVICT_AFTER_ANNOTATION, API_ANNOTATION, NO_PULL_SECRETS_ANNOTATION),
 }
 

@@ -31,7 +31,18 @@ class JobOptions(msgspec.Struct, frozen=True):
     stages: int = 1
 
     def tolerates(self, failed: int, total: int) -> bool:
-        return failed <= total * Fraction(self.tolerance)
+        return is_tolerated(self.tolerance, failed, total)
+
+
+def is_tolerated(tolerance: str, failed: int, total: int) -> bool:
+    return failed <= total * Fraction(tolerance)
+
+
+def read_tolerance(fields: dict[str, Any], default: str) -> str:
+    tolerance = str(fields.get("failureTolerate") or default).strip()
+    if not _DECIMAL.fullmatch(tolerance):
+        raise InvalidJob(f'failureTolerate is {tolerance[:40]!r}, and not a decimal such as "0.1"')
+    return tolerance
 
 
 def read_count(fields: dict[str, Any], name: str, default: int) -> int:
@@ -52,9 +63,7 @@ def read_options(fields: dict[str, Any], *, tolerance: str, timeout_seconds: int
         Selector.from_spec(selector or {})
     except ValueError as error:
         raise InvalidJob(f"labelSelector: {error}") from None
-    tolerance = (fields.get("failureTolerate") or tolerance).strip()
-    if not _DECIMAL.fullmatch(tolerance):
-        raise InvalidJob(f'failureTolerate is {tolerance[:40]!r}, and not a decimal such as "0.1"')
+    tolerance = read_tolerance(fields, tolerance)
     concurrency = read_count(fields, "concurrency", 1)
     return JobOptions(
         names, selector, concurrency, tolerance, read_count(fields, "timeoutSeconds", timeout_seconds)
@@ -80,8 +89,12 @@ class Window(NamedTuple):
 def read_window(annotations: dict[str, str]) -> Window | None:
     if WINDOW_ANNOTATION not in annotations:
         return None
-    text = annotations[WINDOW_ANNOTATION].strip()
-    wrong = f"the annotation {WINDOW_ANNOTATION} is {text[:100]!r}"
+    return parse_window(annotations[WINDOW_ANNOTATION], f"the annotation {WINDOW_ANNOTATION}")
+
+
+def parse_window(text: str, where: str) -> Window:
+    text = text.strip()
+    wrong = f"{where} is {text[:100]!r}"
     match = _WINDOW.fullmatch(text)
     if match is None:
         raise InvalidJob(f'{wrong}, and not of the form "01:00-05:00 Europe/Berlin"')

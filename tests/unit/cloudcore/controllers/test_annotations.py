@@ -16,7 +16,7 @@ def test_the_table_has_every_kind():
 )
 def test_a_misspelling_is_corrected(name):
     assert warning_for(PIPELINES, name).endswith("did you mean kubetether.io/pause?")
-    assert warning_for(TASKS, name).endswith("kubetether.io/pause is for Pipeline")
+    assert warning_for(TASKS, name).endswith("kubetether.io/pause is for Pipeline, EdgeRollout")
 
 
 @pytest.mark.parametrize(
