@@ -128,7 +128,7 @@ class Parts:
         self.retention = PolicyRetention(pause, desired, sources)
         owners, rights = self.status_owners, self.status_rights = StatusOwners(desired), StatusRights(api)
         self.policy_status = PolicyStatusWriter(
-            devices, served, self.changes, self.policy_counts, owners, rights, namespace
+            desired, devices, served, self.changes, self.policy_counts, owners, rights, namespace
         )
         self.device_status = DeviceStatusWriter(
             api, devices, served, desired, self.changes, owners, rights, events

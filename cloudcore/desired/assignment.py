@@ -1,10 +1,14 @@
 """An assignment: some nodes should hold some keys."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 
 from proto.items import Key
 
 _MAX_COPIED = 4  # a snapshot of more is kept, and shared by the notifications until the set changes
+
+
+def _any_labels(_key: Key, _labels: Mapping[str, str]) -> bool:
+    return True
 
 
 class Assignment:
@@ -21,6 +25,7 @@ class Assignment:
         "nodes",
         "owner",
         "receipts",
+        "selects",
         "shared_keys",
         "shared_nodes",
         "uid",
@@ -33,6 +38,8 @@ class Assignment:
         self.uid = uid  # a pin assigns only the object with this UID
         self.receipts = receipts
         self.last = last  # this key is stored no earlier than the assignment's other keys
+        # For a staged object, whose labels differ by revision: whether it delivers a version with these.
+        self.selects: Callable[[Key, Mapping[str, str]], bool] = _any_labels
         self.keys: set[Key] = set()
         self.by_kind: dict[str, dict[Key, None]] = {}  # the same keys
         self.nodes: set[str] = set()

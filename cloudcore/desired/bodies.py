@@ -109,4 +109,4 @@ class BodyLoader:
 
     def _is_missing(self, key: Key) -> bool:
         item = self._desired.items.get(key)
-        return item is not None and not item.loaded and self._desired.is_assigned(key)
+        return item is not None and not item.loaded and self._desired.needs_body(key)

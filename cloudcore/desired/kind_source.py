@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cloudcore.desired.bodies import BodyCache, BodyLoader
 from cloudcore.desired.kinds import LOADING, UNREADABLE, Problem
 from cloudcore.desired.placement import node_names_of
+from cloudcore.desired.staged import StagedObject
 from cloudcore.desired.state import DesiredState
 from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
@@ -111,7 +112,7 @@ class InformerSource(KindSource):
     """A kind with its own informer. It keeps an object's body only while the object is assigned.
 
     For each change it updates `DesiredState`, then calls `on_labels` if the labels differ, and then
-    `on_item`.
+    `on_item`. A deleted object stays for as long as a rollout has some node at a revision with it.
     """
 
     def __init__(self, resource: Resource, context: SourceContext) -> None:
@@ -151,11 +152,20 @@ class InformerSource(KindSource):
             else:
                 self._context.loader.request(self.resource, key)
 
+    def on_staged(self, key: Key) -> None:
+        """Call this when the versions that a rollout has of the object have changed."""
+        if obj := self._find(key):
+            self.update_body(key)
+            self._on_labels(key, obj.labels)
+            self._context.on_item(key)
+        else:
+            self._on_absent(key)
+
     def _find(self, key: Key) -> _Object | None:
         return self.informer.objects.get((key.namespace, key.name))
 
     def _needs_body(self, obj: _Object) -> bool:
-        return obj.keeps_body or self._desired.is_assigned(obj.key)
+        return obj.keeps_body or self._desired.needs_body(obj.key)
 
     def _parse(self, obj: Json) -> _Object:
         item, node_names = make_item(self.kind, obj), node_names_of(self.kind, obj)
@@ -171,6 +181,8 @@ class InformerSource(KindSource):
 
     def _changed(self, old: _Object | None, new: _Object | None) -> None:
         if new:
+            if staged := self._desired.staged.get(new.key):
+                self._mark_deleted(new.key, staged, is_deleted=False)
             if new.item and not is_withheld(new.key, self._context.system_namespace):
                 self._desired.put(self._cache.load(new.item))
                 new.item = None
@@ -178,9 +190,26 @@ class InformerSource(KindSource):
             self._context.on_item(new.key)
             self.update_body(new.key)
         elif old:
-            self._drop(old.key)
-            self.set_labels(old.key, None)
-            self._context.on_item(old.key)
+            self._on_absent(old.key)
+
+    def _on_absent(self, key: Key) -> None:
+        staged = self._desired.staged.get(key)
+        if staged:
+            self._mark_deleted(key, staged, is_deleted=True)
+        if staged and (versions := staged.known_versions()):
+            self._desired.put(versions[-1].item)
+            self.set_labels(key, dict(versions[-1].labels))
+            self._on_labels(key, self.labels_of(key))
+        else:
+            self._drop(key)
+            self.set_labels(key, None)
+        self._context.on_item(key)
+
+    def _mark_deleted(self, key: Key, staged: StagedObject, *, is_deleted: bool) -> None:
+        if staged.is_deleted != is_deleted:
+            staged.is_deleted, staged.live_digest = is_deleted, ""
+            self._desired.stage(key, staged)
+            self._desired.recheck(key)
 
     def _drop(self, key: Key) -> None:
         self._desired.drop(key)

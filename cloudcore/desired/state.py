@@ -7,6 +7,8 @@ the cost of a change follows the number of its nodes plus the number of its keys
 An assignment may deliver a variant of an object: its own version, with the same key and UID. Its nodes get that
 even if another assignment gives them the whole object. A node must not have two variants of one key.
 
+An object under a rollout is `staged`: each node that is assigned it gets the version of its own revision.
+
 The index by node covers only some shards. Questions about any other node get the same answers, more slowly.
 
 No method awaits, and the hub builds batches only between turns of the event loop. So whatever a controller
@@ -16,6 +18,7 @@ does in one synchronous pass reaches the nodes as one change.
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 
 from cloudcore.desired.assignment import Assignment as Assignment
+from cloudcore.desired.staged import Hold, StagedObject
 from kubetether.handlers import Handlers
 from proto.items import Item, Key, KindInfo
 from proto.names import SHARDS, shard_of_name
@@ -30,6 +33,7 @@ class DesiredState:
         self.kinds: dict[str, KindInfo] = {}
         self.frozen: frozenset[str] = frozenset()
         self.unconfirmed: set[Key] = set()  # not in `items`, but the informer may only be lagging
+        self.staged: dict[Key, StagedObject] = {}  # change it only with `stage`
         self.packer = Packer()
         # By node and kind: the kinds whose objects can refer to that kind, as pods do to Secrets.
         self.referrers: dict[str, Mapping[str, tuple[str, ...]]] = {}
@@ -47,6 +51,7 @@ class DesiredState:
         # For an assignment's `last` key: the keys of other assignments that are to be stored no later.
         self.stored_before: Callable[[Key], Iterable[Key]] = lambda _: ()
         self._variants: dict[Key, dict[Assignment, Item]] = {}
+        self._unsettled: set[Key] = set()  # staged, and some revision in use differs from the cluster
         self._unloaded: dict[str, Set[str]] = {}
         self._by_key: dict[Key, dict[Assignment, None]] = {}
         self._indexed_shards = indexed_shards
@@ -65,6 +70,13 @@ class DesiredState:
 
     def get(self, node: str, key: Key) -> Item | None:
         """The object, if it is desired on the node."""
+        return self.unfilled(node, key)
+
+    def unfilled(self, node: str, key: Key) -> Item | None:
+        """The version that the node is assigned."""
+        if self.staged and key in self.staged:
+            version = self.staged[key].version_on(node)
+            return version.item if version and self.assignments_of(node, key) else None
         item = self.items.get(key)
         if item is not None:
             if key in self._variants and (variant := self._variant_on(node, item)):
@@ -80,13 +92,29 @@ class DesiredState:
         return None
 
     def assignments_of(self, node: str, key: Key) -> list[Assignment]:
-        """The assignments that put the current object on the node."""
-        item = self.items.get(key)
-        return (
-            [one for one in self._pair_assignments(node, key) if one.uid in (None, item.object_version.uid)]
-            if item
-            else []
-        )
+        """The assignments that put the node's version of the object on it."""
+        item, assignments = self.items.get(key), self._pair_assignments(node, key)
+        if staged := self.staged.get(key):
+            version = staged.version_on(node)
+            item = version.item if version else None
+            assignments = [one for one in assignments if version and one.selects(key, version.labels)]
+        return [one for one in assignments if one.uid in (None, item.object_version.uid)] if item else []
+
+    def is_held(self, node: str, key: Key) -> bool:
+        """Whether the node is assigned the key and has no version of it, and keeps whatever it stores."""
+        staged = self.staged.get(key)
+        if staged is None or staged.version_on(node) or not staged.is_kept_by(node):
+            return False
+        return bool(self._pair_assignments(node, key))
+
+    def held_back(self, node: str, key: Key) -> Hold | None:
+        """Why the node, although it is assigned the key, does not get the version that the cluster has."""
+        hold = staged.hold_on(node) if (staged := self.staged.get(key)) else None
+        return hold if hold and self._pair_assignments(node, key) else None
+
+    def held_keys(self, node: str) -> list[Key]:
+        """Those for which `held_back` has a cause."""
+        return [key for key in self._unsettled if self.held_back(node, key)]
 
     def assignments_with(self, key: Key) -> list[Assignment]:
         """The assignments of the key on any node, except pins of another object of that name."""
@@ -98,6 +126,9 @@ class DesiredState:
 
     def is_assigned(self, key: Key) -> bool:
         return key in self._by_key
+
+    def needs_body(self, key: Key) -> bool:
+        return key in self._by_key or key in self.staged
 
     def prerequisites(self, node: str, key: Key) -> Iterable[Key]:
         """The keys that the node must store no later than this one."""
@@ -143,6 +174,7 @@ class DesiredState:
         if old is None or old.object_version != item.object_version:
             self.items[item.key] = item
             self.unconfirmed.discard(item.key)
+            self._observe(item.key)
             is_edit = old is not None and old.object_version.uid == item.object_version.uid
             unaffected = self._variants.get(item.key, ()) if is_edit else ()
             affected = [one for one in self._by_key.get(item.key, ()) if one not in unaffected]
@@ -152,7 +184,24 @@ class DesiredState:
                 self._notify_key(assignment, item.key)
         elif item.loaded and not old.loaded:
             self.items[item.key] = item
-            self._notify_assigned_nodes(item.key)
+            self._observe(item.key)
+            self.recheck(item.key)
+
+    def stage(self, key: Key, staged: StagedObject | None) -> None:
+        """None ends the staging. No handler is notified: call `recheck`, or `keys_changed` for some nodes."""
+        old = self.staged.pop(key, None)
+        for version in old.known_versions() if old else ():
+            self.packer.remember_base(version.item)
+        if staged:
+            self.staged[key] = staged
+            if item := self.items.get(key):
+                self.packer.remember_base(item)
+        self._observe(key)
+
+    def recheck(self, key: Key) -> None:
+        """Notifies the handlers that the key may have changed on all its nodes."""
+        for assignment in self._by_key.get(key, ()):
+            self._notify_key(assignment, key)
 
     def set_variant(self, assignment: Assignment, key: Key, variant: Item | None) -> None:
         """The assignment must have the key. Call this again in the pass in which the object changes.
@@ -169,13 +218,13 @@ class DesiredState:
 
     def drop(self, key: Key) -> None:
         if self.items.pop(key, None) is not None:
-            self._notify_assigned_nodes(key)
+            self.recheck(key)
 
     def mark_absent(self, key: Key) -> None:
         """An unconfirmed key turned out not to exist."""
         if key in self.unconfirmed:
             self.unconfirmed.remove(key)
-            self._notify_assigned_nodes(key)
+            self.recheck(key)
 
     def freeze(self, unloaded: Set[str], controller: str = "sync") -> None:
         """Sets the kinds or apiVersions that a controller has not loaded. None is sent or deleted."""
@@ -251,6 +300,11 @@ class DesiredState:
     def recheck_retained(self, *, node: str | None = None, key: Key | None = None) -> None:
         """Call this when a retainer's answer may have changed. None stands for all nodes, or all keys."""
         self.retention_changed.notify(node, key)
+
+    def _observe(self, key: Key) -> None:
+        if (staged := self.staged.get(key)) and not staged.is_deleted and key in self.items:
+            staged.observe(self.items[key])
+        (self._unsettled.add if staged and not staged.is_settled else self._unsettled.discard)(key)
 
     def _candidates(self, node: str, key: Key) -> Collection[Assignment]:
         """The assignments of the key, or those of the node if they are fewer. They may not cover the pair."""
@@ -337,48 +391,3 @@ class DesiredState:
     def _notify_key(self, assignment: Assignment, key: Key) -> None:
         if assignment.nodes:
             self.keys_changed.notify(assignment.snapshot_nodes(), (key,))
-
-    def _notify_assigned_nodes(self, key: Key) -> None:
-        for assignment in self._by_key.get(key, ()):
-            self._notify_key(assignment, key)
-
-
-class NodeView:
-    """One node's part of `DesiredState`. It implements `proto.sync.desired_view.DesiredView`."""
-
-    __slots__ = ("_desired", "_node")
-
-    def __init__(self, desired: DesiredState, node: str) -> None:
-        self._desired = desired
-        self._node = node
-
-    def get(self, key: Key) -> Item | None:
-        return self._desired.get(self._node, key)
-
-    def items(self, kind: str) -> Iterator[Item]:
-        return (item for key in self._desired.keys_of(self._node, kind) if (item := self.get(key)))
-
-    def kinds(self) -> set[str]:
-        return self._desired.kinds_of(self._node)
-
-    def describe(self, kind: str) -> KindInfo | None:
-        return self._desired.kinds.get(kind)
-
-    def needs(self, key: Key) -> Iterable[Key]:
-        return self._desired.prerequisites(self._node, key)
-
-    def may_exist(self, key: Key) -> bool:
-        return key in self._desired.unconfirmed
-
-    def is_retained(self, key: Key, uid: str) -> bool:
-        retainers = self._desired.retainers
-        return self.is_unwatched(key) or any(retains(self._node, key, uid) for retains in retainers)
-
-    def is_unwatched(self, key: Key) -> bool:
-        return self._desired.is_unwatched(key)
-
-    def referrers(self, kind: str) -> Iterable[str]:
-        return self._desired.referrers.get(self._node, {}).get(kind, ())
-
-    def frozen(self) -> frozenset[str]:
-        return self._desired.frozen

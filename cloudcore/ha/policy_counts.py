@@ -22,6 +22,7 @@ class PolicyCounts(msgspec.Struct, frozen=True):
     lagging: list[str]  # the first few, as are the refusals
     refusals: list[str]
     status_refusals: list[str] = []  # why a status that a node owns does not reach the cloud
+    holds: list[str] = []  # why a node is not sent the version that the cluster has
 
 
 def merge(
@@ -43,6 +44,7 @@ def merge(
         heapq.nsmallest(MAX_LAGGING_SHOWN, chain(*(counts.lagging for counts in counted), *uncounted)),
         heapq.nsmallest(MAX_REFUSALS_SHOWN, chain(*(counts.refusals for counts in counted))),
         heapq.nsmallest(MAX_REFUSALS_SHOWN, chain(*(counts.status_refusals for counts in counted))),
+        heapq.nsmallest(1, chain(*(counts.holds for counts in counted))),
     )
 
 

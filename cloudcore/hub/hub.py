@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from bus.router import Router
+from cloudcore.desired.node_view import NodeView
 from cloudcore.desired.nodes import NodeCache
-from cloudcore.desired.state import DesiredState, NodeView
+from cloudcore.desired.state import DesiredState
 from cloudcore.hub.change_queue import ChangeQueue
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.handshakes import HandshakeLimiter

@@ -55,7 +55,7 @@ Store.row = row
 """
 
 _TYPO_DELETES = """
-from cloudcore.desired.state import NodeView
+from cloudcore.desired.node_view import NodeView
 assert NodeView.is_retained
 NodeView.is_retained = lambda self, key, uid: False
 """

@@ -7,7 +7,8 @@ import random
 from collections import deque
 from collections.abc import Iterable
 
-from cloudcore.desired.state import DesiredState, NodeView
+from cloudcore.desired.node_view import NodeView
+from cloudcore.desired.state import DesiredState
 from kubetether.backoff import backoff_seconds
 from kubetether.handlers import Handlers
 from lab.simulation.fakes import CountingCipher, Disk, InvariantViolation

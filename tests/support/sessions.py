@@ -1,6 +1,6 @@
 """The cloud's half of a session with the node `n`, driven by hand."""
 
-from cloudcore.desired.state import NodeView
+from cloudcore.desired.node_view import NodeView
 from proto.items import make_item
 from proto.messages import Ack, KindSummary, Summary
 from proto.sync.cloud import CloudSync

@@ -71,6 +71,8 @@ class ObjectSyncDecider:
         if item and item.object_version.uid == object_sync.object_uid:
             obsolete = object_sync.is_receipt and not needs_receipt(self._desired, object_sync.node, key)
             return Decision.DELETE if obsolete else Decision.KEEP
+        if not object_sync.is_receipt and self._desired.held_back(object_sync.node, key):
+            return Decision.KEEP
         sync = self._devices.sync_of(object_sync.node)
         if sync is None or sync.is_pending(key) or self._stored_version(object_sync, key) != NOT_STORED:
             return Decision.AWAIT_NODE
@@ -113,6 +115,10 @@ class ObjectSyncDecider:
         object_sync, key, problem = entry.object_sync, entry.target.key, self.problem_of(entry)
         if problem:
             return None if problem.reason == LOADING else readiness_from_problems([problem], problem.message)
+        if key and (hold := self._desired.held_back(object_sync.node, key)):
+            if hold.failed:
+                return Readiness(StandardCondition.STALLED, OBJECT_REFUSED, hold.message)
+            return Readiness(StandardCondition.RECONCILING, "Held", hold.message)
         item = self._desired.get(object_sync.node, key) if key else None
         if item is None or item.object_version.uid != object_sync.object_uid:
             return Readiness(

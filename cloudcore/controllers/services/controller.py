@@ -23,10 +23,11 @@ from cloudcore.controllers.services.slices import (
     site_of,
 )
 from cloudcore.desired.kinds import KindRef
+from cloudcore.desired.node_view import NodeView
 from cloudcore.desired.nodes import Node
 from cloudcore.desired.placement import NO_NODE
 from cloudcore.desired.source_manager import SourceManager
-from cloudcore.desired.state import Assignment, DesiredState, NodeView
+from cloudcore.desired.state import Assignment, DesiredState
 from proto.items import Key, is_frozen, split_kind
 from proto.json_struct import Json
 from proto.sync.services import KUBERNETES_SERVICE, SERVICE

@@ -87,7 +87,7 @@ class PolicyController:
             key
             for source in policy.sources.values()
             for key, labels in source.objects(policy.namespace)
-            if policy.matches(key, labels)
+            if self._matches_a_version(policy, key, labels)
         }
         policy.withheld = {key for key in matches if is_withheld(key, self._system_namespace)}
         keys, placed = matches - policy.withheld, set[Key]()
@@ -122,7 +122,10 @@ class PolicyController:
         to_place = placed - policy.placement.selected.keys if keep_places else placed
         for key in to_place:  # first, so that the body of an object that loses its other rule is kept
             self._desired.add_key(policy.placement.selected, key)
+        policy.assignment.selects = policy.matches
         self._desired.assign(policy.assignment, nodes, keys)
+        for key in keys & self._desired.staged.keys():
+            self._desired.recheck(key)
         for key in policy.placement.selected.keys - placed:
             self._placer.remove(policy, key)
         for key in to_place:
@@ -145,7 +148,7 @@ class PolicyController:
 
     def on_labels(self, key: Key, labels: Labels | None) -> None:
         for policy in self._in_scope(key):
-            matches = labels is not None and policy.matches(key, labels)
+            matches = labels is not None and self._matches_a_version(policy, key, labels)
             if is_withheld(key, self._system_namespace):
                 (policy.withheld.add if matches else policy.withheld.discard)(key)
                 self._status.policy_changed(policy)
@@ -169,6 +172,13 @@ class PolicyController:
         return any(
             key in one.placement.unread and node in one.assignment.nodes for one in self._in_scope(key)
         )
+
+    def _matches_a_version(self, policy: Policy, key: Key, labels: Labels) -> bool:
+        """Under a rollout an edit of the labels is staged too. Each node's own version then has to match."""
+        if policy.matches(key, labels):
+            return True
+        staged = self._desired.staged.get(key)
+        return staged is not None and any(policy.matches(key, one.labels) for one in staged.known_versions())
 
     def _update_object(self, policy: Policy, key: Key) -> None:
         """Places the object, and updates the digests."""

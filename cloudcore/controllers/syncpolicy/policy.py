@@ -63,8 +63,8 @@ class Policy:
         return self.manifest.reference.namespace
 
     def matches(self, key: Key, labels: Mapping[str, str]) -> bool:
-        """The object must be of a kind in `rules`, and in the policy's scope."""
-        return any(rule.matches(key, labels) for rule in self.rules[key.kind])
+        """The object must be in the policy's scope."""
+        return any(rule.matches(key, labels) for rule in self.rules.get(key.kind, ()))
 
     def rules_for(self, key: Key) -> list[ResourceRule]:
         """Those that match the object, which must be in the policy's scope."""

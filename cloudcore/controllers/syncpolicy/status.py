@@ -23,6 +23,7 @@ from cloudcore.controllers.syncpolicy.selection import NODES_PART
 from cloudcore.controllers.syncpolicy.status_rights import StatusRights
 from cloudcore.controllers.syncpolicy.status_text import build_status
 from cloudcore.desired.kind_source import withheld_problem
+from cloudcore.desired.state import DesiredState
 from cloudcore.ha.policy_counts import (
     MAX_LAGGING_SHOWN,
     MAX_REFUSALS_SHOWN,
@@ -58,6 +59,7 @@ class _Delivery:
     )  # by node: deletes that are not acked yet
     refusals: dict[str, str] = field(default_factory=dict)  # by node: why one of its objects is refused
     status_refusals: dict[str, str] = field(default_factory=dict)  # the same for a status that it owns
+    holds: dict[str, str] = field(default_factory=dict)  # by node: why one of its objects is held back
     status: Json = field(default_factory=dict)
 
     def nodes_in(self, shards: Set[int]) -> set[str]:
@@ -67,6 +69,7 @@ class _Delivery:
 class PolicyStatusWriter:
     def __init__(
         self,
+        desired: DesiredState,
         devices: DeviceRegistry,
         served: ServedShards,
         changes: ChangeQueue,
@@ -79,6 +82,7 @@ class PolicyStatusWriter:
         self._counts = counts
         self._owners = owners
         self._rights = rights
+        self._desired = desired
         self._devices = devices
         self._served = served
         self._withheld = withheld_problem(system_namespace)
@@ -249,10 +253,17 @@ class PolicyStatusWriter:
         removals = (pending & delivery.deselected) | (pending & delivery.recounted)
         removals |= pending.intersection(delivery.removals.get(node, ()))
         self._forget_node(delivery, node)
+        held = min(
+            (key for key in self._desired.held_keys(node) if key in keys or key in placed), default=None
+        )
+        if held and (hold := self._desired.held_back(node, held)):
+            causes = delivery.refusals if hold.failed else delivery.holds
+            causes[node] = f"{held} on {node}: {hold.message}"
         if removals:
             delivery.removals[node] = shared.setdefault(removals, removals)
         elif (
             sync
+            and not held
             and pending.isdisjoint(keys)
             and pending.isdisjoint(placed)
             and all(map(sync.knows, policy.rules))
@@ -280,6 +291,7 @@ class PolicyStatusWriter:
         delivery.removals.pop(node, None)
         delivery.refusals.pop(node, None)
         delivery.status_refusals.pop(node, None)
+        delivery.holds.pop(node, None)
 
     async def _write(self, api: Api, policy: Policy) -> None:
         delivery = self._deliveries.get(policy)
@@ -307,4 +319,5 @@ def _own_counts(policy: Policy, delivery: _Delivery, shards: frozenset[int]) -> 
         heapq.nsmallest(MAX_LAGGING_SHOWN, delivery.nodes_in(shards) - delivery.in_sync),
         heapq.nsmallest(MAX_REFUSALS_SHOWN, delivery.refusals.values()),
         heapq.nsmallest(MAX_REFUSALS_SHOWN, delivery.status_refusals.values()),
+        heapq.nsmallest(1, delivery.holds.values()),
     )

@@ -30,6 +30,7 @@ def build_status(
     )
     reason = problems[0].reason if problems else "InSync"
     messages = [problem.message for problem in problems] or [count]
+    messages += counts.holds
     if frozen := ", ".join(sorted({str(rule.kind_ref) for rule in policy.applied.frozen})):
         messages.append(f"meanwhile, the {frozen} objects that this policy had sent are frozen on the nodes")
     if unplaced := policy.placement.count_unplaced():

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from cloudcore.controllers.nodes.vitals import Vitals
 from cloudcore.controllers.objectsync.resource import NOT_STORED, parse_object_sync
-from cloudcore.desired.state import DesiredState, NodeView
+from cloudcore.desired.node_view import NodeView
+from cloudcore.desired.state import DesiredState
 from cloudcore.summaries.delivery import delivery_of, known_state, owners_version
 from proto.items import Key, is_frozen, split_kind
 from proto.json_struct import Json

@@ -9,8 +9,9 @@ import pytest
 import cloudcore
 from cloudcore.controllers.jobs.engine import JobEngine
 from cloudcore.desired.kinds import KindRef
+from cloudcore.desired.node_view import NodeView
 from cloudcore.desired.nodes import parse_node
-from cloudcore.desired.state import Assignment, NodeView
+from cloudcore.desired.state import Assignment
 from cloudcore.ha.messages import WORK_KINDS
 from cloudcore.hub.devices import Device
 from cloudcore.kube.discovery import ServedKind

@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from cloudcore.controllers.nodes import vitals_tracker
 from cloudcore.controllers.syncpolicy.policy import parse_manifest
 from cloudcore.desired.kinds import KindRef
+from cloudcore.desired.node_view import NodeView
 from cloudcore.desired.nodes import parse_node
-from cloudcore.desired.state import NodeView
 from cloudcore.hub import change_queue
 from cloudcore.hub.devices import Device
 from cloudcore.hub.peer import Peer

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cloudcore.desired.state import NodeView
+from cloudcore.desired.node_view import NodeView
 from lab.simulation.peers import NODE
 from lab.simulation.world import KINDS, Simulation
 from proto.capabilities import ALL_CAPABILITIES, CURRENT_TERMS, NO_CAPABILITIES, Terms

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from cloudcore.desired.state import Assignment, DesiredState, NodeView
+from cloudcore.desired.node_view import NodeView
+from cloudcore.desired.state import Assignment, DesiredState
 from lab.simulation.fakes import Disk
 from proto.items import KindInfo, make_item
 from proto.limits import KIB

@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from cloudcore.desired.state import Assignment, DesiredState, NodeView
+from cloudcore.desired.node_view import NodeView
+from cloudcore.desired.state import Assignment, DesiredState
 from lab.simulation.fakes import Disk
 from proto.codec import UPWARD, encode
 from proto.errors import ProtocolError

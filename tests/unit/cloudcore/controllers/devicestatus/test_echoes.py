@@ -3,7 +3,8 @@
 import pytest
 
 from cloudcore.controllers.devicestatus.echoes import EchoFilter
-from cloudcore.desired.state import Assignment, DesiredState, NodeView
+from cloudcore.desired.node_view import NodeView
+from cloudcore.desired.state import Assignment, DesiredState
 from proto.items import make_item
 from proto.messages import Ack, Summary
 from proto.sync.cloud import CloudSync

@@ -9,10 +9,11 @@ import pytest
 from cloudcore.controllers.services.controller import ServiceController
 from cloudcore.desired.kind_source import KindSource
 from cloudcore.desired.kinds import KindRef
+from cloudcore.desired.node_view import NodeView
 from cloudcore.desired.nodes import parse_node
 from cloudcore.desired.placement import node_names_of
 from cloudcore.desired.source_manager import KindLookup, SourceManager
-from cloudcore.desired.state import Assignment, DesiredState, NodeView
+from cloudcore.desired.state import Assignment, DesiredState
 from cloudcore.kube.node_metadata import KEY_ANNOTATION, KUBELET_ANNOTATION, SITE_LABEL
 from proto.items import Key, make_item
 from proto.sync.services import KUBERNETES_SERVICE, SERVICE, SERVICE_NAME_LABEL

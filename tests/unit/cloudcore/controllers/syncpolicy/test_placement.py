@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from cloudcore.controllers.syncpolicy.policy import parse_manifest
+from cloudcore.desired.node_view import NodeView
 from cloudcore.desired.nodes import parse_node
-from cloudcore.desired.state import NodeView
 from cloudcore.kube import slices
 from cloudcore.kube.discovery import ServedKind
 from cloudcore.kube.node_metadata import KEY_ANNOTATION

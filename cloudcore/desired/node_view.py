@@ -1,0 +1,49 @@
+"""What one node's session sees of the desired state."""
+
+from collections.abc import Iterable, Iterator
+
+from cloudcore.desired.state import DesiredState
+from proto.items import Item, Key, KindInfo
+
+
+class NodeView:
+    """One node's part of `DesiredState`. It implements `proto.sync.desired_view.DesiredView`."""
+
+    __slots__ = ("_desired", "_node")
+
+    def __init__(self, desired: DesiredState, node: str) -> None:
+        self._desired = desired
+        self._node = node
+
+    def get(self, key: Key) -> Item | None:
+        return self._desired.get(self._node, key)
+
+    def items(self, kind: str) -> Iterator[Item]:
+        return (item for key in self._desired.keys_of(self._node, kind) if (item := self.get(key)))
+
+    def kinds(self) -> set[str]:
+        return self._desired.kinds_of(self._node)
+
+    def describe(self, kind: str) -> KindInfo | None:
+        return self._desired.kinds.get(kind)
+
+    def needs(self, key: Key) -> Iterable[Key]:
+        return self._desired.prerequisites(self._node, key)
+
+    def may_exist(self, key: Key) -> bool:
+        return key in self._desired.unconfirmed
+
+    def is_retained(self, key: Key, uid: str) -> bool:
+        retainers = self._desired.retainers
+        if self.is_unwatched(key) or self._desired.is_held(self._node, key):
+            return True
+        return any(retains(self._node, key, uid) for retains in retainers)
+
+    def is_unwatched(self, key: Key) -> bool:
+        return self._desired.is_unwatched(key)
+
+    def referrers(self, kind: str) -> Iterable[str]:
+        return self._desired.referrers.get(self._node, {}).get(kind, ())
+
+    def frozen(self) -> frozenset[str]:
+        return self._desired.frozen
