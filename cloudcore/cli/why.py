@@ -15,7 +15,7 @@ from kubetether.logs import printable
 from kubetether.output import Output, OutputFlag
 
 if TYPE_CHECKING:
-    from cloudcore.cli.views.why import Explanation
+    from cloudcore.cli.views.explanation import Explanation
     from proto.items import Key
 
 _NOTHING_EXIT_CODE = 3

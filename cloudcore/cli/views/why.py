@@ -4,28 +4,22 @@ It applies the same rules as the controllers. Its strings are values in `-o json
 `why_text` words them for people.
 """
 
-import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from typing import NamedTuple
 
+from cloudcore.cli.views.explanation import KUBELET, OWN_NODE, WOULD_ASSIGN, Explanation, NearMiss
 from cloudcore.cli.views.resolve_rules import RuleResolver
+from cloudcore.cli.views.why_delivery import explain_delivery
 from cloudcore.cli.views.why_services import (
     endpoint_warning,
     endpoints_elsewhere,
     followed_service,
     needs_service,
     site_nodes,
-    slice_variant,
 )
 from cloudcore.controllers.apps.children import SERVICES
-from cloudcore.controllers.nodes.vitals import LEASE_NAMESPACE, vitals_by_uid
 from cloudcore.controllers.objectsync.pins import missing_object_message, pin_target, spec_problem
 from cloudcore.controllers.objectsync.resource import (
-    NOT_STORED,
     RECEIPT_LABEL,
-    object_sync_name,
     object_sync_resource,
     parse_object_sync,
 )
@@ -39,23 +33,21 @@ from cloudcore.controllers.syncpolicy.rules import ResourceRule
 from cloudcore.controllers.syncpolicy.status_text import STATUS_ACCEPTED
 from cloudcore.desired.kind_source import is_withheld, withheld_problem
 from cloudcore.desired.kinds import KindRef, Problem
-from cloudcore.desired.nodes import Node, parse_node, synced_item
+from cloudcore.desired.nodes import Node, parse_node
 from cloudcore.desired.placement import NO_NODE, node_names_of
 from cloudcore.kube.api import Api
-from cloudcore.kube.conditions import find_condition, timestamp
+from cloudcore.kube.conditions import find_condition
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.node_metadata import NO_KUBELET_ANNOTATION
 from cloudcore.kube.resources import (
     CLUSTER_OBJECT_SYNCS,
     CLUSTER_SYNC_POLICIES,
-    LEASES,
     NODES,
     PODS,
     SYNC_POLICIES,
     Resource,
 )
 from cloudcore.kube.watch_namespaces import NOT_WATCHED, not_watched_message
-from cloudcore.summaries.delivery import KnownState, delivery_of, known_state, owners_version
 from cloudcore.summaries.wait_status import current_status
 from proto.items import Key, split_kind
 from proto.json_struct import Json
@@ -63,33 +55,10 @@ from proto.selectors import Selector
 from proto.sync.services import SERVICE, SERVICE_NAME_LABEL
 from proto.sync.status_overlay import ENDPOINT_SLICE
 
-KUBELET = "its kubelet"
-OWN_NODE = "its own Node"
-WOULD_ASSIGN = "it would put it there"
-BY_RECEIPT = "by its receipt"
-
 _POD_KINDS = (PODS.item_kind, CONFIG_MAP, SECRET, VOLUME_CLAIM, VOLUME)
-_OWNS_STATUS = "the node owns its status, which its receipt does not follow"
 _NO_KUBELET = "no kubelet has run on the node"
 _SERVICE_NOT_NEEDED = "the node has no pod in its namespace, and none of its endpoints is in the node's site"
 _KUBELET_FORBIDDEN = f"the Node has the annotation {NO_KUBELET_ANNOTATION}, so it takes no pods"
-
-
-class NearMiss(NamedTuple):
-    source: str
-    cause: str
-
-
-@dataclass
-class Explanation:
-    reasons: list[str] = field(default_factory=list)  # what assigns the object to the node
-    obstacles: list[str] = field(default_factory=list)  # why nothing can assign it
-    near_misses: list[NearMiss] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)  # what the caller may not read
-    frozen: list[str] = field(default_factory=list)  # why the node gets no update of it
-    warnings: list[str] = field(default_factory=list)  # why it may not work although the node has it
-    current: bool | None = None  # whether the node's disk has the present version; None if not known
-    delivery: str = ""
 
 
 class Explainer:
@@ -270,50 +239,9 @@ class Explainer:
                 self._volumes[key] = await self._api.find(path) if path else None
 
     async def _delivery(self, node: Node, obj: Json | None) -> None:
-        explanation, key = self._explanation, self._key
-        if explanation.reasons:
-            explanation.frozen.clear()  # whatever assigns the object also keeps it up to date
-        stored, version, notes = "", "", []
-        if obj and (explanation.reasons or explanation.frozen):
-            item = synced_item(obj)
-            if key.kind == ENDPOINT_SLICE and node.has_kubelet:
-                item = await slice_variant(self._api, node, item)
-            version, name = item.object_version.version, object_sync_name(node.name, obj["metadata"]["uid"])
-            record = await self._api.find(object_sync_resource(key.namespace).path(key.namespace, name))
-            stored = parse_object_sync(record).stored_version if record else ""
-            proven = owners_version(stored, version, KnownState()) if self._owns_status else stored
-            notes.append(_receipt_note(stored, version) if proven == stored else _OWNS_STATUS)
-            # This much is known even if the caller may not read the Lease.
-            explanation.current, explanation.delivery = (
-                delivery_of(key, None, proven, version).current,
-                notes[0],
-            )
-        lease = await self._api.find(LEASES.path(LEASE_NAMESPACE, node.name))
-        if (vitals := vitals_by_uid([lease] if lease else []).get(node.uid)) is None:
-            return
-        known = known_state(vitals, time.time())
-        if key.kind in known.frozen_kinds:
-            explanation.frozen.append(f"cloudcore cannot read {key.kind}")
-        elif known.frozen and vitals.frozen and str(key) in vitals.frozen.names and not version:
-            explanation.frozen.append(
-                "its policy was deleted a moment ago, or names a kind that cannot be resolved"
-            )
-        if self._owns_status and obj:
-            is_recent = _time(vitals.written_at) > _edited_at(obj)
-            stored = owners_version(stored, version, known if is_recent else KnownState())
-        delivery = delivery_of(key, vitals, stored, version, frozen=bool(explanation.frozen))
-        explanation.current = delivery.current
-        if pending := delivery.pending:
-            what = "its removal" if pending.removal else "it"
-            notes += [f"{what} has been pending since {_time(pending.since)}", pending.refusal]
-        elif explanation.reasons and (delivery.current is None or _OWNS_STATUS in notes):
-            if known.is_in_sync:
-                notes.append(f"nothing was pending for the node at {_time(vitals.written_at)}")
-            elif last := known.last_counts:
-                notes.append(f"what is pending for the node has not been known since {_time(last.at)}")
-        if notes and not vitals.connected:
-            notes.append("the node is offline")
-        explanation.delivery = "; ".join(filter(None, notes))
+        await explain_delivery(
+            self._api, self._explanation, self._key, node, obj, owns_status=self._owns_status
+        )
 
     async def _list(self, resource: Resource, namespace: str, **selectors: str) -> list[Json]:
         return [obj async for obj in self._api.list_watched(resource, namespace, **selectors)]
@@ -335,24 +263,6 @@ def _frozen_rules(
     ]
     unresolved = {rule for rule in spec.rules if not any(rule in rules for rules in usable.values())}
     return applied.after(resolved, unresolved, frozenset()).frozen if applied else ()
-
-
-def _receipt_note(stored: str, version: str) -> str:
-    if not stored:
-        return "no receipt says which version the node has"
-    has = "no version" if stored == NOT_STORED else f"version {stored}"
-    now = "the current one" if stored == version else f"and the current one is {version}"
-    return f"{BY_RECEIPT} the node has {has}, {now}"
-
-
-def _time(seconds: int) -> str:
-    return timestamp(datetime.fromtimestamp(seconds, UTC))
-
-
-def _edited_at(obj: Json) -> str:
-    """The time of the last write to anything but its status."""
-    writes = (one for one in obj["metadata"].get("managedFields") or () if one.get("subresource") != "status")
-    return str(max([obj["metadata"]["creationTimestamp"], *(one.get("time", "") for one in writes)]))
 
 
 def _unmet_node_field(rule: ResourceRule, obj: Json | None, node: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cloudcore.cli.views.why import BY_RECEIPT, KUBELET, OWN_NODE, WOULD_ASSIGN, Explanation
+from cloudcore.cli.views.explanation import BY_RECEIPT, KUBELET, OWN_NODE, WOULD_ASSIGN, Explanation
 from proto.items import Key
 
 _REASONS = {

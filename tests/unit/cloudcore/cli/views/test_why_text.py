@@ -1,6 +1,6 @@
 import pytest
 
-from cloudcore.cli.views.why import Explanation, NearMiss
+from cloudcore.cli.views.explanation import Explanation, NearMiss
 from cloudcore.cli.views.why_text import explanation_lines
 from proto.items import Key
 
