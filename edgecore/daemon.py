@@ -58,6 +58,7 @@ async def _run(settings: Settings, systemd: SystemdNotifier) -> None:
                     device.read_guard,
                     device.extra_routes,
                     device.refusals,
+                    device.volumes.on_kubelet_watch,
                 ) as address,
             ):
                 log.info("node %s serves its local API on %s port %d", node, *address)

@@ -44,6 +44,7 @@ from edgecore.kubelet.status_sender import StatusSender
 from edgecore.kubelet.status_writes import StatusWriteHandler
 from edgecore.kubelet.tokens import TokenManager
 from edgecore.kubelet.usage import UsageServer
+from edgecore.kubelet.volume_refresh import VolumeRefresher
 from edgecore.localapi.refusals import Refusals
 from edgecore.localapi.writes import WriteRoutes
 from edgecore.metrics import SESSIONS
@@ -142,6 +143,7 @@ class Edgecore:
         self.endpoints = ServiceCorrector(store, node, self.peer_prober, self.first_report.has_arrived)
         self.tokens = TokenManager(uplink, self.caller, store, data_dir, node)
         self.events = EventForwarder(uplink, self.caller, store)
+        self.volumes = VolumeRefresher(store)
         self.pod_logs = PodLogServer(store, node, settings.pod_logs_dir)
         self.kubelet = KubeletClient(store, node, data_dir)
         services = {
@@ -264,6 +266,7 @@ class Edgecore:
             tasks.create_task(self.peer_prober.run(), name="peer-probes")
             tasks.create_task(self.tokens.run(), name="tokens")
             tasks.create_task(self.events.run(), name="events")
+            tasks.create_task(self.volumes.run(), name="volumes")
 
 
 def dns_server(settings: Settings, store: Store) -> AbstractAsyncContextManager[None]:

@@ -24,7 +24,7 @@ from edgecore.localapi.lists import ObjectSelection, serve_list
 from edgecore.localapi.query import query_number
 from edgecore.localapi.request_info import RequestInfo
 from edgecore.localapi.sending import MAX_UNSENT_BYTES, ResponseWriter, SendBudget, send_document
-from edgecore.localapi.watches import MAX_WATCHES, WatchServer, WatchStop
+from edgecore.localapi.watches import MAX_WATCHES, WatchHook, WatchServer, WatchStop
 from edgecore.store import Store
 from edgecore.store.queries import Scope
 from kubetether import __version__
@@ -97,6 +97,7 @@ class ReadServer:
         *,
         runs_pods: bool = False,
         stop: WatchStop | None = None,
+        hook: WatchHook | None = None,
     ) -> web.StreamResponse:
         query, info = request.query, self._loaded_kind(read)
         if read.subresource not in ("", "status"):
@@ -120,7 +121,9 @@ class ReadServer:
         )
         selection = ObjectSelection(self._store, object_filter, writer, must_be_complete=must_be_complete)
         if read.is_watch:
-            return await self.watches.serve(request, selection, response_format, writer, stop or WatchStop())
+            return await self.watches.serve(
+                request, selection, response_format, writer, stop or WatchStop(), hook
+            )
         return await serve_list(request, self._store, selection, response_format, writer)
 
     def require_synced(self) -> frozenset[str]:

@@ -10,6 +10,7 @@ from edgecore.localapi.errors import StatusError, store_errors_as_status
 from edgecore.localapi.reads import ReadServer, accepted_format
 from edgecore.localapi.refusals import Refusals
 from edgecore.localapi.request_info import parse_request, path_segments
+from edgecore.localapi.watches import WatchHook
 from edgecore.localapi.writes import ReadGuard, ReadRequest, WriteRoutes, serve_write
 from edgecore.metrics import API_ERRORS, EDGE_REGISTRY
 from edgecore.store import Store
@@ -28,7 +29,9 @@ class RequestRouter:
         read_guard: ReadGuard,
         extra_routes: Mapping[str, ExtraRoute],
         refusals: Refusals,
+        on_kubelet_watch: WatchHook | None,
     ) -> None:
+        self._on_kubelet_watch = on_kubelet_watch
         self._refusals = refusals
         self._extra_routes = extra_routes
         self.reads = ReadServer(store)
@@ -78,5 +81,8 @@ class RequestRouter:
         runs_pods = await self._read_guard(
             ReadRequest(f"{target.api_version}/{target.plural}", fields, user_agent)
         )
+        hook = self._on_kubelet_watch if user_agent.startswith("kubelet/") else None
         with self._refusals.reading(user_agent):
-            return await self.reads.serve_objects(request, target, accepted_as, runs_pods=runs_pods)
+            return await self.reads.serve_objects(
+                request, target, accepted_as, runs_pods=runs_pods, hook=hook
+            )

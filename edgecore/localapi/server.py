@@ -9,7 +9,7 @@ from edgecore.localapi.connections import serve_https
 from edgecore.localapi.credentials import ApiCredentials, load_credentials, write_kubeconfig
 from edgecore.localapi.refusals import Refusals
 from edgecore.localapi.routes import ExtraRoute, RequestRouter
-from edgecore.localapi.watches import MAX_WATCHES
+from edgecore.localapi.watches import MAX_WATCHES, WatchHook
 from edgecore.localapi.writes import ReadGuard, WriteRoutes, allow_read
 from edgecore.store import Store
 from edgecore.system.read_only import is_read_only, retry_when_writable
@@ -28,12 +28,20 @@ async def serve_local_api(
     read_guard: ReadGuard = allow_read,
     extra_routes: Mapping[str, ExtraRoute] | None = None,
     refusals: Refusals | None = None,
+    on_kubelet_watch: WatchHook | None = None,
 ) -> AsyncIterator[tuple[str, int]]:
     """Serves until the block ends. Yields the address, with the port that was picked for port 0."""
     credentials = await retry_when_writable(data_dir, lambda: _load_credentials(data_dir))
     refusals = refusals or Refusals(node)
     routes = RequestRouter(
-        store, credentials.token, node, writes or {}, read_guard, extra_routes or {}, refusals
+        store,
+        credentials.token,
+        node,
+        writes or {},
+        read_guard,
+        extra_routes or {},
+        refusals,
+        on_kubelet_watch,
     )
     async with serve_https(
         routes.handle,

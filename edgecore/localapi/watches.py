@@ -1,6 +1,7 @@
 """Watch requests. A watch delivers every change after its resourceVersion in order, or ends with an error."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -25,6 +26,10 @@ _MAX_SECONDS = 3600
 _PART_BYTES = 128 * 1024
 
 _encode_lines = msgspec.json.Encoder().encode_lines
+
+# Called each time that a watch has been sent the changes up to its cursor, with whether the watch has just opened or
+# was sent an event. It may send events of its own, and set the cursor's `wake` to be called again.
+WatchHook = Callable[["WatchStream", Cursor, bool], Awaitable[None]]
 
 
 class WatchStop:
@@ -63,6 +68,7 @@ class WatchServer:
         response_format: ResponseFormat,
         writer: ResponseWriter,
         stop: WatchStop,
+        hook: WatchHook | None = None,
     ) -> web.StreamResponse:
         query = request.query
         version = query_number(query, "resourceVersion")
@@ -73,7 +79,7 @@ class WatchServer:
         if len(self._open) >= self._max_watches:
             raise StatusError(429, f"the local API serves at most {self._max_watches} watches at once")
         bookmarks = query_flag(query, "allowWatchBookmarks")
-        stream = _WatchStream(selection, response_format, writer, stop, bookmarks)
+        stream = WatchStream(selection, response_format, writer, stop, bookmarks)
         with self._store.history.follow(selection.object_filter.scope.kind, version) as cursor:
             self._open.add(cursor)
             stop.wake = cursor.wake
@@ -84,7 +90,7 @@ class WatchServer:
                     await writer.start()
                     if query_flag(query, "sendInitialEvents"):
                         await stream.bookmark(version, annotations={"k8s.io/initial-events-end": "true"})
-                    await self._follow(cursor, stream, seconds)
+                    await self._follow(cursor, stream, seconds, hook)
                 except (Expired, StoreError) as error:
                     if isinstance(error, StoreError) and not writer.response.prepared:
                         raise
@@ -107,12 +113,18 @@ class WatchServer:
             return StatusError(503, str(withheld))
         return StatusError(410, str(error))
 
-    async def _follow(self, cursor: Cursor, stream: "_WatchStream", seconds: float) -> None:
+    async def _follow(
+        self, cursor: Cursor, stream: "WatchStream", seconds: float, hook: WatchHook | None
+    ) -> None:
         now = asyncio.get_running_loop().time
         end_at, bookmark_at = now() + seconds, now() + BOOKMARK_SECONDS
+        is_new = True
         with closing(DeadlineTimer(cursor.wake.set)) as timer:
             while True:
-                await stream.send_changes(cursor)
+                has_events = await stream.send_changes(cursor)
+                if hook:
+                    await hook(stream, cursor, is_new or has_events)
+                is_new = False
                 ending = self._closing or now() >= end_at
                 if ending or now() >= bookmark_at:
                     await stream.bookmark(cursor.version)
@@ -123,7 +135,7 @@ class WatchServer:
                 await (asyncio.sleep(0) if cursor.is_behind else cursor.wake.wait())
 
 
-class _WatchStream:
+class WatchStream:
     """The events of one watch. Only the encoded part stays in memory while the client is slow."""
 
     def __init__(
@@ -134,6 +146,7 @@ class _WatchStream:
         stop: WatchStop,
         bookmarks: bool,
     ) -> None:
+        self.scope = selection.object_filter.scope
         self._selection = selection
         self._form = response_format
         self._writer = writer
@@ -153,14 +166,23 @@ class _WatchStream:
             after = await self._writer.send(partial(next_part, after))
             await asyncio.sleep(0)
 
-    async def send_changes(self, cursor: Cursor) -> None:
-        def next_part() -> tuple[bytes, int]:
+    async def send_changes(self, cursor: Cursor) -> bool:
+        """Returns whether there was an event."""
+
+        def next_part() -> tuple[bytes, tuple[int, bool]]:
             self._stop.check()
             changes, version = cursor.peek(_PART_BYTES)
-            return _encode_lines(self._events(changes)), version
+            events = self._events(changes)
+            return _encode_lines(events), (version, bool(events))
 
         cursor.wake.clear()
-        cursor.version = await self._writer.send(next_part)
+        cursor.version, has_events = await self._writer.send(next_part)
+        return has_events
+
+    async def send_modified(self, row: Row) -> None:
+        """For an object in the scope. Nothing is sent unless the watch selects it."""
+        if self._selection.object_filter.selects(row.body):
+            await self.send_event("MODIFIED", self._form.single(row))
 
     async def bookmark(self, version: int, **metadata: Any) -> None:
         if self._bookmarks:

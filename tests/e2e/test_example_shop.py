@@ -20,7 +20,7 @@ NODES = "till-1", "till-2"
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     with Shop(tmp_path_factory.mktemp("example")) as shop:
-        build_example(shop, *(DeviceSpec(name, kubelet_overrides="{syncFrequency: 2s}") for name in NODES))
+        build_example(shop, *map(DeviceSpec, NODES))
         yield shop
 
 

@@ -13,7 +13,7 @@ from edgecore.podapi.in_cluster import POD_API_PORT
 from lab.bench.estimates import Estimates
 from lab.manifests import config_map
 from lab.waiting import until, until_equal
-from lab.world.device import POD_ADDRESS, DeviceSpec
+from lab.world.device import POD_ADDRESS
 from lab.world.shop import Shop
 from support.doctor_checks import finding
 from support.pod_clients import ACCOUNT_FOLDER, client_pod, create_account, in_pod
@@ -59,7 +59,7 @@ print(response.status, *([response.headers["Retry-After"], response.read()] if r
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
     with Shop(tmp_path_factory.mktemp("pod-api")) as shop:
-        shop.add_devices(DeviceSpec("till", kubelet_overrides="{syncFrequency: 1s}"))
+        shop.add_devices("till")
         create_account(shop.api, "app", RULES)
         shop.api.create(config_map("prices", {"tea": "2"}))
         shop.api.create(client_pod(shop, "app", "till", "app"))

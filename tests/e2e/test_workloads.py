@@ -7,6 +7,7 @@ nothing while every node is down.
 
 import re
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -148,6 +149,56 @@ def test_an_edit_reaches_the_file_and_the_followed_log(shop):
         shop.edit_settings("second")
         follower.wait_for_log("^second$")
     assert shop.keepers_log("-c", "main", "--tail=1") == ["second"]
+
+
+@after("test_kubelets_are_noticed")
+def test_every_kind_of_volume_follows_its_object_and_nothing_else_changes(shop):
+    annotations = {"path": "text", "fieldRef": {"fieldPath": "metadata.annotations"}}
+    sources = {
+        "secret": {"secret": {"secretName": "password"}},
+        "projected-map": {"projected": {"sources": [{"configMap": {"name": "part"}}]}},
+        "projected-secret": {"projected": {"sources": [{"secret": {"name": "part"}}]}},
+        "optional": {"configMap": {"name": "offers", "optional": True}},
+        "downward": {"downwardAPI": {"items": [annotations]}},
+    }
+    mounts = [{"name": name, "mountPath": f"/{name}"} for name in sources]
+    spec = shop.pod_spec("httpd -f -p 8080 -h /", volumeMounts=mounts)
+    spec["volumes"] = [{"name": name} | source for name, source in sources.items()]
+    objects = {
+        "secret": partial(manifests.secret, "password"),
+        "projected-map": partial(manifests.config_map, "part"),
+        "projected-secret": partial(manifests.secret, "part"),
+    }
+    for make in objects.values():
+        shop.api.create(make({"text": "first"}))
+    shop.create("v1", "Pod", "reader", spec | {"terminationGracePeriodSeconds": 0})
+    shop.wait_pod_ready("reader")
+    before = shop.api.get("Pod", "reader")
+
+    def read(volume):
+        try:
+            return shop.page(before["status"]["podIP"], 8080, f"/{volume}/text")
+        except OSError as error:
+            return str(error)
+
+    until_equal(lambda: read("secret"), "first", "the pod to serve")
+    shown = read("downward")
+    assert "kubernetes.io/config.seen" in shown
+    for volume, make in objects.items():
+        shop.api.replace(make({"text": "second"}))
+        until_equal(partial(read, volume), "second", f"the edit to reach /{volume}")
+    for number in range(20):
+        shop.api.apply(manifests.config_map("offers", {"text": str(number)}))
+    until_equal(lambda: read("optional"), "19", "the last edit of a new, optional ConfigMap")
+    shop.api.delete("ConfigMap", "offers")
+    until_equal(lambda: read("optional"), "/optional/text answered 404", "its file to go")
+
+    assert read("downward") == shown
+    for api in (shop.api, shop.till.api):
+        now = api.get("Pod", "reader")
+        assert now["spec"] == before["spec"]
+        assert now["status"]["containerStatuses"] == before["status"]["containerStatuses"]
+    shop.api.delete("Pod", "reader")
 
 
 @after("test_events_reach_the_cloud", "test_an_edit_reaches_the_file_and_the_followed_log")

@@ -62,13 +62,15 @@ _certificate = functools.cache(make_certificate)
 
 
 @asynccontextmanager
-async def serve_local_edge(folder, host="127.0.0.1", port=0, *, shared_certificate=True):
+async def serve_local_edge(folder, host="127.0.0.1", port=0, *, shared_certificate=True, **options):
     """Making a certificate takes a subprocess, so all but the tests of that share one."""
     if shared_certificate and not (folder / "local-api.pem").exists():
         (folder / "local-api.pem").write_text(_certificate())
         (folder / "kubelet-client.pem").write_text(_certificate(for_client=True))
     with open_store(folder) as store:
-        async with serve_local_api(store, folder, (host, port), "till-1", read_guard=is_kubelet) as (_, port):
+        async with serve_local_api(
+            store, folder, (host, port), "till-1", read_guard=is_kubelet, **options
+        ) as (_, port):
             config = yaml.safe_load((folder / "kubeconfig").read_text())
             async with aiohttp.ClientSession(
                 config["clusters"][0]["cluster"]["server"],

@@ -13,7 +13,8 @@ NODE_PORT = 32080
 ON_TILL = {"kubernetes.io/hostname": "till"}
 TOKEN_PATH = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 EVICTION_SECONDS = 1
-KUBELET_PERIODS = "{syncFrequency: 1s, nodeStatusUpdateFrequency: 2s, nodeStatusReportFrequency: 5m}"
+# No test lasts until a periodic sync, so a mounted file changes only if edgecore sees to it.
+KUBELET_PERIODS = "{syncFrequency: 1h, nodeStatusUpdateFrequency: 2s, nodeStatusReportFrequency: 5m}"
 APISERVER_FLAGS = [
     f"--default-{state}-toleration-seconds={EVICTION_SECONDS}" for state in ("not-ready", "unreachable")
 ]
