@@ -113,6 +113,7 @@ SCENARIOS = {
 POD_SCENARIOS = {
     "pod-start": "time from a pod's creation to Running (needs root)",
     "pod-idle": "IP bytes, memory and disk writes with one pod, by default and metered (needs root)",
+    "pod-mount": "time from the edge's disk to a pod's mounted file (needs root)",
     "pod-dns": "time for a DNS lookup, against CoreDNS (needs root)",
     "pod-shop": "memory with the example shop, and IP bytes of a pod's request (needs root)",
     "pod-top": "IP bytes of `kubectl top`, and time to its first values (needs root)",

@@ -16,6 +16,7 @@ from lab.bench import kubectl, readings
 from lab.bench.figures import Figure, against_direct
 from lab.bench.pod_dns import lookups
 from lab.bench.pod_idle import idle
+from lab.bench.pod_mount import mounted_files
 from lab.bench.pod_nodes import DIRECT, EDGE, seconds_to_run
 from lab.bench.pod_shop import example
 from lab.bench.pod_top import top
@@ -45,6 +46,7 @@ def run_inside(name: str, folder_name: str, idle_seconds: str) -> None:
     scenarios: dict[str, Callable[[Shop], Iterator[Figure]]] = {
         "pod-start": start,
         "pod-idle": partial(idle, window_seconds=float(idle_seconds)),
+        "pod-mount": mounted_files,
         "pod-dns": lookups,
         "pod-shop": example,
         "pod-top": top,

@@ -1,0 +1,67 @@
+"""The time until an edited ConfigMap is in the pods' mounted files, on an edge node and on a direct one."""
+
+import random
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from lab import manifests
+from lab.bench.figures import SECONDS, Figure, spread
+from lab.bench.meters import open_store
+from lab.bench.pod_nodes import DIRECT, EDGE
+from lab.waiting import until
+from lab.world.machine import Machine
+from lab.world.shop import Shop
+
+_PODS = 10
+_POLL_SECONDS = 0.005
+_MAX_PAUSE_SECONDS = 4  # so that some edits meet the syncs of the edit before, and some an idle kubelet
+_TIMEOUT_SECONDS = 180
+
+
+def mounted_files(shop: Shop, rounds: int = 21) -> Iterator[Figure]:
+    (edge,) = shop.add_devices(EDGE)
+    edge_files = _start_pods(shop, edge.machine)
+    direct_files = _start_pods(shop, shop.world.add_machine(DIRECT))
+    ours: list[float] = []
+    with open_store(edge) as store:
+        for number in range(rounds):
+            time.sleep(random.uniform(0, _MAX_PAUSE_SECONDS))
+            written = shop.api.patch("ConfigMap", EDGE, {"data": {"text": str(number)}})
+            ours += _seconds_to_show(edge_files, str(number), store.wait_for(written, _POLL_SECONDS))
+    shop.api.patch("ConfigMap", DIRECT, {"data": {"text": "edited"}})
+    direct = _seconds_to_show(direct_files, "edited", time.monotonic())
+    yield Figure(
+        "A ConfigMap from the edge's disk to a pod's mounted file, at the latest",
+        max(ours),
+        5,
+        SECONDS,
+        f"median of {rounds} edits in {_PODS} pods: {spread(ours)}; direct, from the API write: {spread(direct)}",
+    )
+
+
+def _start_pods(shop: Shop, machine: Machine) -> list[Path]:
+    """They mount a ConfigMap that is named after the node. Returns the file in each pod's volume."""
+    shop.api.create(manifests.config_map(machine.name, {"text": "first"}))
+    uids = {}
+    for name in (f"{machine.name}-{number}" for number in range(_PODS)):
+        pod = shop.pod(name, machine.name, volumes=[{"name": "files", "configMap": {"name": machine.name}}])
+        pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "files", "mountPath": "/files"}]
+        uids[name] = shop.api.create(pod)["metadata"]["uid"]
+    for name in uids:
+        shop.wait_pod_ready(name)
+    pods = machine.folder / "lib/kubelet/pods"
+    return [pods / uid / "volumes/kubernetes.io~configmap/files/text" for uid in uids.values()]
+
+
+def _seconds_to_show(files: Sequence[Path], text: str, started: float) -> list[float]:
+    seconds: dict[Path, float] = {}
+
+    def all_show_it() -> bool:
+        for file in files:
+            if file not in seconds and file.read_text() == text:
+                seconds[file] = time.monotonic() - started
+        return len(seconds) == len(files)
+
+    until(all_show_it, f"{text!r} in every pod's file", _TIMEOUT_SECONDS, pause_seconds=_POLL_SECONDS)
+    return list(seconds.values())
