@@ -80,6 +80,7 @@ class ObjectState(StrEnum):
     BEHIND = "behind"  # the node has another version; the vitals name only a few pending objects
     MISSING = "missing"  # as BEHIND, but the node has no version
     FROZEN = "frozen"  # the node keeps what it has, and gets no update
+    HELD = "held"  # a rollout keeps the node from the version that the cluster has
     UNKNOWN = "unknown"
 
 
@@ -100,7 +101,13 @@ def owners_version(stored_version: str, desired_version: str, known: KnownState)
 
 
 def delivery_of(
-    key: Key, vitals: Vitals | None, stored_version: str, desired_version: str, *, frozen: bool = False
+    key: Key,
+    vitals: Vitals | None,
+    stored_version: str,
+    desired_version: str,
+    *,
+    frozen: bool = False,
+    held: bool = False,
 ) -> Delivery:
     """An object is in sync only if the two versions are equal. Its absence from the vitals proves nothing.
 
@@ -111,7 +118,7 @@ def delivery_of(
     if frozen:
         return Delivery(ObjectState.FROZEN, current)
     if current:
-        return Delivery(ObjectState.IN_SYNC, True)
+        return Delivery(ObjectState.HELD if held else ObjectState.IN_SYNC, not held)
     named = vitals.oldest_pending if vitals else ()
     pending = next((one for one in named if (one.kind, one.namespace, one.name) == key), None)
     if pending and pending.refusal:
@@ -119,6 +126,8 @@ def delivery_of(
     # Vitals that date from before a restart may name the removal of an object that is assigned again.
     if pending and not (pending.removal and desired_version):
         return Delivery(ObjectState.REMOVING if pending.removal else ObjectState.PENDING, False, pending)
+    if held:
+        return Delivery(ObjectState.HELD, False)
     if current is None:
         return Delivery(ObjectState.UNKNOWN, None)
     return Delivery(ObjectState.MISSING if stored_version == NOT_STORED else ObjectState.BEHIND, False)

@@ -53,3 +53,13 @@ def test_a_cut_list_of_work_says_so():
 def test_only_equal_versions_put_an_object_in_sync(stored, desired, named, state):
     oldest = () if named is None else (PendingObject(*KEY, NOW, **named),)
     assert delivery_of(KEY, Vitals(1, NOW, pending=0, oldest_pending=oldest), stored, desired).state is state
+
+
+@pytest.mark.parametrize("stored", ["2", "1", "0", ""])
+def test_an_object_that_a_rollout_holds_is_neither_in_sync_nor_behind(stored):
+    assert delivery_of(KEY, None, stored, "2", held=True)[:2] == (ObjectState.HELD, False)
+
+
+def test_a_held_object_is_pending_until_the_node_has_its_own_revision():
+    vitals = Vitals(1, NOW, pending=1, oldest_pending=(PendingObject(*KEY, NOW),))
+    assert delivery_of(KEY, vitals, "1", "2", held=True).state is ObjectState.PENDING
