@@ -40,6 +40,8 @@ _BASIC = {
     "tasks.kubetether.io/status": "patch",
     "edgeapps.kubetether.io": "get list watch",
     "edgeapps.kubetether.io/status": "patch",
+    "edgerollouts.kubetether.io": "get list watch",
+    "edgerollouts.kubetether.io/status": "patch",
     "tokenreviews.authentication.k8s.io": "create",
     "subjectaccessreviews.authorization.k8s.io": "create",
 }
@@ -75,6 +77,8 @@ _APPS_WHERE_SERVED = {
     "ingresses.networking.k8s.io": "get list watch create patch delete",
 }
 
+_DAEMON_SETS_WHERE_SERVED = {"daemonsets.apps": "get list watch patch", "controllerrevisions.apps": "list"}
+
 
 def basic_rights(system_namespace: str, watched: frozenset[str]) -> list[Right]:
     return [
@@ -107,6 +111,11 @@ def local_read_rights(watched: frozenset[str]) -> list[Right]:
 
 def app_rights(watched: frozenset[str]) -> list[Right]:
     return [*rights_in({_JOBS: "create delete"}), *rights_in(_APPS_WHERE_SERVED, watched)]
+
+
+def daemon_set_rights(watched: frozenset[str]) -> list[Right]:
+    """For an EdgeRollout. Replacing its pods takes no more than `kubelet_rights`."""
+    return rights_in(_DAEMON_SETS_WHERE_SERVED, watched)
 
 
 def signer_rights(signer: Signer) -> list[Right]:

@@ -15,8 +15,9 @@ from proto.json_struct import Json
 _API_VERSION = "admissionregistration.k8s.io/v1"
 _UNSUPPORTED = (
     "Admission policies: skipped, as this cluster has no ValidatingAdmissionPolicy (Kubernetes 1.30 has). "
-    "Whoever may write an ObjectSync, a sync policy, an ImagePrePullJob or an EdgeApp "
-    "can send Secrets to a node, and a policy's author can hand it a status. "
+    "Whoever may write an ObjectSync, a sync policy, an ImagePrePullJob, an EdgeApp or an EdgeRollout "
+    "can send Secrets to a node, a policy's author can hand it a status, "
+    "and a rollout's author can have pods replaced and DaemonSets rolled back. "
     "Nothing but RBAC limits the Helm chart's account: "
     "unless watchNamespaces is set, it is as good as cluster-admin."
 )

@@ -1,6 +1,6 @@
 # The chart's account patches pods to set their tolerations. With `watchNamespaces` it also writes their status,
-# ends their deletion and requests their tokens, which it otherwise does as their node. A write to the status can
-# change a pod's metadata too.
+# ends their deletion, replaces them for an EdgeRollout and requests their tokens, which it otherwise does as their
+# node. A write to the status can change a pod's metadata too.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -22,6 +22,10 @@ spec:
   matchConditions:
     - name: is-cloudcore
       expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:kubetether-cloudcore$')
+  variables:
+    - name: isOrdinaryNamespace
+      expression: >-
+        !request.namespace.startsWith('kube-') && request.namespace != request.userInfo.username.split(':')[2]
   validations:
     - expression: >-
         request.operation != 'UPDATE' || (
@@ -39,14 +43,19 @@ spec:
           .check('impersonate').allowed()
       reason: Forbidden
       message: cloudcore may change only the pods of the edge nodes that it may impersonate
+    # A Node owns the mirror of a static pod.
     - expression: >-
-        request.operation != 'DELETE' || has(dyn(oldObject).metadata.deletionTimestamp)
+        request.operation != 'DELETE' || has(dyn(oldObject).metadata.deletionTimestamp) || (
+          variables.isOrdinaryNamespace && has(dyn(oldObject).spec.nodeName)
+          && dyn(oldObject).metadata.?ownerReferences.orValue([]).exists(owner,
+            owner.?controller.orValue(false) && owner.kind != 'Node'))
       reason: Forbidden
-      message: cloudcore may delete only a pod that is being deleted already
+      message: >-
+        cloudcore may delete only a pod that is being deleted already, or a bound one that has a controller and is not
+        in its own or a kube-* namespace
     - expression: >-
         request.operation != 'CREATE' || (
-          dyn(object).spec.?boundObjectRef.?kind.orValue('') == 'Pod'
-          && !request.namespace.startsWith('kube-') && request.namespace != request.userInfo.username.split(':')[2])
+          dyn(object).spec.?boundObjectRef.?kind.orValue('') == 'Pod' && variables.isOrdinaryNamespace)
       reason: Forbidden
       message: cloudcore may request only tokens that are bound to a pod, and none in its own or a kube-* namespace
 ---

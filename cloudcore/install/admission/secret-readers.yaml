@@ -17,7 +17,7 @@ spec:
         operations: [CREATE, UPDATE]
       - apiGroups: [kubetether.io]
         apiVersions: ["*"]
-        resources: [syncpolicies, clustersyncpolicies, edgeapps, edgeapps/status]
+        resources: [syncpolicies, clustersyncpolicies, edgeapps, edgeapps/status, edgerollouts]
         operations: [CREATE, UPDATE]
       - apiGroups: [operations.kubeedge.io]
         apiVersions: ["*"]
@@ -29,19 +29,22 @@ spec:
         request.kind.kind != 'ObjectSync' || !object.metadata.?labels[?'kubetether.io/receipt'].hasValue()
     # Metadata counts too: removing the label turns a receipt into a pin, `node` retargets a pin, `keep` restarts a job.
     # During a pre-pull, an EdgeApp's `status.image` is what runs with the app's Secrets.
+    # A request to an EdgeRollout can send the Secrets of any revision in its history.
     - name: may-send-something-new
       expression: >-
         oldObject == null || object.?spec != oldObject.?spec
         || (request.kind.kind == 'ObjectSync' && oldObject.metadata.?labels[?'kubetether.io/receipt'].hasValue())
         || (request.kind.kind == 'EdgeApp' && object.?status.?image != oldObject.?status.?image
           && object.?status.?image.orValue(object.spec.image) != object.spec.image)
+        || (request.kind.kind == 'EdgeRollout' && object.metadata.?annotations[?'kubetether.io/request'].hasValue()
+          && object.metadata.?annotations[?'kubetether.io/request'] != oldObject.metadata.?annotations[?'kubetether.io/request'])
         || ['kubetether.io/node', 'kubetether.io/keep'].exists(key,
           object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key])
   variables:
     - name: spec
       expression: "dyn(object).?spec.orValue({})"
     - name: scope
-      expression: "request.kind.kind in ['ObjectSync', 'SyncPolicy', 'EdgeApp'] ? request.namespace : ''"
+      expression: "request.kind.kind in ['ObjectSync', 'SyncPolicy', 'EdgeApp', 'EdgeRollout'] ? request.namespace : ''"
     - name: appSecrets
       expression: >-
         variables.spec.?imagePullSecrets.orValue([]).map(secret, string(secret.name))

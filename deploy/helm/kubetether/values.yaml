@@ -55,6 +55,11 @@ apps:
   # Grants what cloudcore needs for EdgeApps: to write their Deployments, Services and Ingresses.
   enabled: true
 
+rollouts:
+  # Grants what cloudcore needs for an EdgeRollout of a DaemonSet: to read DaemonSets, and to restore their
+  # templates. Needs pods.enabled. Rollouts of the syncedKinds work without it.
+  daemonSets: true
+
 image:
   repository: kubetether
   tag: ""  # the chart's appVersion

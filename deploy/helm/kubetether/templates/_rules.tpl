@@ -3,6 +3,11 @@
 {{- if dig "enabled" true (.Values.apps | default dict) }}true{{ end }}
 {{- end }}
 
+{{/* Not empty if EdgeRollouts may stage DaemonSets. The values of 0.1.0 have no `rollouts` either. */}}
+{{- define "kubetether.stagesDaemonSets" -}}
+{{- if and .Values.pods.enabled (dig "daemonSets" true (.Values.rollouts | default dict)) }}true{{ end }}
+{{- end }}
+
 {{/* The rule for an entry of syncedKinds. */}}
 {{- define "kubetether.syncRule" -}}
 - apiGroups: [{{ quote .apiGroup }}]
@@ -49,6 +54,15 @@
 - apiGroups: [networking.k8s.io]
   resources: [ingresses]
   verbs: [get, list, watch, create, patch, delete]
+{{- end }}
+{{- if include "kubetether.stagesDaemonSets" . }}
+# The DaemonSets of an EdgeRollout, whose template a rollback restores.
+- apiGroups: [apps]
+  resources: [daemonsets]
+  verbs: [get, list, watch, patch]
+- apiGroups: [apps]
+  resources: [controllerrevisions]
+  verbs: [list]
 {{- end }}
 {{- if .Values.pods.enabled }}
 # The resources that are synced to a node with a kubelet.

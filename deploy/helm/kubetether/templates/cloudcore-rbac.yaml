@@ -66,10 +66,10 @@ rules:
     resources: [tasks/status]
     verbs: [patch]
   - apiGroups: [kubetether.io]
-    resources: [edgeapps]
+    resources: [edgeapps, edgerollouts]
     verbs: [get, list, watch]
   - apiGroups: [kubetether.io]
-    resources: [edgeapps/status]
+    resources: [edgeapps/status, edgerollouts/status]
     verbs: [patch]
   {{- if $apps }}
   # The job that pulls an EdgeApp's next image.
@@ -198,7 +198,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {{- include "kubetether.metadata" $me | nindent 2 }}
 rules:
-  # The CA, the join tokens, the state of running jobs, the synced custom kinds, and the Secret of `cloudcore pause`.
+  # The CA, the join tokens, the state of jobs and rollouts, the synced custom kinds, and the Secret of `cloudcore pause`.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch, create, patch, delete]

@@ -47,6 +47,7 @@ rules:
       - clustersyncpolicies.kubetether.io
       - edgeapps.kubetether.io
       - edgemachines.kubetether.io
+      - edgerollouts.kubetether.io
       - imageprepulljobs.operations.kubeedge.io
       - objectsyncs.reliablesyncs.kubeedge.io
       - pipelines.kubetether.io
@@ -58,6 +59,7 @@ rules:
     resourceNames:
       - cloudcore-apps.kubetether.io
       - cloudcore-certificates.kubetether.io
+      - cloudcore-daemonsets.kubetether.io
       - cloudcore-impersonation.kubetether.io
       - cloudcore-nodes.kubetether.io
       - cloudcore-other-edges.kubetether.io
@@ -66,6 +68,7 @@ rules:
       - cloudcore-workers.kubetether.io
       - impersonated-nodes.kubetether.io
       - node-annotations.kubetether.io
+      - rollout-authors.kubetether.io
       - secret-readers.kubetether.io
       - status-writers.kubetether.io
   # Lets the command refuse to create a new CA while devices depend on a lost one. The API server also
