@@ -27,6 +27,7 @@ SERVER_LOG_LINES_SHOWN = 8
 SWEPT_KINDS = (
     "EdgeApp",
     "EdgeMachine",
+    "EdgeRollout",
     "ImagePrePullJob",
     "Pipeline",
     "Task",
