@@ -13,6 +13,7 @@ from cloudcore.cli import (
     logs,
     pause,
     pin,
+    rollout,
     run,
     status,
     token,
@@ -46,6 +47,7 @@ def main() -> None:
     app.command()(pause.pause)
     app.command()(pause.resume)
     app.command()(dashboard.dashboard)
+    app.add_typer(rollout.app, name="rollout")
     app.add_typer(ca.app, name="ca")
     run_app(app, _explain)
 

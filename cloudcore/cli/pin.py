@@ -82,9 +82,13 @@ def split_target(target: str, namespace: str) -> tuple[str, str]:
     kind, _, name = target.partition("/")
     if not kind or not is_name(name):
         raise UserError(f"{target!r} is not KIND/NAME", "name the object as in configmap/prices")
+    check_namespace(namespace)
+    return kind, name
+
+
+def check_namespace(namespace: str) -> None:
     if namespace and not is_name(namespace):
         raise UserError(f"{namespace!r} is not a namespace's name", "see `kubectl get namespaces`")
-    return kind, name
 
 
 def is_name(text: str) -> bool:

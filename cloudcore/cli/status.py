@@ -33,12 +33,14 @@ def status(
     Example:
       cloudcore status -l region=north -w
     """
+    from cloudcore.cli.views.rollouts import readable_rollouts
     from cloudcore.cli.views.status_watch import follow
     from cloudcore.ha.pause_secret import read_pause_secret
     from cloudcore.kube.api import connect
     from cloudcore.kube.errors import ApiError
     from cloudcore.summaries import node_text
     from cloudcore.summaries.node_list import list_rows, row_json
+    from cloudcore.summaries.rollout_text import held_notices
     from proto.selectors import Selector
 
     try:
@@ -53,6 +55,7 @@ def status(
                 await follow(api, selector, as_json=output is Output.json)
                 return
             rows = await list_rows(api, selector)
+            rollouts = await readable_rollouts(api) or []
             paused = bool(node_text.pause_notice(rows))
             try:
                 paused |= await read_pause_secret(api, system_namespace) is not None
@@ -61,7 +64,7 @@ def status(
                     raise
         if paused:
             print(node_text.PAUSED, file=sys.stderr, flush=True)
-        if notice := node_text.frozen_notice(rows):
+        for notice in filter(None, [node_text.frozen_notice(rows), *held_notices(rollouts, rows)]):
             print(notice, file=sys.stderr, flush=True)
         if output is Output.json:
             print(

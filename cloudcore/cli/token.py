@@ -14,6 +14,7 @@ import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
 from cloudcore.kube.node_metadata import EDGE_LABEL, HOSTNAME_LABEL
+from cloudcore.summaries.tables import table_lines
 from kubetether.durations import parse_duration
 from kubetether.errors import UserError
 from kubetether.logs import printable
@@ -213,9 +214,7 @@ async def _list(api: Api, namespace: str, output: Output) -> None:
         print(f"No tokens in {namespace}.", file=sys.stderr)
         return
     rows = [["ID", "STATE", "EXPIRES", "USES", "NODE", "LABELS", "RESTRICTIONS"], *map(_cells, entries)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print("\n".join(table_lines(rows)))
 
 
 def _describe(record: TokenRecord) -> dict[str, Any]:

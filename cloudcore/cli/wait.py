@@ -19,7 +19,7 @@ def wait(
         str,
         typer.Argument(
             metavar="KIND/NAME",
-            help="A SyncPolicy, ClusterSyncPolicy, ImagePrePullJob, Pipeline, EdgeMachine or EdgeApp.",
+            help="A SyncPolicy, ClusterSyncPolicy, ImagePrePullJob, Pipeline, EdgeMachine, EdgeApp or EdgeRollout.",
         ),
     ],
     timeout: Annotated[
@@ -30,7 +30,7 @@ def wait(
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:
-    """Wait until a policy's objects are on its nodes, or a job, pipeline, machine or app has finished.
+    """Wait until a policy's objects are on its nodes, or a job, pipeline, machine, app or rollout has finished.
 
     Exits with 0 on success, 3 on failure, 4 on timeout, and 5 if the object was deleted.
 

@@ -43,6 +43,8 @@ def why(
     if not is_name(node):
         raise UserError(f"{node!r} is not a Node's name", "see `kubectl get nodes`")
 
+    import msgspec
+
     from cloudcore.cli.views.watched import as_cloudcore_watches
     from cloudcore.cli.views.why import Explainer
     from cloudcore.cli.views.why_text import explanation_lines
@@ -70,6 +72,7 @@ def why(
             "reasons": explanation.reasons,
             "current": explanation.current,
             "delivery": explanation.delivery,
+            "rollout": msgspec.to_builtins(explanation.rollout),
             "frozen": explanation.frozen,
             "warnings": explanation.warnings,
             "obstacles": explanation.obstacles,

@@ -2,6 +2,7 @@
 
 import json
 import time
+from typing import cast
 
 import msgspec
 
@@ -24,9 +25,9 @@ async def list_rows(api: Api, selector: str) -> list[NodeRow]:
     return [node_row(node, found.get(node["metadata"]["uid"]), now) for node in nodes if is_edge(node)]
 
 
-def row_json(row: NodeRow | Json) -> str:
+def row_json(row: NodeRow | Json, **more: object) -> str:
     """One line of ASCII. Unlike the stored form it has every field, so a script need not know the defaults."""
-    return json.dumps(_with_defaults(row))
+    return json.dumps(cast(Json, _with_defaults(row)) | msgspec.to_builtins(more))
 
 
 def _with_defaults(value: object) -> object:

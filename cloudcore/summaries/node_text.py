@@ -2,19 +2,22 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cloudcore.controllers.nodes.traffic import OBJECTS, Traffic
 from cloudcore.controllers.nodes.vitals import PendingObject, Vitals
 from cloudcore.summaries.delivery import KnownState
 from cloudcore.summaries.node_row import STATES, NodeRow
+from cloudcore.summaries.rollout import NodeRevision
+from cloudcore.summaries.tables import column_widths, table_lines
 from kubetether.durations import short_duration
 from kubetether.logs import printable
 
 PAUSED = "Delivery is paused until you run `cloudcore resume`."
 
 _BYTE_UNITS = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
+_MAX_HELD_NAMED = 10
 _MAX_SECONDS = 253402300799  # the end of the year 9999
 
 
@@ -79,17 +82,11 @@ def empty_cells(name: str, state: str) -> tuple[str, ...]:
 
 
 def widths_of(lines: Sequence[Sequence[str]]) -> list[int]:
-    return [max(map(len, column)) for column in zip(HEADINGS, *lines, strict=True)]
-
-
-def aligned(line: Sequence[str], widths: Sequence[int]) -> str:
-    return "   ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+    return column_widths([HEADINGS, *lines])
 
 
 def table(rows: Sequence[NodeRow], now: float) -> list[str]:
-    lines = [cells(row, now) for row in rows]
-    widths = widths_of(lines)
-    return [aligned(line, widths) for line in (HEADINGS, *lines)]
+    return table_lines([HEADINGS, *(cells(row, now) for row in rows)])
 
 
 def state_counts(rows: Sequence[NodeRow]) -> str:
@@ -119,9 +116,13 @@ def frozen_notice(rows: Sequence[NodeRow]) -> str:
     return f"Objects are frozen on {names[0]}{others}: see `cloudcore describe`." if names else ""
 
 
-def description(row: NodeRow, now: float) -> list[str]:
+def description(row: NodeRow, now: float, revisions: Sequence[NodeRevision] | None = ()) -> list[str]:
+    """`revisions` is None if the rollouts could not be read."""
     labels = ", ".join(f"{name}={value}" for name, value in sorted(row.labels.items()))
     facts = [("Name", row.name), ("Labels", labels or "none"), ("State", _state(row, now))]
+    if row.state == "in-step" and any(one.held for one in revisions or ()):
+        facts[-1] = "State", facts[-1][1].replace("in-sync", "held: in sync only with the revisions below")
+    facts += (("" if number else "Rollouts", text) for number, text in enumerate(_rollouts(revisions)))
     if vitals := row.vitals:
         facts += _facts(row.known, vitals, now)
     return [f"{name and name + ':':<15}{printable(text, 2000)}" for name, text in facts]
@@ -135,6 +136,16 @@ def _state(row: NodeRow, now: float) -> str:
         return f"unknown: cloudcore last reported on it {age} ago; check that cloudcore is running"
     state = _state_name(row.state)
     return f"{state}; delivery is paused" if row.vitals.pause else state
+
+
+def _rollouts(revisions: Sequence[NodeRevision] | None) -> Iterator[str]:
+    if revisions is None:
+        yield "not known: you may not list EdgeRollouts in all namespaces"
+    for one in revisions or ():
+        yield one.as_text()
+        if one.held:
+            more = f" and {len(one.held) - _MAX_HELD_NAMED} more" if one.held[_MAX_HELD_NAMED:] else ""
+            yield f"  {', '.join(one.held[:_MAX_HELD_NAMED])}{more}: {one.hold}"
 
 
 def _facts(known: KnownState, vitals: Vitals, now: float) -> list[tuple[str, str]]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from cloudcore.summaries.rollout import NodeRevision
+
 KUBELET = "its kubelet"
 OWN_NODE = "its own Node"
 WOULD_ASSIGN = "it would put it there"
@@ -24,3 +26,4 @@ class Explanation:
     warnings: list[str] = field(default_factory=list)  # why it may not work although the node has it
     current: bool | None = None  # whether the node's disk has the present version; None if not known
     delivery: str = ""
+    rollout: NodeRevision | None = None  # if one stages the object

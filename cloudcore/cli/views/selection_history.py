@@ -18,6 +18,7 @@ from cloudcore.kube.conditions import find_condition
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import NODES, Resource
 from cloudcore.summaries.job_status import NodeFailure
+from cloudcore.summaries.rollout import find_hold
 from cloudcore.summaries.wait_status import NOT_OBSERVED, WaitState, WaitStatus, plural
 from proto.items import Key
 from proto.json_struct import Json
@@ -103,6 +104,8 @@ class SelectionHistory:
         names = sorted(lagging)[:_MAX_NODES_NAMED]
         more = ", ..." if total - done > len(names) else ""
         hint = f" (`cloudcore describe {names[0]}` says why)" if names else ""
+        if hold := find_hold(message):
+            hint = f"; {hold[0]}"
         return _with_counts(WaitState.WAITING, f"waiting for {', '.join(names)}{more}{hint}", done, total)
 
     def _parse(self, obj: Json) -> _Object:

@@ -13,6 +13,7 @@ from cloudcore.kube.resources import LEASES, NODES
 from cloudcore.summaries import node_text
 from cloudcore.summaries.node_list import is_edge, row_json
 from cloudcore.summaries.node_row import NodeRow, node_row
+from cloudcore.summaries.tables import aligned
 from kubetether.logs import printable
 from proto.json_struct import Json
 
@@ -101,6 +102,6 @@ async def _append(views: AsyncIterator[list[NodeRow]], as_json: bool) -> None:
             if not widths:
                 widths = [max(width, 8) for width in node_text.widths_of(cells)]
                 cells.insert(0, node_text.HEADINGS)
-            lines = [node_text.aligned(line, widths) for line in cells]
+            lines = [aligned(line, widths) for line in cells]
         if lines:
             print("\n".join(lines), flush=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from cloudcore.cli.views.resolve_rules import RuleResolver
+from cloudcore.cli.views.rollouts import failed_holder, rollout_progress
 from cloudcore.cli.views.selection_history import SelectionHistory
 from cloudcore.cli.views.watched import as_cloudcore_watches
 from cloudcore.controllers.syncpolicy.policy import parse_manifest
@@ -14,9 +15,10 @@ from cloudcore.kube.conditions import find_condition
 from cloudcore.kube.discovery import ServedKind, find_kind, match_kind
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.informer import Informer
-from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, SYNC_POLICIES, Resource
+from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, EDGE_ROLLOUTS, SYNC_POLICIES, Resource
 from cloudcore.kube.watch_namespaces import NOT_WATCHED
 from cloudcore.summaries.job_status import NodeFailure
+from cloudcore.summaries.rollout import Rollout
 from cloudcore.summaries.wait_status import (
     NOT_OBSERVED,
     STATUS_KINDS,
@@ -30,7 +32,7 @@ from kubetether.errors import UserError
 from kubetether.waiting import wait_at_most
 from proto.json_struct import Json
 
-_KINDS = (SYNC_POLICIES, CLUSTER_SYNC_POLICIES, *STATUS_KINDS)
+_KINDS = (SYNC_POLICIES, CLUSTER_SYNC_POLICIES, *STATUS_KINDS, EDGE_ROLLOUTS)
 _TICK_SECONDS = 1
 _DEBOUNCE_SECONDS = 0.05
 
@@ -84,12 +86,8 @@ class Waiter:
         if kind is None or kind.resource not in _KINDS:
             names = ", ".join(resource.kind for resource in _KINDS)
             raise UserError(f"{kind_ref!r} is not a kind to wait for", f"name one of {names}")
-        resource = kind.resource
-        found = await self._api.find(resource.path(namespace, name))
-        if found is None:
-            place = f" in the namespace {namespace!r}" if resource.namespaced else ""
-            raise UserError(f"there is no {resource.kind} {name!r}{place}", f"see `kubectl get {resource}`")
-        return resource, found["metadata"]["uid"]
+        found = await find_target(self._api, kind.resource, namespace, name)
+        return kind.resource, found["metadata"]["uid"]
 
     async def _follow(self, informer: Informer[Json], uid: str, tasks: asyncio.TaskGroup) -> None:
         while self._progress.state is WaitState.WAITING:
@@ -110,6 +108,8 @@ class Waiter:
             )
         if informer.resource in STATUS_KINDS:
             return wait_status_of(informer.resource, obj)
+        if informer.resource == EDGE_ROLLOUTS:
+            return await rollout_progress(self._api, Rollout.parse(obj), self._system_namespace)
         manifest, status = parse_manifest(obj), current_status(obj)
         if isinstance(manifest.spec, Problem):
             return _failed([manifest.spec])
@@ -133,6 +133,8 @@ class Waiter:
         if not self._all_loaded(self._history.informers.values()):
             return WaitStatus(WaitState.WAITING, "listing what the policy selects")
         progress = self._history.progress(status)
+        if failed := await failed_holder(self._api, progress, self._system_namespace):
+            return failed
         # An earlier status that counted is still valid, and has the node counts.
         return self._progress if progress is NOT_OBSERVED and self._progress.total else progress
 
@@ -162,6 +164,14 @@ class Waiter:
         if progress != self._progress and progress.state is WaitState.WAITING:
             self._show(progress)
         self._progress = progress
+
+
+async def find_target(api: Api, resource: Resource, namespace: str, name: str) -> Json:
+    found = await api.find(resource.path(namespace, name))
+    if found is None:
+        place = f" in the namespace {namespace!r}" if resource.namespaced else ""
+        raise UserError(f"there is no {resource.kind} {name!r}{place}", f"see `kubectl get {resource}`")
+    return found
 
 
 def _failed(problems: list[Problem]) -> WaitStatus:

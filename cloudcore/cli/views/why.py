@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from cloudcore.cli.views.explanation import KUBELET, OWN_NODE, WOULD_ASSIGN, Explanation, NearMiss
 from cloudcore.cli.views.resolve_rules import RuleResolver
+from cloudcore.cli.views.rollouts import list_rollouts
 from cloudcore.cli.views.why_delivery import explain_delivery
 from cloudcore.cli.views.why_services import (
     endpoint_warning,
@@ -48,6 +49,7 @@ from cloudcore.kube.resources import (
     Resource,
 )
 from cloudcore.kube.watch_namespaces import NOT_WATCHED, not_watched_message
+from cloudcore.summaries.rollout import owner_of
 from cloudcore.summaries.wait_status import current_status
 from proto.items import Key, split_kind
 from proto.json_struct import Json
@@ -96,14 +98,14 @@ class Explainer:
         if key == node.item.key:
             explanation.reasons.append(OWN_NODE)
         refusal = None
-        for check in (self._pins, self._policies, self._kubelet, self._delivery):
+        for check in (self._pins, self._policies, self._kubelet, self._rollout, self._delivery):
             try:
                 await check(node, obj)
             except ApiError as error:
                 if error.status != 403:
                     raise
                 explanation.unchecked.append(error.message)
-                refusal = refusal or (None if check == self._delivery else error)
+                refusal = refusal or (None if check in (self._rollout, self._delivery) else error)
         if refusal and not explanation.reasons and not explanation.obstacles:
             raise refusal
         return explanation
@@ -237,6 +239,14 @@ class Explainer:
                 resource = await self._resolver.resource(KindRef(*split_kind(key.kind)))
                 path = None if isinstance(resource, Problem) else resource.path(key.namespace, key.name)
                 self._volumes[key] = await self._api.find(path) if path else None
+
+    async def _rollout(self, node: Node, obj: Json | None) -> None:
+        key, explanation = self._key, self._explanation
+        if not key.namespace or not self._api.watches(key.namespace):
+            return
+        rollout = owner_of(key, obj, await list_rollouts(self._api, key.namespace))
+        if rollout and (explanation.reasons or rollout.may_have_member(node.name)):
+            explanation.rollout = rollout.object_on_node(node.name, key, obj)
 
     async def _delivery(self, node: Node, obj: Json | None) -> None:
         await explain_delivery(

@@ -4,9 +4,7 @@ import time
 from datetime import UTC, datetime
 
 from cloudcore.cli.views.explanation import BY_RECEIPT, Explanation
-from cloudcore.cli.views.why_services import (
-    slice_variant,
-)
+from cloudcore.cli.views.why_services import slice_variant
 from cloudcore.controllers.nodes.vitals import LEASE_NAMESPACE, vitals_by_uid
 from cloudcore.controllers.objectsync.resource import (
     NOT_STORED,
@@ -17,9 +15,7 @@ from cloudcore.controllers.objectsync.resource import (
 from cloudcore.desired.nodes import Node, synced_item
 from cloudcore.kube.api import Api
 from cloudcore.kube.conditions import timestamp
-from cloudcore.kube.resources import (
-    LEASES,
-)
+from cloudcore.kube.resources import LEASES
 from cloudcore.summaries.delivery import KnownState, delivery_of, known_state, owners_version
 from proto.items import Key
 from proto.json_struct import Json
@@ -34,6 +30,7 @@ async def explain_delivery(
     """Call this once the reasons are known."""
     if explanation.reasons:
         explanation.frozen.clear()  # whatever assigns the object also keeps it up to date
+    held = bool(explanation.reasons and explanation.rollout and explanation.rollout.held)
     stored, version, notes = "", "", []
     if obj and (explanation.reasons or explanation.frozen):
         item = synced_item(obj)
@@ -46,7 +43,7 @@ async def explain_delivery(
         notes.append(_receipt_note(stored, version) if proven == stored else _OWNS_STATUS)
         # This much is known even if the caller may not read the Lease.
         explanation.current, explanation.delivery = (
-            delivery_of(key, None, proven, version).current,
+            delivery_of(key, None, proven, version, held=held).current,
             notes[0],
         )
     lease = await api.find(LEASES.path(LEASE_NAMESPACE, node.name))
@@ -62,7 +59,7 @@ async def explain_delivery(
     if owns_status and obj:
         is_recent = _time(vitals.written_at) > _edited_at(obj)
         stored = owners_version(stored, version, known if is_recent else KnownState())
-    delivery = delivery_of(key, vitals, stored, version, frozen=bool(explanation.frozen))
+    delivery = delivery_of(key, vitals, stored, version, frozen=bool(explanation.frozen), held=held)
     explanation.current = delivery.current
     if pending := delivery.pending:
         what = "its removal" if pending.removal else "it"

@@ -30,9 +30,16 @@ def explanation_lines(key: Key, node: str, explanation: Explanation) -> Iterator
     if explanation.frozen:
         yield "Frozen, so the node keeps whatever version it has, and gets no update:"
         yield from (f"  {cause}" for cause in explanation.frozen)
+    if rollout := explanation.rollout:
+        yield f"Rollout: the node is given {rollout.as_text()}"
+        if rollout.held and explanation.reasons:
+            yield f"The object is {rollout.hold}"
+        elif rollout.held:
+            yield f"The node keeps whatever its revision has: the change is {rollout.hold}"
     if explanation.delivery:
         state = {True: "In sync", False: "Out of date", None: "Not known"}[explanation.current]
         state = "In sync for now" if explanation.frozen and explanation.current else state
+        state = "Held" if rollout and rollout.held and explanation.reasons else state
         yield f"{state}: {explanation.delivery.replace(BY_RECEIPT, 'the ObjectSync shows that', 1)}"
     yield from (f"Warning: {warning}" for warning in explanation.warnings)
     if explanation.near_misses:
