@@ -137,6 +137,11 @@ def edge_app(name: str, image: str, port: int = 8080, **spec: object) -> Json:
     }
 
 
+def edge_rollout(name: str, *resources: Json, **spec: object) -> Json:
+    head = {"apiVersion": "kubetether.io/v1alpha1", "kind": "EdgeRollout", "metadata": {"name": name}}
+    return head | {"spec": {"resources": list(resources), **spec}}
+
+
 def edge_machine(name: str, **spec: object) -> Json:
     """`name` is the node's."""
     return {

@@ -143,7 +143,7 @@ class NodeViews:
         own["traffic"] = traffic_rows(row.vitals) if row.vitals else []
         return ViewSnapshot(facts | own | {"history": self._history.plot(node.uid, now)})
 
-    def objects(self, reads: ViewReads, name: str) -> ViewSnapshot:
+    def objects(self, reads: ViewReads, name: str, *, names: bool = False) -> ViewSnapshot:
         records = [
             reads.read(resource, parse_sync_record) for resource in (OBJECT_SYNCS, CLUSTER_OBJECT_SYNCS)
         ]
@@ -161,7 +161,7 @@ class NodeViews:
         )
         unnamed = (vitals.pending or 0) - len(vitals.oldest_pending) if vitals else 0
         head = {"silentPolicies": silent, "unnamed": unnamed}
-        return ViewSnapshot(head, object_rows(name, all_records, vitals, self._desired))
+        return ViewSnapshot(head, object_rows(name, all_records, vitals, self._desired, names=names))
 
     def _leases(self, reads: ViewReads) -> _Leases:
         leases = reads.read(LEASES, self._parse_lease, LEASE_NAMESPACE)

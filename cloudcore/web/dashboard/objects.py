@@ -9,6 +9,7 @@ from cloudcore.controllers.objectsync.resource import NOT_STORED, parse_object_s
 from cloudcore.desired.node_view import NodeView
 from cloudcore.desired.state import DesiredState
 from cloudcore.summaries.delivery import delivery_of, known_state, owners_version
+from cloudcore.web.dashboard.redaction import UNNAMED_HOLD
 from proto.items import Key, is_frozen, split_kind
 from proto.json_struct import Json
 from proto.sync.device_status import owner_of
@@ -31,10 +32,16 @@ def parse_sync_record(obj: Json) -> SyncRecord:
 
 
 def object_rows(
-    node: str, records: Iterable[SyncRecord], vitals: Vitals | None, desired: DesiredState
+    node: str,
+    records: Iterable[SyncRecord],
+    vitals: Vitals | None,
+    desired: DesiredState,
+    *,
+    names: bool = False,
 ) -> dict[str, Json]:
+    """`names` is whether the viewer may see what a rollout's status says."""
     pending = {Key(one.kind, one.namespace, one.name) for one in (vitals.oldest_pending if vitals else ())}
-    by_key: dict[Key, list[SyncRecord]] = {key: [] for key in pending}
+    by_key: dict[Key, list[SyncRecord]] = {key: [] for key in (*pending, *desired.held_keys(node))}
     kinds = desired.kinds_of(node)
     for record in records:
         if record.node == node:
@@ -42,6 +49,8 @@ def object_rows(
     rows: dict[str, Json] = {}
     for key in sorted(by_key):
         row = _row(node, key, by_key[key], vitals, desired)
+        if "hold" in row and key in desired.staged and not names:
+            row["hold"] = UNNAMED_HOLD
         title = f"{row['kind'].lower()} {row['name']}"
         # Two API groups may have a kind of the same name.
         rows[f"{title} {key.kind}" if title in rows else title] = row
@@ -63,7 +72,9 @@ def _row(
     """There are several records while an earlier object of the same name is still on the node."""
     unread = is_frozen(key.kind, desired.frozen)  # then cloudcore's copy may be out of date
     item, view = None if unread else desired.get(node, key), NodeView(desired, node)
-    frozen = unread or (item is None and any(view.is_retained(key, record.object_uid) for record in records))
+    hold = None if unread else desired.held_back(node, key)
+    retained = item is None and any(view.is_retained(key, record.object_uid) for record in records)
+    frozen = unread or (retained and not hold)
     present = next(
         (record for record in records if item and record.object_uid == item.object_version.uid), None
     )
@@ -73,7 +84,7 @@ def _row(
     )
     if item and stored_version != desired_version and (owner := owner_of(item.body)) and owner.node == node:
         stored_version = owners_version(stored_version, desired_version, known_state(vitals, time.time()))
-    delivery = delivery_of(key, vitals, stored_version, desired_version, frozen=frozen)
+    delivery = delivery_of(key, vitals, stored_version, desired_version, frozen=frozen, held=bool(hold))
     row: Json = {
         "kind": split_kind(key.kind)[1],
         "name": f"{key.namespace}/{key.name}".lstrip("/"),
@@ -82,6 +93,8 @@ def _row(
     if record := present or next(iter(records), None):
         version = "" if record.version == NOT_STORED else record.version
         row |= {"version": version, "record": "receipt" if record.is_receipt else "pin"}
+    if hold:
+        row |= {"hold": hold.message, "holdFailed": hold.failed}
     if pending := delivery.pending:
         row |= {"since": pending.since, "refusal": pending.refusal}
     return row

@@ -1,9 +1,11 @@
-"""A node's vitals for a viewer who may list Nodes, but may not read the Leases that hold the vitals."""
+"""What a node's page says to a viewer who may not read the Leases that hold the vitals, or the rollouts."""
 
 from msgspec.structs import replace
 
 from cloudcore.controllers.nodes.vitals import LEASE_NAMESPACE, Vitals
-from cloudcore.kube.resources import EDGE_MACHINES, PIPELINES, PRE_PULL_JOBS
+from cloudcore.kube.resources import EDGE_MACHINES, EDGE_ROLLOUTS, PIPELINES, PRE_PULL_JOBS
+
+UNNAMED_HOLD = f"the cause needs the right to list {EDGE_ROLLOUTS.plural}"
 
 # The words that mark an error, and what is shown in its place. No part of the error itself is ever shown.
 _SUMMARIES = {

@@ -1,7 +1,7 @@
 """The dashboard's routes: its static files, which are public, and a stream for each view.
 
-A stream needs permission to list the kinds that its view shows. It is lines of JSON: first the whole snapshot,
-and then the changes once a second, or `{}` if there are none.
+A stream needs permission to list the kinds that its view shows, in the namespace of its path or else in all.
+It is lines of JSON: first the whole snapshot, and then the changes once a second, or `{}` if there are none.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from cloudcore.desired.state import DesiredState
 from cloudcore.kube.api import Api
 from cloudcore.kube.resources import (
     CLUSTER_OBJECT_SYNCS,
+    EDGE_ROLLOUTS,
     LEASES,
     NODES,
     OBJECT_SYNCS,
@@ -34,6 +35,7 @@ from cloudcore.web.dashboard import jobs
 from cloudcore.web.dashboard.nodes import NodeViews
 from cloudcore.web.dashboard.on_demand import NotLoaded, OnDemandInformers, ViewReads
 from cloudcore.web.dashboard.replies import HEADERS, ROOT, StaticFile, error_reply, error_response, page_files
+from cloudcore.web.dashboard.rollouts import RolloutViews
 from cloudcore.web.dashboard.snapshot import ViewSnapshot
 from cloudcore.web.fair_share import FairShare
 from kubetether.logs import printable
@@ -47,6 +49,7 @@ _REST_FACTOR = 20
 _WRITE_SECONDS = 30
 _NAMES_CHECK_SECONDS = 5
 _LIST_VITALS = ResourceAttributes("list", LEASES.plural, namespace=LEASE_NAMESPACE, group=LEASES.group)
+_LIST_ROLLOUTS = ResourceAttributes("list", EDGE_ROLLOUTS.plural, group=EDGE_ROLLOUTS.group)
 _NAME = "[a-z0-9][a-z0-9.-]{0,252}"
 
 
@@ -54,7 +57,7 @@ class _View(NamedTuple):
     draw: Callable[..., ViewSnapshot]
     lists: Sequence[Resource]
     time_dependent: bool = False  # it depends on the clock and the Nodes, so it is drawn at each tick
-    has_vitals: bool = False  # `draw` takes `names`: whether the viewer may see the names in them
+    names_need: ResourceAttributes | None = None  # `draw` takes `names`: whether the viewer has this right
 
 
 class Dashboard:
@@ -63,17 +66,25 @@ class Dashboard:
         self._auth = auth
         self._informers = OnDemandInformers(api)
         self._node_views = NodeViews(api, nodes, desired)
+        self._rollout_views = RolloutViews(api.watch_namespaces)
         self._streams = FairShare(_MAX_LOGS)
 
     def add_to(self, app: web.Application) -> None:
         nodes, name, node = self._node_views, f"{{name:{_NAME}}}", f"{{node:{_NAME}}}"
+        rollouts, namespace = self._rollout_views, f"{{namespace:{_NAME}}}"
         views = {
-            "fleet": _View(nodes.fleet, [NODES], time_dependent=True, has_vitals=True),
-            f"fleet/{name}": _View(nodes.node, [NODES], time_dependent=True, has_vitals=True),
+            "fleet": _View(nodes.fleet, [NODES], time_dependent=True, names_need=_LIST_VITALS),
+            f"fleet/{name}": _View(nodes.node, [NODES], time_dependent=True, names_need=_LIST_VITALS),
             f"fleet/{name}/objects": _View(
-                nodes.objects, [OBJECT_SYNCS, CLUSTER_OBJECT_SYNCS], time_dependent=True
+                nodes.objects,
+                [OBJECT_SYNCS, CLUSTER_OBJECT_SYNCS],
+                time_dependent=True,
+                names_need=_LIST_ROLLOUTS,
             ),
             "selectors/{selector:[0-9a-f]{2,4000}}": _View(nodes.selected, [NODES], time_dependent=True),
+            "rollouts": _View(rollouts.rollouts, [EDGE_ROLLOUTS]),
+            f"rollouts/{namespace}": _View(rollouts.rollouts, [EDGE_ROLLOUTS]),
+            f"rollouts/{namespace}/{name}": _View(rollouts.rollout, [EDGE_ROLLOUTS]),
             "prepulls": _View(jobs.pre_pulls, [PRE_PULL_JOBS]),
             f"prepulls/{name}": _View(jobs.pre_pull, [PRE_PULL_JOBS]),
             "pipelines": _View(jobs.pipelines, [PIPELINES]),
@@ -97,15 +108,15 @@ class Dashboard:
 
     async def _authorize(self, view: _View, request: web.Request) -> str:
         """Returns the caller's name."""
+        namespace = request.match_info.get("namespace", "")
         for resource in view.lists:
-            user = await self._auth.require(
-                request, ResourceAttributes("list", resource.plural, group=resource.group)
-            )
+            access = ResourceAttributes("list", resource.plural, namespace=namespace, group=resource.group)
+            user = await self._auth.require(request, access)
         return user
 
-    async def _may_list_vitals(self, request: web.Request) -> bool:
+    async def _may(self, request: web.Request, access: ResourceAttributes) -> bool:
         try:
-            await self._auth.require(request, _LIST_VITALS)
+            await self._auth.require(request, access)
         except RequestRefused:
             return False
         return True
@@ -132,8 +143,8 @@ class Dashboard:
         draw, names_checked_at = view.draw, float("-inf")
         while True:
             # Not at each tick, because a negative answer is not cached.
-            if view.has_vitals and time.monotonic() - names_checked_at > _NAMES_CHECK_SECONDS:
-                draw = partial(view.draw, names=await self._may_list_vitals(request))
+            if view.names_need and time.monotonic() - names_checked_at > _NAMES_CHECK_SECONDS:
+                draw = partial(view.draw, names=await self._may(request, view.names_need))
                 names_checked_at = time.monotonic()
             message, started = {}, time.monotonic()
             if not (reads.is_current() and loaded) or view.time_dependent:

@@ -49,3 +49,11 @@ def page(browser, relay):
         tab.goto(relay.link)
         yield tab
     assert not errors and asked == {urlsplit(relay.link).netloc}
+
+
+@pytest.fixture
+def viewer(browser, site):
+    """A tab at cloudcore's own address, not signed in."""
+    with closing(browser.new_page(ignore_https_errors=True)) as tab:
+        tab.goto(site.cloud.url)
+        yield tab

@@ -13,8 +13,8 @@ from lab import manifests
 from lab.dashboard import DashboardRelay
 from lab.servers.registry import Registry
 from lab.waiting import until
+from support.dashboard import HOSTILE, account, sign_in
 
-HOSTILE = "<img src=x onerror=\"document.title='owned'\"><b>bold</b>"
 LIST_NODES = {"apiGroups": [""], "resources": ["nodes"], "verbs": ["list"]}
 BOTH = {"nodeNames": ["till-1", "till-2"], "concurrency": 2, "failureTolerate": "1"}
 CUT_MARK = "The start may be missing"
@@ -32,32 +32,10 @@ def image(tmp_path_factory):
         yield registry.push("kiosk:2")
 
 
-@pytest.fixture
-def viewer(browser, site):
-    """A tab at cloudcore's own address, not signed in."""
-    with closing(browser.new_page(ignore_https_errors=True)) as tab:
-        tab.goto(site.cloud.url)
-        yield tab
-
-
-def account(site, name, *rules):
-    """The token of a ServiceAccount with these rights, and a function that sets others."""
-    site.api.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": name}})
-    user = f"system:serviceaccount:{site.namespace}:{name}"
-    site.cluster.grant(user, rules)
-    token = site.cluster.kubectl("create", "token", name, "-n", site.namespace).strip()
-    return token, lambda *others: site.cluster.grant(user, others)
-
-
 def status_of(link, path, **headers):
     with closing(http.client.HTTPConnection(urlsplit(link).netloc, timeout=30)) as connection:
         connection.request("GET", path, headers=headers)
         return connection.getresponse().status
-
-
-def sign_in(tab, token):
-    tab.get_by_label("Kubernetes token").fill(token)
-    tab.keyboard.press("Enter")
 
 
 def shell(name, script):

@@ -1,7 +1,8 @@
 // The map of all nodes. A tile lasts as long as its node, so that a change updates only one tile.
 
-import { arrows, badge, byName, card, count, field, fill, h, href, link, moment, note, pager, plural, table } from "./dom.js";
+import { badge, byName, card, count, field, fill, h, link, moment, note, pager, plural, table } from "./dom.js";
 import { Selection } from "./selection.js";
+import { describeTile, nodeTile, tileMap } from "./tiles.js";
 
 // Worst first.
 export const STATES = {
@@ -12,7 +13,6 @@ export const STATES = {
   "in-step": ["ok", "In sync"],
 };
 const RANKS = Object.keys(STATES);
-const MAX_NAMED_TILES = 48;
 const MAX_GROUPS = 60;
 
 function detail(row) {
@@ -22,19 +22,10 @@ function detail(row) {
 
 const labelOf = (labels, key) => (Object.hasOwn(labels, key) ? labels[key] : undefined);
 
-function tileAbove(tiles, at, way) {
-  const from = tiles[at];
-  let to = at;
-  while (tiles[to]?.offsetTop === from.offsetTop) to += way;
-  const top = tiles[to]?.offsetTop, distance = (index) => Math.abs(tiles[index].offsetLeft - from.offsetLeft);
-  while (tiles[to + way] && tiles[to + way].offsetTop === top && distance(to + way) < distance(to)) to += way;
-  return to;
-}
-
 export function fleetPage(page) {
   const query = new URLSearchParams(location.hash.split("?")[1]);
   const tiles = new Map();
-  let rows = new Map(), names = [], layout = "", offered = "";
+  let rows = new Map(), names = [], offered = "";
 
   const choose = (key, value) => {
     value ? query.set(key, value) : query.delete(key);
@@ -49,17 +40,13 @@ export function fleetPage(page) {
   const selection = new Selection(page, label.value, draw);
   const suggestions = h("datalist", { id: "labels" });
   const totals = h("div", { class: "totals", role: "group", "aria-label": "Filter by state" });
-  const map = h("div", { class: "map" }), readout = h("p", { class: "readout" }), attention = h("div");
+  const map = tileMap(), attention = h("div");
   const list = pager(
     attention,
     (shown) => table(["Node", "State", "Why"], shown.map((name) => [link("fleet", name), badge(...STATES[rows.get(name).state]), detail(rows.get(name))])),
     () => "None of the nodes shown needs attention.",
     () => 20,
   );
-  arrows(map, ".tile", tileAbove);
-  for (const event of ["pointerover", "focusin"]) {
-    map.addEventListener(event, ({ target }) => (readout.textContent = target.closest(".tile")?.ariaLabel ?? readout.textContent));
-  }
 
   function update(_, latest) {
     rows = latest;
@@ -67,19 +54,16 @@ export function fleetPage(page) {
     for (const name of tiles.keys()) if (!rows.has(name)) tiles.delete(name);
     for (const [name, row] of rows) {
       if (!tiles.has(name)) {
-        tiles.set(name, { element: h("a", { href: href("fleet", name), tabindex: -1, "data-key": name }) });
+        tiles.set(name, { element: nodeTile(name) });
         changed = true;
       }
       const tile = tiles.get(name);
       if (tile.row === row) continue;
       relabelled ||= JSON.stringify(tile.row?.labels) !== JSON.stringify(row.labels);
-      const [tone, word] = STATES[row.state], about = (text) => [word, text].filter(Boolean).join(" · ");
       tile.row = row;
-      tile.element.className = `tile ${tone}`;
-      tile.element.ariaLabel = `${name}: ${about(detail(row))}`;
-      tile.element.dataset.about = about(row.problem || row.counts);
+      describeTile(tile.element, STATES[row.state], row.problem || row.counts, detail(row));
     }
-    if (changed) [names, layout] = [[...rows.keys()].sort(byName), ""];
+    if (changed) names = [...rows.keys()].sort(byName);
     if (relabelled) offerLabels();
     draw();
   }
@@ -124,20 +108,14 @@ export function fleetPage(page) {
       const title = group.value && (value === undefined ? `without ${group.value}` : `${group.value}=${value}`);
       (groups.get(title) ?? groups.set(title, []).get(title)).push(name);
     }
-    if (layout === (layout = JSON.stringify([...groups]))) return;
-    map.classList.toggle("named", shown.length <= MAX_NAMED_TILES);
-    readout.textContent = shown.length > MAX_NAMED_TILES ? "Point at a node, or move among them with the arrow keys." : "";
-    const focused = map.querySelector(":focus"); // moving a tile takes the focus from it
-    const sections = [...groups.keys()].sort(byName).map((title) => h(
+    const sections = () => [...groups.keys()].sort(byName).map((title) => h(
       "div",
       {},
       title && h("h3", {}, title, h("span", {}, plural(groups.get(title).length, "node"))),
       h("div", { class: "tiles" }, groups.get(title).map((name) => tiles.get(name).element)),
     ));
     const empty = names.length ? "No node matches the search and filters." : "No edge node has joined yet. Make a token with “cloudcore token”, then run “edgecore join” on a device.";
-    fill(map, shown.length ? sections : note(empty));
-    if (focused?.isConnected) focused.focus({ preventScroll: true });
-    if (!map.querySelector('.tile[tabindex="0"]')) map.querySelector(".tile")?.setAttribute("tabindex", 0);
+    map.show([[...groups], empty], shown.length, () => (shown.length ? sections() : note(empty)));
   }
 
   page.show("Fleet", page.live(
@@ -152,8 +130,7 @@ export function fleetPage(page) {
         field("Group by", group),
         suggestions),
       selectorNote,
-      map,
-      readout,
+      map.elements,
     ),
     card("Needs attention", attention),
   ));

@@ -6,9 +6,11 @@ import { fleetPage } from "./fleet.js";
 import { jobsPage, pipelinePage, prepullPage } from "./jobs.js";
 import { nodePage } from "./node.js";
 import { restorePlace, switchPlace } from "./place.js";
+import { rolloutPage, rolloutsPage } from "./rollouts.js";
 
 const PAGES = new Map([
   ["fleet", (page, name) => (name ? nodePage(page, name) : fleetPage(page))],
+  ["rollouts", (page, namespace, name) => (name ? rolloutPage(page, namespace, name) : rolloutsPage(page, namespace))],
   ["prepulls", (page, name) => (name ? prepullPage(page, name) : jobsPage(page, "prepulls"))],
   ["pipelines", (page, name) => (name ? pipelinePage(page, name) : jobsPage(page, "pipelines"))],
 ]);
@@ -113,11 +115,11 @@ function route() {
   leave();
   switchPlace();
   signOut.hidden = false;
-  const [, asked, name] = location.hash.split("?")[0].split("/");
+  const [, asked, ...parts] = location.hash.split("?")[0].split("/"), names = parts.filter(Boolean);
   const view = PAGES.has(asked) ? asked : "fleet";
   for (const a of document.querySelectorAll("nav a")) a.ariaCurrent = a.hash === `#/${view}` ? "page" : null;
-  if (name && !/^[a-z0-9][a-z0-9.-]{0,252}$/.test(name)) page.show("Not found", note("That is not a valid Kubernetes name."));
-  else PAGES.get(view)(page, name);
+  if (names.some((name) => !/^[a-z0-9][a-z0-9.-]{0,252}$/.test(name))) page.show("Not found", note("That is not a valid Kubernetes name."));
+  else PAGES.get(view)(page, ...names);
   showFreshness();
   main.focus({ preventScroll: true });
   scrollTo(0, 0);

@@ -71,6 +71,7 @@ const DELIVERY = {
   behind: () => badge("warn", "Out of date on the node"),
   missing: () => badge("warn", "Not delivered yet"),
   frozen: () => badge("warn", "Frozen"),
+  held: (row) => badge(row.holdFailed ? "warn" : "idle held", "Held back"),
   unknown: () => badge("idle", "Not known"),
 };
 
@@ -81,7 +82,7 @@ export function nodePage(page, name) {
   let all = [];
   const list = pager(
     objects,
-    (rows) => table(["Kind", "Name", "State", "Version on disk", "ObjectSync"], rows.map((row) => [row.kind, row.name, DELIVERY[row.state](row), row.version, row.record])),
+    (rows) => table(["Kind", "Name", "State", "Version on disk", "ObjectSync"], rows.map((row) => [row.kind, row.name, [DELIVERY[row.state](row), row.hold && note(row.hold)], row.version, row.record])),
     () => (all.length ? "No object matches the search." : "No pin or receipt names this node."),
   );
   const draw = () => list(all.filter((row) => `${row.kind}/${row.name}`.toLowerCase().includes(search.value.trim().toLowerCase())));
