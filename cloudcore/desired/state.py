@@ -9,8 +9,6 @@ even if another assignment gives them the whole object. A node must not have two
 
 An object under a rollout is `staged`: each node that is assigned it gets the version of its own revision.
 
-The index by node covers only some shards. Questions about any other node get the same answers, more slowly.
-
 No method awaits, and the hub builds batches only between turns of the event loop. So whatever a controller
 does in one synchronous pass reaches the nodes as one change.
 """
@@ -18,13 +16,12 @@ does in one synchronous pass reaches the nodes as one change.
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 
 from cloudcore.desired.assignment import Assignment as Assignment
+from cloudcore.desired.node_index import NodeIndex
 from cloudcore.desired.staged import Hold, StagedObject
 from kubetether.handlers import Handlers
 from proto.items import Item, Key, KindInfo
-from proto.names import SHARDS, shard_of_name
+from proto.names import SHARDS
 from proto.sync.packing import Packer
-
-_ByKind = dict[str, dict[Assignment, None]]  # one node's assignments, under each kind that they have keys of
 
 
 class DesiredState:
@@ -54,19 +51,12 @@ class DesiredState:
         self._unsettled: set[Key] = set()  # staged, and some revision in use differs from the cluster
         self._unloaded: dict[str, Set[str]] = {}
         self._by_key: dict[Key, dict[Assignment, None]] = {}
-        self._indexed_shards = indexed_shards
-        self._by_node: dict[str, _ByKind] = {}
-        self._with_keys: dict[Assignment, None] = {}
+        self._index = NodeIndex(indexed_shards)
         self._declaring_kinds: set[Assignment] = set()
 
     def index_shards(self, shards: frozenset[int]) -> None:
         """Makes the index by node cover these shards. It changes no answer."""
-        gained, self._indexed_shards = shards - self._indexed_shards, shards
-        self._by_node = {node: kinds for node, kinds in self._by_node.items() if self._is_indexed(node)}
-        for assignment in self._with_keys if gained else ():
-            for node in assignment.nodes:
-                if shard_of_name(node) in gained:
-                    self._index(assignment, (node,), assignment.by_kind)
+        self._index.set_shards(shards)
 
     def get(self, node: str, key: Key) -> Item | None:
         """The object, if it is desired on the node."""
@@ -139,16 +129,16 @@ class DesiredState:
         return ()
 
     def keys_of(self, node: str, kind: str) -> Collection[Key]:
-        parts = [assignment.by_kind[kind] for assignment in self._assignments_on(node).get(kind, ())]
+        parts = [assignment.by_kind[kind] for assignment in self._index.assignments_on(node).get(kind, ())]
         return parts[0] if len(parts) == 1 else {key: None for part in parts for key in part}
 
     def receipt_assignments(self, node: str) -> Iterator[Assignment]:
         """The node's assignments that ask for receipts. One may come twice."""
-        return (one for some in self._assignments_on(node).values() for one in some if one.receipts)
+        return (one for some in self._index.assignments_on(node).values() for one in some if one.receipts)
 
     def has_receipts(self, node: str) -> bool:
         """Whether `receipt_assignments` has any. Every change asks this for each node, so it makes few calls."""
-        for some in self._assignments_on(node).values():
+        for some in self._index.assignments_on(node).values():
             for one in some:
                 if one.receipts:
                     return True
@@ -161,13 +151,13 @@ class DesiredState:
             if node in assignment.nodes
             for kind in assignment.kinds
         )
-        return {*self._assignments_on(node), *declared}
+        return {*self._index.assignments_on(node), *declared}
 
     def register_kind(self, info: KindInfo) -> None:
         """Call this before putting an item of the kind."""
         if self.kinds.get(info.kind) != info:
             self.kinds[info.kind] = info
-            self.kinds_changed.notify(self._by_node)
+            self.kinds_changed.notify(self._index.by_node)
 
     def put(self, item: Item) -> None:
         old = self.items.get(item.key)
@@ -231,7 +221,7 @@ class DesiredState:
         self._unloaded[controller] = unloaded
         if (frozen := frozenset[str]().union(*self._unloaded.values())) != self.frozen:
             self.frozen = frozen
-            self.kinds_changed.notify(self._by_node)
+            self.kinds_changed.notify(self._index.by_node)
 
     def declare_kinds(self, assignment: Assignment, kinds: Set[str]) -> None:
         """Makes the assignment's nodes serve these kinds, even while they hold no object of them."""
@@ -246,8 +236,8 @@ class DesiredState:
         assignment.shared_keys = None
         if key.kind not in assignment.by_kind:
             assignment.by_kind[key.kind] = {}
-            self._with_keys[assignment] = None
-            self._index(assignment, assignment.nodes, (key.kind,))
+            self._index.with_keys[assignment] = None
+            self._index.add(assignment, assignment.nodes, (key.kind,))
         assignment.by_kind[key.kind][key] = None
         self._by_key.setdefault(key, {})[assignment] = None
         self._notify_key(assignment, key)
@@ -263,9 +253,9 @@ class DesiredState:
         del assignment.by_kind[key.kind][key]
         if not assignment.by_kind[key.kind]:
             del assignment.by_kind[key.kind]
-            self._unindex(assignment, assignment.nodes, (key.kind,))
+            self._index.remove(assignment, assignment.nodes, (key.kind,))
         if not assignment.keys:
-            del self._with_keys[assignment]
+            del self._index.with_keys[assignment]
         self._forget_variant(assignment, key)
         del self._by_key[key][assignment]
         if not self._by_key[key]:
@@ -309,8 +299,8 @@ class DesiredState:
     def _candidates(self, node: str, key: Key) -> Collection[Assignment]:
         """The assignments of the key, or those of the node if they are fewer. They may not cover the pair."""
         of_key = self._by_key.get(key, ())
-        if len(of_key) > 1 and self._is_indexed(node):
-            of_node = self._by_node.get(node, {}).get(key.kind, ())
+        if len(of_key) > 1 and self._index.covers(node):
+            of_node = self._index.by_node.get(node, {}).get(key.kind, ())
             if len(of_node) <= 1:
                 return of_node
             # Many pins, or many pods that share a Secret.
@@ -334,26 +324,11 @@ class DesiredState:
     def _pair_assignments(self, node: str, key: Key) -> list[Assignment]:
         return [one for one in self._candidates(node, key) if node in one.nodes and key in one.keys]
 
-    def _is_indexed(self, node: str) -> bool:
-        return shard_of_name(node) in self._indexed_shards
-
-    def _assignments_on(self, node: str) -> _ByKind:
-        if node in self._by_node:
-            return self._by_node[node]
-        if self._is_indexed(node):
-            return {}
-        found: _ByKind = {}
-        for assignment in self._with_keys:
-            if node in assignment.nodes:
-                for kind in assignment.by_kind:
-                    found.setdefault(kind, {})[assignment] = None
-        return found
-
     def _add_nodes(self, assignment: Assignment, nodes: Collection[str]) -> None:
         assignment.nodes.update(nodes)
         assignment.shared_nodes = None
         if assignment.keys:
-            self._index(assignment, nodes, assignment.by_kind)
+            self._index.add(assignment, nodes, assignment.by_kind)
             self._notify_nodes(assignment, nodes)
         if assignment.kinds:
             self.kinds_changed.notify(nodes)
@@ -362,26 +337,10 @@ class DesiredState:
         assignment.nodes.difference_update(nodes)
         assignment.shared_nodes = None
         if assignment.keys:
-            self._unindex(assignment, nodes, assignment.by_kind)
+            self._index.remove(assignment, nodes, assignment.by_kind)
             self._notify_nodes(assignment, nodes)
         if assignment.kinds:
             self.kinds_changed.notify(nodes)
-
-    def _index(self, assignment: Assignment, nodes: Iterable[str], kinds: Iterable[str]) -> None:
-        for node in filter(self._is_indexed, nodes):
-            by_kind = self._by_node.setdefault(node, {})
-            for kind in kinds:
-                by_kind.setdefault(kind, {})[assignment] = None
-
-    def _unindex(self, assignment: Assignment, nodes: Iterable[str], kinds: Iterable[str]) -> None:
-        for node in filter(self._is_indexed, nodes):
-            by_kind = self._by_node[node]
-            for kind in kinds:
-                del by_kind[kind][assignment]
-                if not by_kind[kind]:
-                    del by_kind[kind]
-            if not by_kind:
-                del self._by_node[node]
 
     def _notify_nodes(self, assignment: Assignment, nodes: Collection[str]) -> None:
         keys = assignment.snapshot_keys()
