@@ -40,6 +40,7 @@ from cloudcore.controllers.syncpolicy.owners import StatusOwners
 from cloudcore.controllers.syncpolicy.retention import PolicyRetention
 from cloudcore.controllers.syncpolicy.status import PolicyStatusWriter
 from cloudcore.controllers.syncpolicy.status_rights import StatusRights
+from cloudcore.controllers.templates.events import TemplateEvents
 from cloudcore.controllers.unwatched.controller import UnwatchedController
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.desired.source_manager import SourceManager
@@ -145,6 +146,8 @@ class Parts:
             events,
             namespace,
         )
+
+        self.template_events = TemplateEvents(desired, nodes, served, events)
 
         pins = Pins(desired, sources, namespace)
         object_sync_index = self.object_sync_index = ObjectSyncIndex(api, nodes, pause, desired, pins, events)

@@ -135,6 +135,7 @@ class Startup:
             tasks.create_task(replica.object_syncs.run(), name="ObjectSyncs")
             tasks.create_task(replica.policy_status.run(), name="policy status")
             tasks.create_task(replica.status_rights.run(), name="status rights")
+            tasks.create_task(replica.template_events.run(), name="template events")
             while True:
                 await asyncio.sleep(_RESYNC_SECONDS)
                 await self._resync()

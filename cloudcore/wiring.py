@@ -29,6 +29,7 @@ class Replica(Parts):
         self._route_messages()
         self._connect_desired_state()
         self._connect_services()
+        self._connect_templates()
         self._connect_device_status()
         self._connect_nodes()
         self._connect_replicas()
@@ -90,6 +91,13 @@ class Replica(Parts):
         self.desired.kinds_changed.add(services.on_kinds)
         self.desired.retainers.append(services.retains)
         self.desired.stored_before = services.stored_before
+
+    def _connect_templates(self) -> None:
+        self.desired.values_changed.add(self.policy_status.on_values)
+        self.desired.keys_changed.add(self.template_events.on_keys)
+        self.desired.assignment_changed.add(self.template_events.on_item)
+        self.sources.item_changed.add(self.template_events.on_item)
+        self.served.changed.add(self.template_events.on_shards)
 
     def _connect_device_status(self) -> None:
         self.status_owners.owned_item_changed.add(self.device_status.on_owned_item)

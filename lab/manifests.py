@@ -26,6 +26,12 @@ def config_map(name: str, data: Mapping[str, str], labels: Mapping[str, str] | N
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": dict(data)}
 
 
+def template(name: str, data: Mapping[str, str], labels: Mapping[str, str] | None = None) -> Json:
+    body = config_map(name, data, labels)
+    body["metadata"]["annotations"] = {"kubetether.io/template": "true"}
+    return body
+
+
 def secret(name: str, data: Mapping[str, str], labels: Mapping[str, str] | None = None) -> Json:
     metadata = {"name": name, "labels": dict(labels or {})}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": dict(data)}

@@ -76,7 +76,7 @@ def annotation_warnings(resource: Resource, names: Iterable[str]) -> Iterator[st
 def warning_for(resource: Resource, name: str) -> str:
     """The warning's text. Empty if the annotation applies to this kind, or belongs to another project."""
     prefix, _, word = name.lower().rpartition("/")
-    if name in ANNOTATIONS_BY_KIND[resource] or not _is_ours(prefix):
+    if name in ANNOTATIONS_BY_KIND[resource] or not is_our_prefix(prefix):
         return ""
     warning = f"the annotation {name} does not apply to this {resource.kind}"
     by_word = {known.rpartition("/")[2]: known for names in ANNOTATIONS_BY_KIND.values() for known in names}
@@ -88,7 +88,7 @@ def warning_for(resource: Resource, name: str) -> str:
     return f"{warning}; {'it' if meant == name else meant} is for {kinds}"
 
 
-def _is_ours(prefix: str) -> bool:
+def is_our_prefix(prefix: str) -> bool:
     return (
         prefix.endswith(_PREFIX) or SequenceMatcher(None, prefix, _PREFIX).ratio() >= _MISSPELT_PREFIX_RATIO
     )

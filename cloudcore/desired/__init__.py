@@ -4,5 +4,5 @@
 that a policy, a pin or a pod uses, and `kinds` resolves the kind references that users write. `nodes` is the
 Node cache. The controllers make the assignments, and the hub delivers the result.
 
-Within cloudcore, this package imports only `cloudcore.kube`.
+Within cloudcore, this package imports only `cloudcore.templates` and `cloudcore.kube`.
 """

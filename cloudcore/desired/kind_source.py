@@ -145,7 +145,7 @@ class InformerSource(KindSource):
             return
         if not self._needs_body(obj):
             if item.loaded:
-                self._desired.items[key] = self._cache.unload(item)
+                self._desired.unload(self._cache.unload(item))
         elif not item.loaded:
             if (item := self._cache.load(item)).loaded:
                 self._desired.put(item)

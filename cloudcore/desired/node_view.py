@@ -1,9 +1,9 @@
 """What one node's session sees of the desired state."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from cloudcore.desired.state import DesiredState
-from proto.items import Item, Key, KindInfo
+from proto.items import Item, Key, KindInfo, ObjectVersion
 
 
 class NodeView:
@@ -29,6 +29,9 @@ class NodeView:
 
     def needs(self, key: Key) -> Iterable[Key]:
         return self._desired.prerequisites(self._node, key)
+
+    def body_maker(self, key: Key, version: ObjectVersion) -> Callable[[], bytes] | None:
+        return self._desired.templates.body_maker(self._node, key, version)
 
     def may_exist(self, key: Key) -> bool:
         return key in self._desired.unconfirmed

@@ -1,6 +1,6 @@
 """The cache of the cluster's Nodes. It also assigns each edge node its own Node object."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from cloudcore.desired.state import Assignment, DesiredState
@@ -16,6 +16,7 @@ from cloudcore.kube.node_metadata import (
     NO_KUBELET_ANNOTATION,
 )
 from cloudcore.kube.resources import NODES
+from cloudcore.templates.values import NodeValues, readable_annotations
 from kubetether.handlers import Handlers
 from proto.items import Item, KindInfo, make_item
 from proto.json_struct import Json
@@ -38,6 +39,11 @@ class Node(NamedTuple):
     version: str = ""  # the resourceVersion for a write. The item's may be older.
     endpoint: KubeletEndpoint | None = None  # set if the Node names cloudcore as its kubelet
     kubelet_starting: bool = False
+    annotations: Mapping[str, str] = {}  # of an edge node: those that a template may read
+
+    @property
+    def values(self) -> NodeValues:
+        return NodeValues(self.name, self.labels, self.annotations)
 
     @property
     def is_dialed(self) -> bool:
@@ -66,6 +72,7 @@ def parse_node(obj: Json) -> Node:
         version=metadata.get("resourceVersion", ""),
         endpoint=endpoint,
         kubelet_starting=annotations.get(KUBELET_ANNOTATION) == KUBELET_STARTING,
+        annotations=readable_annotations(annotations) if fingerprint else {},
     )
 
 
@@ -102,6 +109,7 @@ class NodeCache:
         if old and old.fingerprint and not (new and new.fingerprint):
             del self.edges[old.name], self.names_by_id[node_id(old.name)]
             self._desired.release(self._assignments.pop(old.name))
+            self._desired.templates.forget_node(old.name)
         if new:
             self._desired.put(new.item)
             if new.fingerprint:
@@ -112,6 +120,7 @@ class NodeCache:
 
     def _store_edge(self, node: Node) -> None:
         self.edges[node.name] = node
+        self._desired.set_values(node.values)
         if node.name not in self._assignments:
             self.names_by_id[node_id(node.name)] = node.name
             assignment = self._assignments[node.name] = Assignment("its own Node")

@@ -8,6 +8,7 @@ An assignment may deliver a variant of an object: its own version, with the same
 even if another assignment gives them the whole object. A node must not have two variants of one key.
 
 An object under a rollout is `staged`: each node that is assigned it gets the version of its own revision.
+If that version is a template, the node gets it filled in. A node for which that fails keeps what it stores.
 
 No method awaits, and the hub builds batches only between turns of the event loop. So whatever a controller
 does in one synchronous pass reaches the nodes as one change.
@@ -18,6 +19,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from cloudcore.desired.assignment import Assignment as Assignment
 from cloudcore.desired.node_index import NodeIndex
 from cloudcore.desired.staged import Hold, StagedObject
+from cloudcore.templates.store import TemplateStore
+from cloudcore.templates.template import FillProblem
+from cloudcore.templates.values import NodeValues
 from kubetether.handlers import Handlers
 from proto.items import Item, Key, KindInfo
 from proto.names import SHARDS
@@ -31,11 +35,13 @@ class DesiredState:
         self.frozen: frozenset[str] = frozenset()
         self.unconfirmed: set[Key] = set()  # not in `items`, but the informer may only be lagging
         self.staged: dict[Key, StagedObject] = {}  # change it only with `stage`
+        self.templates = TemplateStore()
         self.packer = Packer()
         # By node and kind: the kinds whose objects can refer to that kind, as pods do to Secrets.
         self.referrers: dict[str, Mapping[str, tuple[str, ...]]] = {}
         # The desired state of each of these keys may differ on each of these nodes. Handlers may keep both.
         self.keys_changed = Handlers[Collection[str], Collection[Key]]()
+        self.values_changed = Handlers[str]()  # this node has another value for some template
         self.assignment_changed = Handlers[Key]()  # the key got its first assignment, or lost its last
         # The assignment has gained or lost these pairs: one key on all its nodes, or all its keys on some nodes.
         self.coverage_changed = Handlers[Assignment, Collection[str], Collection[Key]]()
@@ -60,7 +66,10 @@ class DesiredState:
 
     def get(self, node: str, key: Key) -> Item | None:
         """The object, if it is desired on the node."""
-        return self.unfilled(node, key)
+        item = self.unfilled(node, key)
+        if self.templates.by_key and item and key in self.templates.by_key:
+            return self.templates.fill(node, item)
+        return item
 
     def unfilled(self, node: str, key: Key) -> Item | None:
         """The version that the node is assigned."""
@@ -92,6 +101,8 @@ class DesiredState:
 
     def is_held(self, node: str, key: Key) -> bool:
         """Whether the node is assigned the key and has no version of it, and keeps whatever it stores."""
+        if self.fill_problem(node, key):
+            return True
         staged = self.staged.get(key)
         if staged is None or staged.version_on(node) or not staged.is_kept_by(node):
             return False
@@ -99,12 +110,19 @@ class DesiredState:
 
     def held_back(self, node: str, key: Key) -> Hold | None:
         """Why the node, although it is assigned the key, does not get the version that the cluster has."""
+        if problem := self.fill_problem(node, key):
+            return Hold(problem.message, failed=True)
         hold = staged.hold_on(node) if (staged := self.staged.get(key)) else None
         return hold if hold and self._pair_assignments(node, key) else None
 
     def held_keys(self, node: str) -> list[Key]:
         """Those for which `held_back` has a cause."""
-        return [key for key in self._unsettled if self.held_back(node, key)]
+        return [key for key in self._unsettled.union(self.templates.by_key) if self.held_back(node, key)]
+
+    def fill_problem(self, node: str, key: Key) -> FillProblem | None:
+        """Why the node's version, which is a template, cannot be filled in for it."""
+        item = self.unfilled(node, key) if key in self.templates.by_key else None
+        return self.templates.problem(node, item) if item else None
 
     def assignments_with(self, key: Key) -> list[Assignment]:
         """The assignments of the key on any node, except pins of another object of that name."""
@@ -177,11 +195,23 @@ class DesiredState:
             self._observe(item.key)
             self.recheck(item.key)
 
+    def unload(self, item: Item) -> None:
+        """Replaces an object that is not assigned with the same version, without its body."""
+        self.items[item.key] = item
+        self._observe(item.key)
+
+    def set_values(self, values: NodeValues) -> None:
+        if keys := self.templates.set_values(values):
+            if assigned := [key for key in keys if self._pair_assignments(values.name, key)]:
+                self.keys_changed.notify((values.name,), assigned)
+            self.values_changed.notify(values.name)
+
     def stage(self, key: Key, staged: StagedObject | None) -> None:
         """None ends the staging. No handler is notified: call `recheck`, or `keys_changed` for some nodes."""
         old = self.staged.pop(key, None)
-        for version in old.known_versions() if old else ():
-            self.packer.remember_base(version.item)
+        for one in filter(None, (old, staged)):  # after a restart, nodes store versions that were never live
+            for version in one.known_versions():
+                self.packer.remember_base(version.item)
         if staged:
             self.staged[key] = staged
             if item := self.items.get(key):
@@ -208,6 +238,7 @@ class DesiredState:
 
     def drop(self, key: Key) -> None:
         if self.items.pop(key, None) is not None:
+            self._observe(key)
             self.recheck(key)
 
     def mark_absent(self, key: Key) -> None:
@@ -295,6 +326,8 @@ class DesiredState:
         if (staged := self.staged.get(key)) and not staged.is_deleted and key in self.items:
             staged.observe(self.items[key])
         (self._unsettled.add if staged and not staged.is_settled else self._unsettled.discard)(key)
+        snapshots = [version.item for version in staged.known_versions()] if staged else []
+        self.templates.track(key, [self.items[key], *snapshots] if key in self.items else snapshots)
 
     def _candidates(self, node: str, key: Key) -> Collection[Assignment]:
         """The assignments of the key, or those of the node if they are fewer. They may not cover the pair."""

@@ -37,6 +37,7 @@ from lab.bench import (
     slow_links,
     statuses,
     streams,
+    templates,
     traffic,
     unread,
     unwanted,
@@ -62,6 +63,7 @@ class Scenario(NamedTuple):
 
 SCENARIOS = {
     "edit": Scenario("bytes for a small edit of a large object", traffic.edit, mostly_waits=True),
+    "template-edit": Scenario("bytes for an edit of a template, and of a label", templates.edit),
     "idle": Scenario("TCP payload a day on an idle link", traffic.idle, mostly_waits=True),
     "silence": Scenario(
         "time to notice a dead node, by default and metered", silence.silence, mostly_waits=True
@@ -106,6 +108,7 @@ SCENARIOS = {
         "the loop's longest turn under 500 objects for 5,000 nodes", large_policy.one_replica
     ),
     "large-policy-replicas": Scenario("the same with three replicas", large_policy.three_replicas),
+    "template-fleet": Scenario("memory and time for a template on 5,000 nodes", templates.fleet),
     "shard-memory": Scenario("a replica's memory alone, and as one of three", shard_memory.shard_memory),
 }
 
@@ -132,6 +135,7 @@ def main(argv: Sequence[str]) -> int:
     _allow_many_files()
     runs = {name: one.run for name, one in SCENARIOS.items()}
     runs["crowd"] = partial(scale.crowd, node_count=options.crowd_nodes, hold_seconds=options.crowd_seconds)
+    runs["template-fleet"] = partial(templates.fleet, node_count=options.crowd_nodes)
     runs["large-policy"] = partial(large_policy.one_replica, node_count=options.crowd_nodes)
     runs["large-policy-replicas"] = partial(
         large_policy.three_replicas, node_count=options.crowd_nodes, connected=options.connected
@@ -215,15 +219,15 @@ def _parse(argv: Sequence[str]) -> tuple[list[str], argparse.Namespace]:
         default=scale.HOLD_SECONDS,
         metavar="N",
         help="how long crowd keeps its nodes connected; the targets for drop-outs apply only at the default, "
-        "%(default)s, or more",
+        "the default, %(default)s, or more",
     )
     parser.add_argument(
         "--crowd-nodes",
         type=int,
         default=scale.NODES,
         metavar="N",
-        help="how many nodes crowd and large-policy make; their targets apply only at the default, "
-        "%(default)s, or more",
+        help="how many nodes crowd, large-policy and template-fleet make; their targets apply only at "
+        "the default, %(default)s, or more",
     )
     parser.add_argument(
         "--connected",

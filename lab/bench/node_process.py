@@ -26,6 +26,7 @@ from cloudcore.kube import api as kube
 from cloudcore.kube.node_changes import apply_defaults
 from cloudcore.kube.node_metadata import AUTHORITY_ANNOTATION, EDGE_LABEL, KEY_ANNOTATION, NO_KUBELET_TAINT
 from cloudcore.kube.resources import NODES
+from cloudcore.templates.template import VERSION_SEPARATOR
 from cloudcore.trust.authority import load_authority
 from cloudcore.trust.certificates import Authority, key_fingerprint, key_pem
 from kubetether.cli import serve
@@ -136,10 +137,12 @@ class NodeHost:
         )  # and its own Node
 
     async def wait_version(self, namespace: str, name: str, version: str, node_name: str | None) -> float:
-        """Until every node has that version of a ConfigMap, or only `node_name`."""
+        """Until every node has that version of a ConfigMap, or only `node_name`. A filled-in copy counts too."""
         key = Key(_CONFIG_MAP, namespace, name)
         nodes = [node for node in self._nodes if node_name in (None, node.name)]
-        return await self._wait_for_each(lambda node: node.store.version(key) == version, nodes)
+        return await self._wait_for_each(
+            lambda node: (node.store.version(key) or "").partition(VERSION_SEPARATOR)[0] == version, nodes
+        )
 
     async def wait_connected(self) -> float:
         return await self._wait_for_each(lambda node: node.uplink.link.connected)

@@ -197,7 +197,7 @@ class BatchBuilder:
             self._handled[key] = None
             self._append(item, put, item.object_version)
 
-    def _starts_transfer(self, item: Item, put: Put, base: bytes) -> bool:
+    def _starts_transfer(self, item: Item, put: Put, base: ObjectVersion | None) -> bool:
         if self._unacked_transfers is None:
             return False
         transfers = self._keys.transfers
@@ -225,9 +225,12 @@ class BatchBuilder:
     def _add_part_of(self, item: Item, size_bytes: int) -> None:
         key, transfers = item.key, self._keys.transfers
         if not transfers.has_begun(key):
-            transfers.begin(item, self._keys.packer.pack(item, base := self._base_of(key)), base)
+            transfers.begin(item, self._base_of(key), self._keys.packer)
         taken = transfers.take(key, size_bytes)
-        if isinstance(taken, Part):
+        if taken is None:
+            self._keys.touch(key)
+            self._has_passed_over = True
+        elif isinstance(taken, Part):
             self.part, self._is_full = taken, True
             self.wire_bytes += _ENTRY_BYTES + len(taken.data)
         else:
@@ -241,9 +244,8 @@ class BatchBuilder:
         self._body_bytes += len(item.body)
         self._object_room -= item.key not in self._keys.stored
 
-    def _base_of(self, key: Key) -> bytes:
-        stored = self._keys.stored.get(key)
-        return stored.hash if stored and key not in self._keys.rejected else b""
+    def _base_of(self, key: Key) -> ObjectVersion | None:
+        return None if key in self._keys.rejected else self._keys.stored.get(key)
 
     def _why_no_room(self, key: Key) -> str:
         return NO_ROOM if self._object_room <= 0 and key not in self._keys.stored else ""

@@ -1,9 +1,9 @@
 """What the cloud's half of sync asks about the desired state."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from proto.items import Item, Key, KindInfo
+from proto.items import Item, Key, KindInfo, ObjectVersion
 
 
 class DesiredView(Protocol):
@@ -17,6 +17,9 @@ class DesiredView(Protocol):
 
     def needs(self, key: Key) -> Iterable[Key]:
         """The keys that must be stored no later than this key, if their objects exist."""
+
+    def body_maker(self, key: Key, version: ObjectVersion) -> Callable[[], bytes] | None:
+        """For a present or earlier version that was made for this node: a function that makes its body again."""
 
     def may_exist(self, key: Key) -> bool:
         """Whether the object may exist although the desired state does not have it."""

@@ -11,6 +11,7 @@ from proto.limits import KIB
 from proto.messages import Summary
 from proto.sync.desired_view import DesiredView
 from proto.sync.dirty_keys import BULK, CHANGE, SMALL, DirtyKeys
+from proto.sync.node_packer import NodePacker
 from proto.sync.packing import Packer, why_unsendable
 from proto.sync.transfers import Transfers
 
@@ -29,7 +30,7 @@ class KeyStates:
         self, desired: DesiredView, packer: Packer, summary: Summary, former: "KeyStates | None"
     ) -> None:
         self.desired = desired
-        self.packer = packer
+        self.packer = NodePacker(packer, desired)
         self.stored: dict[Key, ObjectVersion] = {}
         self.refused: dict[Key, str] = {}  # pending keys that cannot be sent, and why
         self.retained: set[Key] = set()  # stored but not assigned, and neither updated nor deleted

@@ -1,21 +1,25 @@
 """Compresses object bodies with zstd: as a delta against the version that the edge stores, or else whole."""
 
 import hashlib
-from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple
 
 from proto.compression import compress, decompress
 from proto.items import Item, Key, ObjectVersion, read_item
 from proto.limits import KIB, MAX_NAME_CHARS, MAX_OBJECT_BYTES, MIB
 from proto.messages import Put
+from proto.sync.lru_cache import LruCache
 
 _BASE_PREFIX_BYTES = 8  # enough to name the base, since the full hash checks the result
-_ENTRY_OVERHEAD_BYTES = 400
 _SURELY_SMALL_BYTES = 16 * KIB
+_OWN_PUTS_BYTES = 4 * MIB
 
 
-V = TypeVar("V")
+class OwnBody(NamedTuple):
+    """A version that was made for one node. Thousands of nodes may each have one, so its body is not kept."""
+
+    version: ObjectVersion
+    make: Callable[[], bytes]
 
 
 def why_unsendable(item: Item) -> str:
@@ -40,37 +44,13 @@ def unpack(put: Put, stored: bytes | None, parts: bytes = b"") -> Item:
     return item
 
 
-class _LruCache(Generic[V]):
-    """Keeps the most recently used values, up to a total size."""
-
-    def __init__(self, capacity_bytes: int) -> None:
-        self._room_bytes = capacity_bytes
-        self._entries: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
-
-    def get(self, key: Hashable) -> V | None:
-        if (entry := self._entries.get(key)) is None:
-            return None
-        self._entries.move_to_end(key)
-        return entry[0]
-
-    def discard(self, key: Hashable) -> None:
-        if entry := self._entries.pop(key, None):
-            self._room_bytes += entry[1]
-
-    def add(self, key: Hashable, value: V, size_bytes: int) -> None:
-        if self.get(key) is None:
-            self._entries[key] = value, size_bytes + _ENTRY_OVERHEAD_BYTES
-            self._room_bytes -= size_bytes + _ENTRY_OVERHEAD_BYTES
-            while self._room_bytes < 0:
-                self._room_bytes += self._entries.popitem(last=False)[1][1]
-
-
 class Packer:
     """Shared by all sessions, so that a change to a thousand nodes is compressed once."""
 
     def __init__(self, capacity_bytes: int = 32 * MIB) -> None:
-        self._bases = _LruCache[bytes](capacity_bytes)
-        self._puts = _LruCache[Put](capacity_bytes)
+        self._bases = LruCache[bytes](capacity_bytes)
+        self._puts = LruCache[Put](capacity_bytes)
+        self._own_puts = LruCache[Put](_OWN_PUTS_BYTES)  # apart, since they would push out the shared ones
 
     def remember_base(self, item: Item) -> None:
         """Keeps a superseded version, which nodes still store, as a base for deltas."""
@@ -81,20 +61,27 @@ class Packer:
         """For a version that no node was sent. Many of those would push out the bases that nodes do store."""
         self._bases.discard((key, version.hash))
 
-    def pack(self, item: Item, stored_hash: bytes) -> Put:
-        """`stored_hash` is the device's word. It counts only if it names an earlier version of this object."""
-        put = self._puts.get(item.object_version.hash + stored_hash)
+    def pack(
+        self, item: Item, stored_hash: bytes, *, is_own: bool = False, own_base: OwnBody | None = None
+    ) -> Put:
+        """`stored_hash` is the device's word. It counts only if it names an earlier version of this object.
+
+        `is_own` says that the item was made for this node. `own_base` is the stored version, if that was.
+        """
+        puts = self._own_puts if is_own or own_base else self._puts
+        name = (item.object_version.hash, own_base.version if own_base else stored_hash)
+        put = puts.get(name)
         if put is None:
             if not stored_hash:
                 put = Put(*item.key, item.object_version.hash, compress(item.body))
-            elif (base := self._bases.get((item.key, stored_hash))) is not None:
-                put = self._smallest(item, stored_hash, base)
+            elif base := own_base.make() if own_base else self._bases.get((item.key, stored_hash)):
+                put = self._smallest(item, stored_hash, base, is_own=is_own)
             else:
-                return self.pack(item, b"")
-            self._puts.add(item.object_version.hash + stored_hash, put, len(put.data))
+                return self.pack(item, b"", is_own=is_own)
+            puts.add(name, put, len(put.data))
         return put
 
-    def _smallest(self, item: Item, stored_hash: bytes, base: bytes) -> Put:
+    def _smallest(self, item: Item, stored_hash: bytes, base: bytes, *, is_own: bool) -> Put:
         delta = Put(
             *item.key, item.object_version.hash, compress(item.body, base), stored_hash[:_BASE_PREFIX_BYTES]
         )
@@ -102,5 +89,5 @@ class Packer:
             return delta
         # A delta that saves next to nothing is not worth reading and hashing its base on every node.
         # Nor could a replica that has restarted, and so lacks the base, continue its transfer.
-        whole = self.pack(item, b"")
+        whole = self.pack(item, b"", is_own=is_own)
         return delta if len(delta.data) < 0.9 * len(whole.data) else whole

@@ -2,30 +2,54 @@
 
 The edge keeps the parts on disk and lists them in its Summary, so a transfer continues in any later session. Its
 id is a hash of the put's data, which any replica computes again from the object.
+
+Nodes share the data of a put, unless its object was made for one node. Such a transfer keeps only the next
+stretch of its data, and packs the object again for the stretch after that.
 """
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from proto.items import Item, Key, ObjectVersion, is_frozen
 from proto.limits import MAX_TRANSFERS
 from proto.messages import Part, Put, StoredTransfer
-from proto.sync.packing import Packer
+from proto.sync.node_packer import NodePacker
 
 _OLDEST_EVERY = 4
+_MAX_STRETCHES = 16
 
 
-@dataclass(slots=True)
 class _Transfer:
-    id: bytes
-    put: Put
-    sent_version: ObjectVersion  # the one that `put` makes
-    wanted_version: ObjectVersion  # the latest for which the transfer was found worth finishing
-    stored_hash: bytes  # of what the edge stores meanwhile
-    offset: int = 0
+    def __init__(self, item: Item, put: Put, stored: ObjectVersion | None, packer: NodePacker) -> None:
+        self.id = _transfer_id(put)
+        self.size_bytes = len(put.data)
+        self.sent_version = item.object_version  # the one that the put makes
+        self.wanted_version = (
+            item.object_version
+        )  # the latest for which the transfer was found worth finishing
+        self.stored = stored  # by the edge meanwhile
+        self.offset = 0
+        self._repack = packer.repacker(item, stored, put)
+        self.put = put  # its data may be only a stretch
+        self._start = 0  # of that stretch
+        self._keep_stretch(put, 0)
+
+    def read(self, size_bytes: int) -> bytes | None:
+        """The data at `offset`. None if the base of its delta has been forgotten, so that it cannot be packed again."""
+        start, end = self.offset, min(self.offset + size_bytes, self.size_bytes)
+        if self._repack is None or self._start <= start <= end <= self._start + len(self.put.data):
+            return self.put.data[start - self._start : end - self._start]
+        if _transfer_id(put := self._repack()) != self.id:
+            return None
+        self._keep_stretch(put, end)
+        return put.data[start:end]
+
+    def _keep_stretch(self, put: Put, start: int) -> None:
+        if self._repack:
+            stretch = put.data[start : start + self.size_bytes // _MAX_STRETCHES]
+            self.put, self._start = replace(put, data=stretch), start
 
 
 def _transfer_id(put: Put) -> bytes:
@@ -61,24 +85,24 @@ class Transfers:
     def has_leftovers(self) -> bool:
         return bool(self._unclaimed or self.abandoned)
 
-    def resume(self, item: Item, put: Put, stored_hash: bytes, packer: Packer) -> bool:
+    def resume(self, item: Item, put: Put, stored: ObjectVersion | None, packer: NodePacker) -> bool:
         """Continues a transfer for this object, if the edge has parts of one."""
         if not self._unclaimed:
             return False
-        key, version = item.key, item.object_version
+        key = item.key
         transfer = self._former.pop(key, None)
-        if transfer is None or transfer.stored_hash != stored_hash:
-            transfer = _Transfer(_transfer_id(put), put, version, version, stored_hash)
+        if transfer is None or transfer.stored != stored:
+            transfer = _Transfer(item, put, stored, packer)
         if transfer.id not in self._unclaimed:
             return False
-        transfer.offset = min(self._unclaimed.pop(transfer.id), len(transfer.put.data))
-        self._begun[key], self.remaining_bytes[key] = transfer, len(transfer.put.data) - transfer.offset
+        transfer.offset = min(self._unclaimed.pop(transfer.id), transfer.size_bytes)
+        self._begun[key], self.remaining_bytes[key] = transfer, transfer.size_bytes - transfer.offset
         return self.update(item, packer)
 
     def add(self, key: Key, put: Put) -> None:
         self.remaining_bytes[key] = len(put.data)
 
-    def update(self, item: Item, packer: Packer) -> bool:
+    def update(self, item: Item, packer: NodePacker) -> bool:
         """Whether the transfer goes on although its object may have changed.
 
         It does if its rest and a delta are less than the new version, so that an edit costs little. It also does
@@ -94,9 +118,9 @@ class Transfers:
         if version.uid == transfer.sent_version.uid:
             rest_bytes = self.remaining_bytes[key]
             wasted_bytes = self._wasted_bytes.get(key, 0) + transfer.offset
-            if wasted_bytes < len(transfer.put.data):
-                rest_bytes += len(packer.pack(item, transfer.sent_version.hash).data)
-            if rest_bytes < len(packer.pack(item, transfer.stored_hash).data):
+            if wasted_bytes < transfer.size_bytes:
+                rest_bytes += len(packer.pack(item, transfer.sent_version).data)
+            if rest_bytes < len(packer.pack(item, transfer.stored).data):
                 transfer.wanted_version = version
                 return True
             self._wasted_bytes[key] = wasted_bytes
@@ -131,20 +155,25 @@ class Transfers:
     def has_begun(self, key: Key) -> bool:
         return key in self._begun
 
-    def begin(self, item: Item, put: Put, stored_hash: bytes) -> None:
+    def begin(self, item: Item, stored: ObjectVersion | None, packer: NodePacker) -> None:
         if self._unclaimed and len(self._begun) + len(self._unclaimed) >= MAX_TRANSFERS:
             self.abandoned.append(self._unclaimed.popitem()[0])
-        version = item.object_version
-        self._begun[item.key] = _Transfer(_transfer_id(put), put, version, version, stored_hash)
+        self._begun[item.key] = _Transfer(item, packer.pack(item, stored), stored, packer)
 
-    def take(self, key: Key, size_bytes: int) -> Part | tuple[Put, ObjectVersion]:
-        """The next part or, with the last of the data, the put and the version that it makes."""
+    def take(self, key: Key, size_bytes: int) -> Part | tuple[Put, ObjectVersion] | None:
+        """The next part or, with the last of the data, the put and the version that it makes.
+
+        None if the transfer cannot go on, and has been dropped.
+        """
         transfer = self._begun[key]
-        put, start = transfer.put, transfer.offset
-        if len(put.data) - start > size_bytes:
+        start = transfer.offset
+        if (data := transfer.read(size_bytes)) is None:
+            self.drop(key)
+            return None
+        if transfer.size_bytes - start > size_bytes:
             transfer.offset += size_bytes
-            self.remaining_bytes[key] = len(put.data) - transfer.offset
-            return Part(key.kind, transfer.id, start, put.data[start : transfer.offset])
+            self.remaining_bytes[key] = transfer.size_bytes - transfer.offset
+            return Part(key.kind, transfer.id, start, data)
         del self._begun[key], self.remaining_bytes[key]
-        last = replace(put, data=put.data[start:], transfer=transfer.id) if start else put
-        return last, transfer.sent_version
+        last = replace(transfer.put, data=data)
+        return replace(last, transfer=transfer.id) if start else last, transfer.sent_version

@@ -28,6 +28,7 @@ from support.shop import (
     lasting_pods,
     open_shop,
 )
+from support.templates import set_labels
 
 pytestmark = pytest.mark.isolated
 after = pytest.mark.after
@@ -199,6 +200,23 @@ def test_every_kind_of_volume_follows_its_object_and_nothing_else_changes(shop):
         assert now["spec"] == before["spec"]
         assert now["status"]["containerStatuses"] == before["status"]["containerStatuses"]
     shop.api.delete("Pod", "reader")
+
+
+@after("test_kubelets_are_noticed")
+def test_a_pods_template_follows_the_nodes_label_although_it_is_immutable(shop):
+    set_labels(shop.site, "till", currency="EUR")
+    shop.api.create(manifests.template("money", {"text": "{{ node.labels.currency }}"}) | {"immutable": True})
+    spec = shop.pod_spec(
+        "httpd -f -p 8080 -h /money", volumeMounts=[{"name": "money", "mountPath": "/money"}]
+    )
+    spec["volumes"] = [{"name": "money", "configMap": {"name": "money"}}]
+    shop.create("v1", "Pod", "cashier", spec | {"terminationGracePeriodSeconds": 0})
+    shop.wait_pod_ready("cashier")
+    read = partial(shop.page, shop.api.get("Pod", "cashier")["status"]["podIP"], 8080, "/text")
+    until_equal(read, "EUR", "the pod to serve")
+    set_labels(shop.site, "till", currency="CHF")
+    until_equal(read, "CHF", "the new value to reach the file")
+    shop.api.delete("Pod", "cashier")
 
 
 @after("test_events_reach_the_cloud", "test_an_edit_reaches_the_file_and_the_followed_log")

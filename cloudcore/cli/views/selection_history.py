@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 
 from cloudcore.controllers.sync_conditions import NODES_LAGGING, OBJECT_REFUSED
 from cloudcore.controllers.syncpolicy.rules import INVALID_DEVICE_STATUS, ResourceRule
-from cloudcore.controllers.syncpolicy.selection import NODES_PART, SelectionDigests, object_hash
+from cloudcore.controllers.syncpolicy.selection import (
+    NODES_PART,
+    VALUES_PART,
+    SelectionDigests,
+    object_hash,
+    values_digest,
+)
 from cloudcore.desired.kind_source import is_withheld
 from cloudcore.desired.nodes import parse_node, synced_item
 from cloudcore.kube.api import Api
@@ -20,6 +26,8 @@ from cloudcore.kube.resources import NODES, Resource
 from cloudcore.summaries.job_status import NodeFailure
 from cloudcore.summaries.rollout import find_hold
 from cloudcore.summaries.wait_status import NOT_OBSERVED, WaitState, WaitStatus, plural
+from cloudcore.templates.template import Template, is_template
+from cloudcore.templates.values import Lookup, NodeValues
 from proto.items import Key
 from proto.json_struct import Json
 from proto.selectors import Selector
@@ -31,11 +39,13 @@ _MAX_NODES_NAMED = 5
 class _Object(NamedTuple):
     key: Key
     hashed: int | None  # None if it is not selected
+    lookups: tuple[Lookup, ...]  # of a selected template
 
 
 class _Node(NamedTuple):
     name: str
     uid: str | None  # None if it is not selected
+    values: NodeValues
 
 
 def _with_counts(state: WaitState, message: str, done: int, total: int) -> WaitStatus:
@@ -68,6 +78,8 @@ class SelectionHistory:
             api, NODES, self._parse_node, self._node_changed, on_state=on_change
         )
         self._seen: dict[str, dict[str, None]] = {part: {} for part in self.informers}  # oldest first
+        self._lookups: dict[Key, tuple[Lookup, ...]] = {}
+        self._seen_values: set[str] = set()
         # The digest of the selected nodes, and those of them that have lagged in every status that counted.
         self._lagging: tuple[str, set[str]] | None = None
 
@@ -75,6 +87,7 @@ class SelectionHistory:
         """`status` is about this generation of the policy, or is empty."""
         for part in self.informers:
             self._remember(part)
+        self._remember_values()
         synced, digests = find_condition(status, "Synced"), status.get("digests") or {}
         reason, message = synced.get("reason"), synced.get("message", "")
         counted = synced.get("status") == "True" or reason in (NODES_LAGGING, OBJECT_REFUSED)
@@ -84,6 +97,8 @@ class SelectionHistory:
         if synced and not counted:
             return WaitStatus(WaitState.WAITING, message)
         if not all(digests.get(part) in seen for part, seen in self._seen.items()):
+            return NOT_OBSERVED
+        if VALUES_PART in digests and digests[VALUES_PART] not in self._seen_values:
             return NOT_OBSERVED
         total, done, lagging = status["nodes"], status["nodesInSync"], set(status["laggingNodes"])
         if reason == OBJECT_REFUSED:
@@ -113,15 +128,20 @@ class SelectionHistory:
         key, labels = item.key, obj["metadata"].get("labels") or {}
         rules = [rule for rule in self._rules[key.kind] if rule.matches(key, labels)]
         selected = rules and not is_withheld(key, self._system_namespace)
-        return _Object(key, object_hash(item, rules) if selected else None)
+        lookups = Template(item).lookups if selected and is_template(item) else ()
+        return _Object(key, object_hash(item, rules) if selected else None, lookups)
 
     def _parse_node(self, obj: Json) -> _Node:
         node = parse_node(obj)
-        return _Node(node.name, node.uid if node.fingerprint and self._nodes.matches(node.labels) else None)
+        selected = node.fingerprint and self._nodes.matches(node.labels)
+        return _Node(node.name, node.uid if selected else None, node.values)
 
     def _changed(self, old: _Object | None, new: _Object | None) -> None:
         if obj := new or old:
             self._remember(obj.key.kind)
+            self._lookups.pop(obj.key, None)
+            if new and new.lookups:
+                self._lookups[obj.key] = new.lookups
             if self._selection.set_object(obj.key, new.hashed if new else None):
                 self._on_change()
 
@@ -138,3 +158,9 @@ class SelectionHistory:
             seen[self._selection.digest(part)] = None
             if len(seen) > _MAX_DIGESTS_KEPT:
                 self._seen[part] = dict.fromkeys(list(seen)[_MAX_DIGESTS_KEPT // 2 :])
+
+    def _remember_values(self) -> None:
+        nodes = self.informers[NODES_PART]
+        if self._lookups and not nodes.relisting:
+            selected = (node.values for node in nodes.objects.values() if node.uid)
+            self._seen_values.add(values_digest(set[Lookup]().union(*self._lookups.values()), selected))

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from cloudcore.cli.views.explanation import BY_RECEIPT, Explanation
 from cloudcore.cli.views.why_services import slice_variant
+from cloudcore.cli.views.why_templates import explain_template
 from cloudcore.controllers.nodes.vitals import LEASE_NAMESPACE, vitals_by_uid
 from cloudcore.controllers.objectsync.resource import (
     NOT_STORED,
@@ -36,7 +37,10 @@ async def explain_delivery(
         item = synced_item(obj)
         if key.kind == ENDPOINT_SLICE and node.has_kubelet:
             item = await slice_variant(api, node, item)
-        version, name = item.object_version.version, object_sync_name(node.name, obj["metadata"]["uid"])
+        if (filled := explain_template(explanation, node, item)) is None:
+            explanation.current, explanation.delivery = False, "the node keeps its last good version, if any"
+            return
+        version, name = filled, object_sync_name(node.name, obj["metadata"]["uid"])
         record = await api.find(object_sync_resource(key.namespace).path(key.namespace, name))
         stored = parse_object_sync(record).stored_version if record else ""
         proven = owners_version(stored, version, KnownState()) if owns_status else stored

@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec.structs import replace
 from prometheus_client import Gauge
@@ -158,7 +159,7 @@ class VitalsTracker:
                     continue
                 if key in sync.in_flight:
                     tracked.since_sent.setdefault(key, changed_at)
-                elif sync.is_pending(key):
+                elif sync.is_pending(key) or self._desired.fill_problem(name, key):
                     tracked.since.setdefault(key, changed_at)
                 else:
                     tracked.since.pop(key, None)
@@ -230,9 +231,11 @@ class VitalsTracker:
                 tracked.vitals, in_step=None, pending=None, oldest_pending=(), counted_at=None, frozen=None
             )
             return
-        since = tracked.since = {key: tracked.since.get(key, tracked.compared_at) for key in sync.pending()}
+        refused = self._refused(name, sync)
+        pending = chain(sync.pending(), refused)
+        since = tracked.since = {key: tracked.since.get(key, tracked.compared_at) for key in pending}
         # Refused keys come first, because they stay pending until someone acts.
-        oldest = heapq.nsmallest(_MAX_NAMED, since, key=lambda key: (key not in sync.refused, since[key]))
+        oldest = heapq.nsmallest(_MAX_NAMED, since, key=lambda key: (key not in refused, since[key]))
         work_kinds = filter(is_work, self._desired.kinds_of(name))
         work_keys = {key for kind in work_kinds for key in self._desired.keys_of(name, kind)}
         frozen_kinds = self._frozen_kinds_of(name, sync)
@@ -252,14 +255,19 @@ class VitalsTracker:
                 PendingObject(
                     *key,
                     int(since[key]),
-                    not self._desired.get(name, key),
-                    sync.refused.get(key, ""),
+                    not self._desired.unfilled(name, key),
+                    refused.get(key, ""),
                     sync.transfers.remaining_bytes.get(key),
                 )
                 for key in oldest
             ),
             counted_at=None,
         )
+
+    def _refused(self, name: str, sync: CloudSync) -> Mapping[Key, str]:
+        """With the templates that cannot be filled in for the node, which its session does not know of."""
+        problems = ((key, self._desired.fill_problem(name, key)) for key in self._desired.templates.by_key)
+        return sync.refused | {key: printable(one.message, _MAX_ERROR_LENGTH) for key, one in problems if one}
 
     def _frozen_kinds_of(self, name: str, sync: CloudSync) -> set[str]:
         """The frozen kinds that the node stores or should hold."""
@@ -273,7 +281,7 @@ class VitalsTracker:
         sync = self._devices.sync_of(name)
         if not self._pause.active or sync is None or sync.is_comparing():
             return None
-        keys = {key for key in sync.pending() if not self._desired.get(name, key)}
+        keys = {key for key in sync.pending() if not self._desired.unfilled(name, key)}
         named = heapq.nsmallest(_MAX_REMOVALS_NAMED, keys, key=lambda key: (is_work(key.kind), key))
         return PendingRemovals(
             len(keys), tuple(printable(str(key), 400) for key in named), not sync.knows_all()

@@ -6,16 +6,18 @@ policy's status.
 """
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Set
 
 import msgspec
 
 from cloudcore.controllers.syncpolicy.rules import ResourceRule
 from cloudcore.kube.resources import CLUSTER_SYNC_POLICIES, SYNC_POLICIES
+from cloudcore.templates.values import Lookup, NodeValues
 from proto.items import Item, Key
 from proto.sync.device_status import hash_without_status
 
 NODES_PART = "nodes"  # the key of the nodes' digest, which cannot collide with a kind
+VALUES_PART = "values"  # only while the policy selects a template
 
 _POLICY_KINDS = (SYNC_POLICIES.item_kind, CLUSTER_SYNC_POLICIES.item_kind)
 _DIGEST_BYTES = 16
@@ -32,6 +34,14 @@ def object_hash(item: Item, rules: Collection[ResourceRule] = ()) -> int:
         # The policy sends it only to the node whose status it has, so a new status changes nothing.
         version = hash_without_status(item).hex()
     return _hash(item.key.namespace, item.key.name, item.object_version.uid, version)
+
+
+def values_digest(lookups: Set[Lookup], nodes: Iterable[NodeValues]) -> str:
+    """Of the nodes' values that the templates use. A label changes what a node should hold, and no other digest."""
+    ordered, digest = sorted(lookups), 0
+    for node in nodes:
+        digest ^= _hash(node.name, node.encode(ordered).decode())
+    return digest.to_bytes(_DIGEST_BYTES).hex()
 
 
 def _hash(*fields: str) -> int:

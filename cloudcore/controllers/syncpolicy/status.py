@@ -19,7 +19,7 @@ from cloudcore.controllers.sync_conditions import (
 )
 from cloudcore.controllers.syncpolicy.owners import StatusOwners
 from cloudcore.controllers.syncpolicy.policy import Policy
-from cloudcore.controllers.syncpolicy.selection import NODES_PART
+from cloudcore.controllers.syncpolicy.selection import NODES_PART, VALUES_PART, values_digest
 from cloudcore.controllers.syncpolicy.status_rights import StatusRights
 from cloudcore.controllers.syncpolicy.status_text import build_status
 from cloudcore.desired.kind_source import withheld_problem
@@ -38,6 +38,7 @@ from cloudcore.kube.events import EventRecorder
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.slices import in_slices
 from cloudcore.kube.status import write_status
+from cloudcore.templates.values import Lookup
 from proto.capabilities import Capability, why_missing
 from proto.items import Key
 from proto.json_struct import Json
@@ -60,6 +61,10 @@ class _Delivery:
     refusals: dict[str, str] = field(default_factory=dict)  # by node: why one of its objects is refused
     status_refusals: dict[str, str] = field(default_factory=dict)  # the same for a status that it owns
     holds: dict[str, str] = field(default_factory=dict)  # by node: why one of its objects is held back
+    values: tuple[object, str] = (
+        None,
+        "",
+    )  # what the digest of the values was computed from, and that digest
     status: Json = field(default_factory=dict)
 
     def nodes_in(self, shards: Set[int]) -> set[str]:
@@ -175,6 +180,14 @@ class PolicyStatusWriter:
             self._dirty_nodes.add(node)
             self._recounts.add(None, STATUS_DELAY_SECONDS)
 
+    def on_values(self, node: str) -> None:
+        """The node is not in sync until it is counted again, since the digest of the values changes at once."""
+        for policy, delivery in self._deliveries.items():
+            if node in policy.assignment.nodes and self._lookups(policy):
+                delivery.in_sync.discard(node)
+                self.policy_changed(policy)
+        self.mark_node(node)
+
     def mark_all(self) -> None:
         self._dirty_nodes.update(self._by_node)
         self._dirty_policies.update(self._deliveries)
@@ -218,11 +231,27 @@ class PolicyStatusWriter:
         policies, self._dirty_policies = self._dirty_policies, set()
         async for policy in in_slices(policies):
             if delivery := self._deliveries.get(policy):
-                self._counts.set_own(
-                    policy.manifest.reference.uid, _own_counts(policy, delivery, self._shards)
-                )
+                counts = _own_counts(policy, delivery, self._shards, self._digests(policy, delivery))
+                self._counts.set_own(policy.manifest.reference.uid, counts)
                 if self._leader_writers:
                     self._queue_write(policy, *self._leader_writers)
+
+    def _digests(self, policy: Policy, delivery: _Delivery) -> dict[str, str]:
+        digests = {part: policy.selection.digest(part) for part in (NODES_PART, *policy.rules)}
+        if lookups := self._lookups(policy):
+            templates = self._desired.templates
+            if delivery.values[0] != (source := (lookups, digests[NODES_PART], templates.values_generation)):
+                nodes = map(templates.values_of, policy.assignment.nodes)
+                delivery.values = source, values_digest(lookups, nodes)
+            digests[VALUES_PART] = delivery.values[1]
+        return digests
+
+    def _lookups(self, policy: Policy) -> set[Lookup]:
+        """Of the cluster's versions of the policy's templates, which are those that `cloudcore wait` sees."""
+        templates, items = self._desired.templates, self._desired.items
+        selected = policy.assignment.keys, policy.placement.selected.keys
+        keys = (key for key in templates.by_key if key in items and any(key in some for some in selected))
+        return {lookup for key in keys for lookup in templates.lookups(items[key])}
 
     def _queue_write(self, policy: Policy, writes: WorkQueue[Policy], events: EventRecorder) -> None:
         delivery, uid = self._deliveries[policy], policy.manifest.reference.uid
@@ -253,9 +282,8 @@ class PolicyStatusWriter:
         removals = (pending & delivery.deselected) | (pending & delivery.recounted)
         removals |= pending.intersection(delivery.removals.get(node, ()))
         self._forget_node(delivery, node)
-        held = min(
-            (key for key in self._desired.held_keys(node) if key in keys or key in placed), default=None
-        )
+        held_keys = [key for key in self._desired.held_keys(node) if key in keys or key in placed]
+        held = min(held_keys, key=lambda key: (not self._desired.fill_problem(node, key), key), default=None)
         if held and (hold := self._desired.held_back(node, held)):
             causes = delivery.refusals if hold.failed else delivery.holds
             causes[node] = f"{held} on {node}: {hold.message}"
@@ -310,10 +338,12 @@ class PolicyStatusWriter:
         )
 
 
-def _own_counts(policy: Policy, delivery: _Delivery, shards: frozenset[int]) -> PolicyCounts:
+def _own_counts(
+    policy: Policy, delivery: _Delivery, shards: frozenset[int], digests: dict[str, str]
+) -> PolicyCounts:
     return PolicyCounts(
         policy.manifest.generation,
-        {part: policy.selection.digest(part) for part in (NODES_PART, *policy.rules)},
+        digests,
         shards,
         len(delivery.in_sync),
         heapq.nsmallest(MAX_LAGGING_SHOWN, delivery.nodes_in(shards) - delivery.in_sync),

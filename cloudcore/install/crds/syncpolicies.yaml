@@ -209,8 +209,8 @@ spec:
                 digests:
                   type: object
                   description: >-
-                    Hashes of the nodes, and of each kind's object versions, that this status was computed from.
-                    `cloudcore wait` compares them with the cluster.
+                    Hashes of the nodes, of each kind's object versions, and of the values that templates use,
+                    that this status was computed from. `cloudcore wait` compares them with the cluster.
                   additionalProperties:
                     type: string
                 objects:

@@ -26,6 +26,7 @@ from support.device_status import chiller_kind, refusal, wait_acceptance, write
 from support.kubelet_checks import announce_kubelet
 from support.kubelet_events import POD_LIFE, add_pods, events_of, post_life
 from support.local_reads import LOCAL, service_account, stored_rights
+from support.templates import set_labels, wait_text
 
 # Its shard is in the upper half, which a second replica takes over.
 NODE = "till-1"
@@ -71,6 +72,23 @@ def test_a_small_edit_travels_as_a_delta(mixed):
     site.api.patch("ConfigMap", "large", {"data": {"note": "edited"}})
     wait_in_sync(site, edge)
     assert 0 < edge.link.bytes_total - before < NO_RESEND_BYTES
+
+
+def test_a_template_is_filled_in_unless_cloudcore_is_the_released_one(mixed):
+    site, edge = mixed
+    text = "{{ node.labels.currency }}"
+    fills = runs(site.cloud, TODAY)
+    set_labels(site, NODE, currency="EUR")
+    site.api.create(
+        manifests.template("own", {"text": text, "filler": large_config_map("own")["data"]["text"]})
+    )
+    wait_text(edge, "own", "EUR" if fills else text)
+    before = edge.link.bytes_total
+    set_labels(site, NODE, currency="CHF")
+    wait_text(edge, "own", "CHF" if fills else text)
+    assert edge.link.bytes_total - before < NO_RESEND_BYTES
+    site.api.delete("ConfigMap", "own")
+    wait_in_sync(site, edge)
 
 
 def test_a_damaged_object_is_sent_again(mixed):

@@ -40,7 +40,11 @@ def test_the_examples_take_effect(site, tmp_path):
                 site.cluster.kubectl("apply", "--validate=strict", "-n", site.namespace, "-f-", stdin=text)
 
             # Of each pair, a policy sends one and a pin the other.
-            until_equal(lambda: edge.api.names("ConfigMap"), {"prices", "menu"}, "the ConfigMaps")
+            until_equal(lambda: edge.api.names("ConfigMap"), {"prices", "menu", "receipt"}, "the ConfigMaps")
+            assert edge.api.get("ConfigMap", "receipt")["data"] == {
+                "header": "till-1, in the north",
+                "footer.tmpl": "Thank you, {{ .Customer }}",
+            }
             until_equal(lambda: edge.api.names("PriorityClass"), {"checkout", "signage"}, "the classes")
             status = until(lambda: ended_status(site.api.get("ImagePrePullJob", "kiosk-2")), "the job to end")
             assert status["phase"] == "Completed" and image in edge.images()

@@ -60,9 +60,9 @@ async def replica(request, offline_api):
 
 async def test_every_change_has_a_handler_and_only_the_wiring_adds_one(offline_api):
     found = all_handlers(make_replica(offline_api))
-    # The leader's planned work drops no bodies, brings no Services along, and retains nothing.
+    # The leader's planned work has no templates, drops no bodies, brings no Services along, and retains nothing.
     unhandled = [name for name, handlers in found if not handlers._handlers]
-    assert unhandled == ["assignment_changed", "coverage_changed", "retention_changed"]
+    assert unhandled == ["values_changed", "assignment_changed", "coverage_changed", "retention_changed"]
     names = {name for name, _ in found}
     subscribers = {
         path.relative_to(SOURCE).as_posix()

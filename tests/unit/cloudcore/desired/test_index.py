@@ -84,4 +84,4 @@ def test_only_the_nodes_of_the_given_shards_are_indexed():
     nodes = {f"till-{number}" for number in range(100)}
     desired.assign(Assignment("a policy"), nodes, {put(desired, KINDS[0], "menu")})
     desired.index_shards(shards)
-    assert desired._by_node.keys() == {node for node in nodes if shard_of_name(node) in shards}
+    assert desired._index.by_node.keys() == {node for node in nodes if shard_of_name(node) in shards}

@@ -261,7 +261,7 @@ async def test_nothing_is_kept_for_the_nodes_of_another_replica(fleet):
 
     fleet.deliver(own)
     assert await fleet.count() == len(own)
-    for state in (replica.desired._by_node, replica.vitals._tracked, replica.policy_status._by_node):
+    for state in (replica.desired._index.by_node, replica.vitals._tracked, replica.policy_status._by_node):
         assert state.keys() == own
     assert not replica.changes._queues
     # The dashboard may ask any replica about any node.
