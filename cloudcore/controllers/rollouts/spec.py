@@ -1,6 +1,7 @@
 """Parses an EdgeRollout. No I/O."""
 
 import math
+from decimal import Decimal
 from typing import NamedTuple
 
 from cloudcore.controllers.annotations import REQUEST_ANNOTATION
@@ -121,9 +122,17 @@ def _parse_spec(spec: Json, rules: tuple[ResourceRule, ...]) -> RolloutSpec:
         (*waves, Wave()),
         spec["soakSeconds"],
         spec["timeoutSeconds"],
-        read_tolerance(spec, "0"),
+        _read_tolerance(spec),
         spec["onFailure"] == "Rollback",
         spec["restartPods"],
         parse_window(spec["window"], "spec.window") if spec.get("window") else None,
         spec["revisionHistoryLimit"],
     )
+
+
+def _read_tolerance(spec: Json) -> str:
+    """The CRD admits a percentage too, as for a wave's limit."""
+    share = spec["failureTolerate"]
+    if isinstance(share, str) and share.endswith("%"):
+        return format(Decimal(share[:-1]) / 100, "f")
+    return read_tolerance(spec, "0")

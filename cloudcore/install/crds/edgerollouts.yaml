@@ -133,6 +133,12 @@ spec:
                         type: object
                         description: Only nodes with these labels.
                         x-kubernetes-map-type: atomic
+                        # A client that does not validate drops labels that are not under matchLabels.
+                        x-kubernetes-validations:
+                          - rule: >-
+                              (has(self.matchLabels) && size(self.matchLabels) > 0)
+                              || (has(self.matchExpressions) && size(self.matchExpressions) > 0)
+                            message: it needs matchLabels or matchExpressions, or the wave would take any node
                         properties:
                           matchLabels:
                             type: object
@@ -192,9 +198,14 @@ spec:
                   maximum: 2592000
                   default: 600
                 failureTolerate:
-                  type: string
-                  description: The fraction of the nodes in the open waves that may fail, such as "0.1".
-                  pattern: '^(0(\.[0-9]{1,20})?|1(\.0{1,20})?)$'
+                  # No type has both 0.1 and "0.1". The number 1 is refused, since it may be meant as one node.
+                  x-kubernetes-preserve-unknown-fields: true
+                  description: >-
+                    The share of the nodes in the open waves that may fail, such as 0.1 or 10%. It is not a count.
+                  minimum: 0
+                  maximum: 1
+                  exclusiveMaximum: true
+                  pattern: '^(0?\.[0-9]{1,20}|0|1(\.0{1,20})?|([0-9]{1,2}(\.[0-9]{1,18})?|100)%)$'
                   default: "0"
                 onFailure:
                   type: string
@@ -212,6 +223,19 @@ spec:
                   description: >-
                     The hours in which nodes may start, such as "01:00-05:00 Europe/Berlin". A rollback ignores it.
                   maxLength: 100
+                  x-kubernetes-validations:
+                    - rule: >-
+                        self == '' || self.matches(r'^\s*(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)\s*-\s*(([01]?[0-9]|2[0-3]):[0-5][0-9]|24:00)(\s+[A-Za-z0-9_+/-]{1,64})?\s*$')
+                      message: it must be of the form "01:00-05:00 Europe/Berlin"
+                    - rule: >-
+                        !self.contains(':')
+                        || self.find('[12]?[0-9]:[0-9]{2}') != self.find('-.*').find('[12]?[0-9]:[0-9]{2}')
+                      message: its start and end must differ
+                    # The API server's error names a zone that it does not know.
+                    - rule: >-
+                        !self.matches(r':[0-9]{2}\s+[A-Za-z][A-Za-z0-9_+/-]*\s*$')
+                        || timestamp('2000-01-01T00:00:00Z').getHours(self.find('[A-Za-z][A-Za-z0-9_+/-]*')) >= 0
+                      message: its time zone must be an IANA name, such as Europe/Berlin
                 revisionHistoryLimit:
                   type: integer
                   description: How many revisions are kept.
