@@ -7,6 +7,7 @@ from cloudcore.checks.account import NO_ACCOUNT, Account, Right, ServedNamespace
 from cloudcore.checks.needed_rights import (
     app_rights,
     basic_rights,
+    daemon_set_rights,
     kubelet_rights,
     local_read_rights,
     rights_in,
@@ -19,7 +20,15 @@ from cloudcore.kube.api import Api
 from cloudcore.kube.discovery import ServedKind, match_kind, served_kinds
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.impersonation import NODES_GROUP, node_user
-from cloudcore.kube.resources import CLUSTER_ROLES, CLUSTER_SYNC_POLICIES, EDGE_APPS, SYNC_POLICIES, Resource
+from cloudcore.kube.resources import (
+    CLUSTER_ROLES,
+    CLUSTER_SYNC_POLICIES,
+    DAEMON_SETS,
+    EDGE_APPS,
+    EDGE_ROLLOUTS,
+    SYNC_POLICIES,
+    Resource,
+)
 from cloudcore.summaries.wait_status import plural
 from proto.json_struct import Json
 from proto.work.rights import API_ANNOTATION, LOCAL_API, local_account
@@ -77,16 +86,28 @@ async def check(survey: Survey, result: Result) -> None:
         await require(app_rights(watched), "EdgeApps need", "Set the chart's apps.enabled, or grant them.")
     else:
         unused.append("EdgeApps")
+    named = await _named_kinds(api, watched)
+    rollouts = [name for name in named.get(DAEMON_SETS, ()) if name.startswith(f"{EDGE_ROLLOUTS.kind} ")]
+    if rollouts or await _has_anywhere(api, account, "patch", str(DAEMON_SETS)):
+        await require(
+            daemon_set_rights(watched),
+            "rollouts of DaemonSets need" + (f" ({some_of(rollouts)})" if rollouts else ""),
+            "Set the chart's rollouts.daemonSets and pods.enabled, or grant them.",
+        )
+    else:
+        unused.append("rollouts of DaemonSets")
     if account.signer:
         await require(
             signer_rights(account.signer),
             "--kubelet-signer needs",
             "Set the chart's kubectl.signer and kubectl.selfApprove in place of the flags, or grant them.",
         )
-    for resource, policies in (await _synced_kinds(api, watched)).items():
+    for resource, users in named.items():
+        if users == rollouts and resource == DAEMON_SETS:
+            continue
         await require(
             rights_in({str(resource): "list watch"}, watched if resource.namespaced else ()),
-            f"are needed by {some_of(policies)}",
+            f"are needed by {some_of(users)}",
             f"Add {resource.plural} to the chart's syncedKinds"
             + (", with `clusterScoped: true`." if watched and not resource.namespaced else "."),
         )
@@ -191,11 +212,11 @@ async def _has_anywhere(api: Api, account: Account, verb: str, resource: str) ->
     return await account.lacks(api, rights) != rights
 
 
-async def _synced_kinds(api: Api, watched: frozenset[str]) -> dict[Resource, list[str]]:
-    """The policies that name each kind. A kind that the cluster lacks is left to the policy's own status."""
+async def _named_kinds(api: Api, watched: frozenset[str]) -> dict[Resource, list[str]]:
+    """The policies and rollouts that name each kind. A kind that the cluster lacks is left to their own status."""
     kinds: dict[str, list[ServedKind]] = {}
     policies: dict[Resource, dict[str, None]] = defaultdict(dict)
-    for resource in (SYNC_POLICIES, CLUSTER_SYNC_POLICIES):
+    for resource in (SYNC_POLICIES, CLUSTER_SYNC_POLICIES, EDGE_ROLLOUTS):
         async for policy in _served_objects(api, resource, watched):
             metadata = policy["metadata"]
             name = f"{resource.kind} {metadata.get('namespace', '')}{'/' * resource.namespaced}{metadata['name']}"

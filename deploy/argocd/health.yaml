@@ -35,6 +35,7 @@ data:
   resource.customizations.health.kubetether.io_Task: *check
   resource.customizations.health.kubetether.io_EdgeMachine: *check
   resource.customizations.health.kubetether.io_EdgeApp: *check
+  resource.customizations.health.kubetether.io_EdgeRollout: *check
   resource.customizations.health.operations.kubeedge.io_ImagePrePullJob: *check
   resource.customizations.health.reliablesyncs.kubeedge.io_ObjectSync: *check
   resource.customizations.health.reliablesyncs.kubeedge.io_ClusterObjectSync: *check

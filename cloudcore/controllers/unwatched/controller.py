@@ -1,4 +1,4 @@
-"""Watches the policies, pins, apps and edge pods outside the watched namespaces, and says that they are not served.
+"""Watches the policies, pins, apps, rollouts and edge pods outside the watched namespaces, to say they are not served.
 
 It runs on the leader, and is best effort: an account that may not watch a kind across the cluster, or may not write
 there, loses only these messages. It reads no other kind, and keeps only a reference to each object.
@@ -20,6 +20,7 @@ from cloudcore.kube.informer import Informer, Name
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import (
     EDGE_APPS,
+    EDGE_ROLLOUTS,
     NAMESPACES,
     OBJECT_SYNCS,
     PODS,
@@ -66,7 +67,7 @@ class UnwatchedController:
                 field_selector=",".join([*outside, *(_UNFINISHED_PODS if resource == PODS else ())]),
                 keep=self._may_be_on_edge if resource == PODS else None,
             )
-            for resource in (SYNC_POLICIES, OBJECT_SYNCS, EDGE_APPS, PODS)
+            for resource in (SYNC_POLICIES, OBJECT_SYNCS, EDGE_APPS, EDGE_ROLLOUTS, PODS)
         }
 
     async def run(self) -> None:

@@ -1,7 +1,7 @@
-"""The status of a policy, pin or app in a namespace that is not watched. No I/O."""
+"""The status of a policy, pin, app or rollout in a namespace that is not watched. No I/O."""
 
 from cloudcore.kube.conditions import Readiness, StandardCondition, set_condition, set_readiness
-from cloudcore.kube.resources import EDGE_APPS, SYNC_POLICIES, Resource
+from cloudcore.kube.resources import EDGE_APPS, EDGE_ROLLOUTS, SYNC_POLICIES, Resource
 from cloudcore.kube.watch_namespaces import NOT_WATCHED, not_watched_message
 from proto.json_struct import Json
 
@@ -20,6 +20,8 @@ def status_patch(resource: Resource, obj: Json) -> Json:
         fields |= dict.fromkeys(("objects", "nodes", "nodesInSync", "laggingNodes"))
     elif resource == EDGE_APPS:
         fields |= {"phase": None, "reason": NOT_WATCHED, "message": message, "availableReplicas": None}
+    elif resource == EDGE_ROLLOUTS:
+        fields |= dict.fromkeys(("nodes", "updated", "healthy", "failed", "offline", "waves", "causes"))
     stalled = Readiness(StandardCondition.STALLED, NOT_WATCHED, message)
     fields["conditions"] = set_readiness(conditions, stalled, generation)
     return {name: value for name, value in fields.items() if status.get(name) != value}

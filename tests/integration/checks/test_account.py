@@ -18,7 +18,7 @@ KUBELET = edge_node("till", annotations=["kubelet"], taints=[DEDICATED])
 @pytest.fixture
 def admin(installation, cluster, namespace):
     def sweep():
-        for kind in ("Node", "SyncPolicy", "ClusterSyncPolicy", "EdgeApp"):
+        for kind in ("Node", "SyncPolicy", "ClusterSyncPolicy", "EdgeApp", "EdgeRollout"):
             cluster.api.delete_all(kind)
 
     sweep()
@@ -79,11 +79,13 @@ def test_the_default_account_passes_until_a_right_is_removed(admin, release, exp
         revoke(admin, ACCOUNT, "patch", "nodes/status")
         revoke(admin, ACCOUNT, "watch", "endpointslices")
         revoke(admin, ACCOUNT, "delete", "ingresses")
+        revoke(admin, ACCOUNT, "list", "controllerrevisions")
         revoke(admin, ACCOUNT, "escalate", "clusterroles")
         expect(
             "always needs: patch nodes/status.",
             "kubelets need: watch endpointslices.discovery.k8s.io.",
             "EdgeApps need: delete ingresses.networking.k8s.io.",
+            "rollouts of DaemonSets need: list controllerrevisions.apps.",
             "escalate clusterroles.rbac.authorization.k8s.io named kubetether-impersonation.",
         )
 
@@ -120,6 +122,18 @@ def test_a_feature_that_is_turned_off_is_a_finding_only_once_it_is_used(admin, r
         admin.create(manifests.edge_app("web", "registry.invalid/web:1"))
         admin.create(KUBELET)
         expect("kubelets need", "EdgeApps need", "(till)", "groups named system:nodes")
+
+
+def test_a_rollout_needs_the_rights_for_its_kinds(admin, namespace, release, expect):
+    with release(rollouts={"daemonSets": False}):
+        admin.create(manifests.edge_rollout("prices", {"apiVersion": "v1", "kind": "ConfigMap"}))
+        expect()
+        admin.create(manifests.edge_rollout("tills", {"apiVersion": "apps/v1", "kind": "ds"}))
+        admin.create(manifests.edge_rollout("limits", {"apiVersion": "v1", "kind": "LimitRange"}))
+        expect(
+            f"DaemonSets need (EdgeRollout {namespace}/tills): get+list+watch+patch daemonsets.apps, list",
+            f"EdgeRollout {namespace}/limits: list+watch limitranges.",
+        )
 
 
 def test_a_signer_needs_the_rights_that_the_chart_grants_with_it(admin, release, expect):

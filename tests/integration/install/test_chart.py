@@ -204,6 +204,17 @@ def test_without_apps_the_account_creates_no_workload(helm):
     )
 
 
+def test_the_right_to_patch_daemon_sets_can_be_left_out(helm):
+    def patched(values, role="cloudcore"):
+        return resources_of(one(helm.template(BUNDLED | values), "ClusterRole", role), "patch")
+
+    assert patched({}) - patched({"rollouts": {"daemonSets": False}}) == {"daemonsets"}
+    assert "daemonsets" in patched({"rollouts": None})  # as `helm upgrade --reuse-values` leaves it
+    assert "daemonsets" not in patched({"pods": {"enabled": False}})
+    confined = {"watchNamespaces": ["shop"]}
+    assert "daemonsets" in patched(confined, "watched") - patched(confined)
+
+
 def test_with_watch_namespaces_only_cluster_scoped_kinds_are_synced_cluster_wide(helm):
     kinds = [CLUSTER_SCOPED, {"apiGroup": "apps", "resources": ["statefulsets"]}]
     rendered = helm.template(BUNDLED | {"watchNamespaces": ["shop"], "syncedKinds": kinds})

@@ -1,10 +1,12 @@
-"""Nobody can have cloudcore send a Secret that they may not read themselves."""
+"""Nobody can have cloudcore send a Secret that they may not read, or do for a rollout what they may not do."""
 
 from contextlib import ExitStack
+from functools import partial
+from itertools import count
 
 import pytest
 
-from cloudcore.controllers.annotations import NODE_ANNOTATION
+from cloudcore.controllers.annotations import NODE_ANNOTATION, REQUEST_ANNOTATION
 from cloudcore.controllers.objectsync.resource import RECEIPT_LABEL
 from cloudcore.install.admission import load_admission_policies
 from lab import manifests
@@ -31,12 +33,20 @@ def cluster_policy(*entries):
     return policy(*entries, kind="ClusterSyncPolicy")
 
 
+def rollout(*entries, **spec):
+    return manifests.edge_rollout("guarded", *policy(*entries)["spec"]["resources"], **spec)
+
+
+def request(text):
+    return {"metadata": {"annotations": {REQUEST_ANNOTATION: text}}}
+
+
 def job(secrets, version="v1alpha2"):
     body = manifests.prepull_job("guarded", ["app:1"], nodeNames=["till"], imageSecrets=secrets)
     return body | {"apiVersion": f"operations.kubeedge.io/{version}"}
 
 
-def refusal(author, body, changes=None):
+def refusal(author, body, changes=None, by="secret-readers"):
     """Why a dry run of the creation, or of the changes, is refused. Empty if it is not."""
     name = body["metadata"]["name"] if changes else ""
     path = f"{author.path(body['kind'], name, api_version=body['apiVersion'])}?dryRun=All"
@@ -46,21 +56,21 @@ def refusal(author, body, changes=None):
         else:
             author.request("POST", path, body)
     except ApiError as error:
-        assert error.status == 403 and "secret-readers" in error.message, error
+        assert error.status == 403 and by in error.message, error
         return error.message
     return ""
 
 
 @pytest.fixture
 def author_who(make_site, cluster, namespace):
-    """Makes a user who may write all our kinds, and has these verbs on Secrets in the namespace."""
+    """Makes a user who may write all our kinds, and has these verbs on Secrets in the namespace, and `also` rules."""
 
-    def make(*verbs, names=()):
-        user = f"{namespace}-{'-'.join(verbs)}-{len(names)}"
+    def make(*verbs, names=(), also=()):
+        user = f"{namespace}-{'-'.join(verbs)}-{len(names)}-{next(numbers)}"
         cluster.grant(user, [{"apiGroups": GROUPS, "resources": ["*"], "verbs": ["*"]}])
         rule = {"apiGroups": [""], "resources": ["secrets"], "verbs": verbs, "resourceNames": names}
         head = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": user}}
-        admin.create(head | {"kind": "Role", "rules": [rule]})
+        admin.create(head | {"kind": "Role", "rules": [rule, *also]})
         role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": user}
         admin.create(
             head | {"kind": "RoleBinding", "roleRef": role, "subjects": [{"kind": "User", "name": user}]}
@@ -74,7 +84,7 @@ def author_who(make_site, cluster, namespace):
         until(lambda: refusal(author, job("elsewhere/other")), "the policy to be in force")
         return author
 
-    admin = cluster.api.within(namespace)
+    admin, numbers = cluster.api.within(namespace), count()
     with ExitStack() as stack:
         yield make
 
@@ -86,6 +96,7 @@ def test_a_named_secret_needs_get_however_it_is_spelled(author_who, namespace):
         for kind in ("Secret", "secret", "SECRETS", "sEcReTs"):
             yield object_sync(name, kind)
             yield policy({"kind": "ConfigMap"}, {"kind": kind, "names": [OWN[1], name]})
+            yield rollout({"kind": "ConfigMap"}, {"kind": kind, "names": [OWN[1], name]})
             yield cluster_policy({"kind": kind, "names": [name], "namespaces": [namespace]})
         yield policy({"names": [name], "selector": {"matchLabels": {"a": "b"}}})
         yield policy({"names": [*OWN[:19], name]})
@@ -118,7 +129,7 @@ def test_a_named_secret_needs_get_however_it_is_spelled(author_who, namespace):
 def test_a_selector_or_a_whole_kind_needs_list(author_who, cluster, namespace):
     getter, lister = author_who("get"), author_who("list")
     for entry in ({}, {"selector": {}}, {"selector": {"matchLabels": {"app": "till"}}}):
-        for body in (policy(entry), cluster_policy(entry | {"namespaces": [namespace]})):
+        for body in (policy(entry), rollout(entry), cluster_policy(entry | {"namespaces": [namespace]})):
             assert f"`list` on the Secrets in the namespace {namespace}" in refusal(getter, body)
             assert not refusal(lister, body)
         assert "in all namespaces" in refusal(lister, cluster_policy(entry))
@@ -144,12 +155,44 @@ def test_only_an_update_that_could_send_something_is_checked(author_who, cluster
             pull := admin.create(job("default/other")),
             {"spec": {"imagePrePullTemplate": {"nodeNames": ["mine"]}}},
         ),
+        (staged := admin.create(rollout({})), {"spec": {"soakSeconds": 0}}),
+        (staged, request("undo=1")),
         (pull, {"metadata": {"annotations": {"kubetether.io/keep": "true"}}}),
     ]:
         assert refusal(author, body, changes), changes
         harmless = {"labels": {"a": "b"}, "annotations": {"a": "b"}, "finalizers": ["example.com/hold"]}
         assert not refusal(author, body, {"metadata": harmless})
     assert not refusal(author, receipt, {"spec": {"objectName": OWN[0]}})
+
+
+def test_a_rollout_replaces_pods_and_templates_only_for_an_author_who_may(author_who, cluster, namespace):
+    pods = {"apiGroups": [""], "resources": ["pods"], "verbs": ["delete"]}
+    sets = {"apiGroups": ["apps"], "resources": ["daemonsets"], "verbs": ["patch"]}
+    nobody, deleter, patcher, owner = (
+        author_who("get", also=rules) for rules in ([], [pods], [sets], [pods, sets])
+    )
+    why = partial(refusal, by="rollout-authors")
+    maps = {"kind": "ConfigMap"}
+    no_delete, no_patch = (
+        f"{right} in the namespace {namespace}" for right in ("`delete` on pods", "`patch` on daemonsets")
+    )
+
+    assert not why(nobody, rollout(maps))
+    assert no_delete in why(patcher, rollout(maps, restartPods=True))
+    assert not why(deleter, rollout(maps, restartPods=True))
+    for kind in ("DaemonSet", "daemonset", "DAEMONSETS", "ds", "Ds"):
+        body = rollout(maps, {"apiVersion": "apps/v1", "kind": kind})
+        assert no_patch in why(deleter, body)
+        assert no_delete in why(patcher, body)
+        assert not why(owner, body)
+
+    cluster.api.within(namespace).create(body)
+    owner.patch("EdgeRollout", "guarded", request("resume 1"))
+    for changes in (request("undo 2"), {"spec": {"onFailure": "Pause"}}):
+        assert no_patch in why(deleter, body, changes)
+        assert not why(owner, body, changes)
+    for changes in (request(None), {"metadata": {"annotations": {"kubetether.io/pause": "true"}}}):
+        assert not why(nobody, body, changes)
 
 
 def test_an_apps_status_cannot_name_another_image_to_run_with_its_secrets(author_who, cluster, namespace):

@@ -38,6 +38,7 @@ def test_nothing_looks_done_while_cloudcore_is_down(make_site, cluster, namespac
         manifests.pipeline("new", shell("true"), nodeNames=["till"]),
         manifests.edge_machine("new"),
         manifests.edge_app("new", "kiosk:2"),
+        manifests.edge_rollout("new", {"apiVersion": "v1", "kind": "ConfigMap"}),
         task,
     ]
     assert {body["kind"] for body in bodies} == {crd["spec"]["names"]["kind"] for crd in load_crds()}

@@ -34,8 +34,12 @@ REQUIRED = [
     rule(["apiextensions.k8s.io", "authentication.k8s.io", "authorization.k8s.io"], ["*"]),
 ]
 FOR_MESSAGES = [
-    rule([*OURS, ""], ["syncpolicies", "objectsyncs", "edgeapps", "pods"], ["list", "watch"]),
-    rule(OURS, ["syncpolicies/status", "objectsyncs/status", "edgeapps/status"], ["patch"]),
+    rule([*OURS, ""], ["syncpolicies", "objectsyncs", "edgeapps", "edgerollouts", "pods"], ["list", "watch"]),
+    rule(
+        OURS,
+        ["syncpolicies/status", "objectsyncs/status", "edgeapps/status", "edgerollouts/status"],
+        ["patch"],
+    ),
     rule([""], ["events"], ["create", "patch"]),
 ]
 
@@ -127,6 +131,20 @@ def test_an_app_outside_says_why_it_is_not_served(shop):
     shop.outside.create(manifests.edge_app("menu", "menu:1"))
     assert "--watch-namespace" in stalled(shop.outside, "EdgeApp", "menu")
     assert not shop.outside.names("Deployment", shop.outside.namespace)
+
+
+def test_a_rollout_outside_says_why_it_is_not_served(shop):
+    shop.outside.create(
+        manifests.edge_rollout("menu", {"apiVersion": "v1", "kind": "ConfigMap", "names": ["menu"]})
+    )
+    assert "--watch-namespace" in stalled(shop.outside, "EdgeRollout", "menu")
+    before = {"stableRevision": 3, "nodes": 5, "healthy": 5}
+    shop.outside.patch("EdgeRollout", "menu", {"status": before}, subresource="status")
+    until_equal(
+        lambda: shop.outside.get("EdgeRollout", "menu")["status"].keys() & before.keys(),
+        {"stableRevision"},
+        "the counts to go",
+    )
 
 
 def test_a_pin_and_an_edge_pod_outside_get_a_warning(shop):
