@@ -34,6 +34,11 @@ from cloudcore.controllers.pods.status_writer import KubeletStatusWriter
 from cloudcore.controllers.pods.tokens import PodTokens
 from cloudcore.controllers.pods.withheld import WithheldPods
 from cloudcore.controllers.prepull.kind import PrePullKind
+from cloudcore.controllers.rollouts.context import RolloutContext
+from cloudcore.controllers.rollouts.controller import RolloutController
+from cloudcore.controllers.rollouts.pod_templates import PodTemplates
+from cloudcore.controllers.rollouts.reports import RevisionReporter
+from cloudcore.controllers.rollouts.staging import Staging
 from cloudcore.controllers.services.controller import ServiceController
 from cloudcore.controllers.syncpolicy.controller import PolicyController
 from cloudcore.controllers.syncpolicy.owners import StatusOwners
@@ -168,6 +173,9 @@ class Parts:
         self.withheld_pods = WithheldPods(api, served, events)
         self.account_rights = AccountRightsController(api, desired, events)
         self.pods = PodDependencies(api, desired, sources, self.withheld_pods, self.account_rights, namespace)
+        staging = self.staging = Staging(api, desired, sources, namespace)
+        self.pod_templates = PodTemplates(staging, desired)
+        self.revision_reports = RevisionReporter(staging, desired, devices, self.changes)
         self.services = ServiceController(desired, sources)
         self.tolerations = TolerationWriter(api, served, self.pods, events)
         ownership = self.ownership = Ownership(nodes, desired, self.pods)
@@ -187,9 +195,15 @@ class Parts:
 
         self.task_writer = TaskWriter(api, events)
         job_kinds: list[JobKind[Any, Any]] = [PrePullKind(api, namespace), PipelineKind(self.task_writer)]
+        self.rollouts = RolloutController(
+            RolloutContext(
+                api, nodes, pause, presence, self.desired, self.sources, self.staging, work, events, namespace
+            )
+        )
         self.work_controllers: list[WorkController[Any]] = [
             *(JobEngine(kind, api, nodes, pause, presence, work, events, namespace) for kind in job_kinds),
             MachineController(api, nodes, pause, presence, work, events),
+            self.rollouts,
         ]
         self.apps = AppController(api, nodes, pause, presence, events)
         self.unwatched = UnwatchedController(api, nodes, events)

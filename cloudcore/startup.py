@@ -44,7 +44,7 @@ class Startup:
         self._replica = replica
         self._signed_certificate = signed_certificate
         self._kubelet_tls: ssl.SSLContext | None = None
-        # Policies, ObjectSyncs and CRDs are listed, and every kind that they name is loaded or frozen.
+        # Policies, ObjectSyncs, rollouts and CRDs are listed, and every kind that they name is loaded or frozen.
         self._sync_loaded = asyncio.Event()
         self._starts_as_leader = False
 
@@ -128,10 +128,14 @@ class Startup:
             await replica.sources.kinds.crds_answered.wait()
             for informer in self._sync_informers():
                 tasks.create_task(informer.run(), name=f"{informer.resource.kind} informer")
+            tasks.create_task(replica.staging.manifests.run(), name="EdgeRollout informer")
             await _all_set(informer.loaded for informer in self._sync_informers())
+            await replica.staging.manifests_answered.wait()
             # A frozen kind is safe, but each node would be told first of the freeze and then of its end.
             await wait_at_most(replica.sources.none_loading, _FIRST_LISTS_SECONDS)
             self._sync_loaded.set()
+            replica.rollouts.assignments_loaded.set()
+            tasks.create_task(replica.revision_reports.run(), name="revision reports")
             tasks.create_task(replica.object_syncs.run(), name="ObjectSyncs")
             tasks.create_task(replica.policy_status.run(), name="policy status")
             tasks.create_task(replica.status_rights.run(), name="status rights")
@@ -194,11 +198,17 @@ class Startup:
             *self._sync_informers(),
         ]
         rights = replica.account_rights
-        await _relist(released_at, lambda: (*fixed, *replica.sources.informers(), *rights.informers()))
+        others = replica.sources.informers, rights.informers, replica.staging.informers
+        await _relist(released_at, lambda: (*fixed, *(one for some in others for one in some())))
         rights.catch_up()
 
     def _sync_informers(self) -> list[Informer[Any]]:
-        return [*self._replica.object_sync_index.informers, *self._replica.policies.informers]
+        replica = self._replica
+        return [
+            *replica.object_sync_index.informers,
+            *replica.policies.informers,
+            replica.staging.cache.informer,
+        ]
 
     def _work_caches(self) -> list[asyncio.Event]:
         return [controller.loaded for controller in self._replica.work_controllers]

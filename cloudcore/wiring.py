@@ -30,6 +30,7 @@ class Replica(Parts):
         self._connect_desired_state()
         self._connect_services()
         self._connect_templates()
+        self._connect_rollouts()
         self._connect_device_status()
         self._connect_nodes()
         self._connect_replicas()
@@ -98,6 +99,24 @@ class Replica(Parts):
         self.desired.assignment_changed.add(self.template_events.on_item)
         self.sources.item_changed.add(self.template_events.on_item)
         self.served.changed.add(self.template_events.on_shards)
+
+    def _connect_rollouts(self) -> None:
+        staging, reports = self.staging, self.revision_reports
+        self.sources.lookup_changed.add(staging.on_lookup)
+        self.sources.item_changed.add(staging.on_item, self.pod_templates.on_item, self.rollouts.pods.on_item)
+        self.desired.coverage_changed.add(staging.on_coverage)
+        self.desired.kinds_changed.add(reports.on_kinds, self.rollouts.on_kinds)
+        staging.changed.add(self.rollouts.on_rollout)
+        staging.state_changed.add(self.pod_templates.on_state)
+        staging.nodes_changed.add(reports.on_nodes)
+        self.pods.revise = self.pod_templates.revise
+        self.pod_templates.outdated.add(self.pods.on_item)
+        for handlers in (self.devices.changed, self.devices.removed):
+            handlers.add(reports.on_device)
+        self.devices.stored.add(reports.on_device)
+        self.changes.applied.add(reports.on_device)
+        reports.changed.add(self.follower.on_device, self.policy_status.mark_node)
+        self.follower.revisions_of = reports.reports_of
 
     def _connect_device_status(self) -> None:
         self.status_owners.owned_item_changed.add(self.device_status.on_owned_item)

@@ -178,6 +178,8 @@ def sweep(api):
         api.patch("EdgeMachine", name, {"metadata": {"finalizers": None}})
     for kind in SWEPT_KINDS:
         api.delete_all(kind)
+    for name in api.names("Secret", "kubetether", labels="kubetether.io/edgerollout"):
+        api.delete("Secret", name, "kubetether")
     delete_bound_pods(api)
 
 

@@ -19,7 +19,10 @@ def content_digest(kind: str, obj: Json) -> str:
     Rollouts store it, so its format must not change.
     """
     if kind == DAEMON_SETS.item_kind:
-        content = obj["spec"]["template"]
+        template = obj["spec"]["template"]
+        # Before Kubernetes 1.34, every template has an empty creationTimestamp.
+        metadata = {name: value for name, value in template["metadata"].items() if value is not None}
+        content = template | {"metadata": metadata}
     else:
         metadata, annotations = obj["metadata"], obj["metadata"].get("annotations") or {}
         content = {name: value for name, value in obj.items() if name not in ("apiVersion", "kind", "status")}

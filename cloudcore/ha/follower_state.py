@@ -6,11 +6,11 @@ here and repeated to each new leader.
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from cloudcore.desired.state import DesiredState
-from cloudcore.ha.messages import WORK_KINDS, Presence, ToFollower, ToLeader
+from cloudcore.ha.messages import WORK_KINDS, Presence, RevisionReport, ToFollower, ToLeader
 from cloudcore.ha.policy_counts import ReplicaCounts
 from cloudcore.ha.work_replication import WorkSubscriber
 from cloudcore.hub.devices import DeviceRegistry
@@ -35,6 +35,7 @@ class FollowerState:
         self, devices: DeviceRegistry, served: ServedShards, desired: DesiredState, counts: ReplicaCounts
     ) -> None:
         self.due = asyncio.Event()  # `take` has something
+        self.revisions_of: Callable[[str], dict[str, RevisionReport]] = lambda _: {}
         self._devices = devices
         self._served = served
         self._desired = desired
@@ -142,7 +143,7 @@ class FollowerState:
         if device is None or not self._served.serves(name):
             self._forget(name)
             return
-        presence = Presence(device.connected, device.store_id)
+        presence = Presence(device.connected, device.store_id, self.revisions_of(name))
         if record is None or record.session is not device.send:
             self._forget(name)
             self._device_records[name] = _DeviceRecord(device.send, presence)

@@ -15,9 +15,20 @@ LINK_PATH = "/v1/bridge"  # the route and the field names are released, so they 
 WORK_KINDS = frozenset({PULL_KIND, KEEP_KIND, SCRIPT_KIND, RUN_KIND})  # all that the leader replicates
 
 
+class RevisionReport(msgspec.Struct, frozen=True, array_like=True):
+    """Where a node stands in one EdgeRollout."""
+
+    revision: int  # the one that its replica sends it
+    on_disk: bool
+    refusal: str  # why one of the objects cannot reach it
+    has_kubelet: bool  # that is alive
+    refreshes_volumes: bool
+
+
 class Presence(msgspec.Struct, frozen=True, array_like=True):
     connected: bool
     store_id: str
+    revisions: dict[str, RevisionReport] = {}  # by the rollout's UID
 
 
 class Placement(msgspec.Struct, frozen=True, array_like=True):

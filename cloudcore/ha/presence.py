@@ -6,12 +6,13 @@ down. It counts as unseen until its shard has been served for long enough, or ha
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 from cloudcore.desired.nodes import NodeCache
-from cloudcore.ha.messages import Presence, ToFollower, ToLeader
+from cloudcore.ha.messages import Presence, RevisionReport, ToFollower, ToLeader
 from kubetether.handlers import Handlers
 from proto.messages import Report
 from proto.names import SHARDS, shard_of_name
@@ -24,6 +25,7 @@ class DeviceEntry(NamedTuple):
     connected: bool
     store_id: str  # empty until its latest session has named it
     first_seen_at: float  # through this follower, on the leader's monotonic clock
+    revisions: Mapping[str, RevisionReport] = MappingProxyType({})
 
 
 @dataclass(eq=False)
@@ -89,7 +91,9 @@ class DevicePresence:
         before = follower.nodes.pop(name, None)
         if presence:
             first_seen_at = before.first_seen_at if before else time.monotonic()
-            follower.nodes[name] = DeviceEntry(presence.connected, presence.store_id, first_seen_at)
+            follower.nodes[name] = DeviceEntry(
+                presence.connected, presence.store_id, first_seen_at, presence.revisions
+            )
 
     def _move(self, follower: Follower, shards: frozenset[int]) -> Iterable[str]:
         """Records the follower's shards. Returns the nodes whose entries may have changed."""

@@ -5,6 +5,8 @@ Each pod has one assignment, with receipts, of itself and all that it refers to.
 kinds are loaded only while some node has a kubelet.
 """
 
+from collections.abc import Callable
+
 import msgspec
 
 from cloudcore.controllers.pods.account_rights import AccountRightsController
@@ -18,7 +20,7 @@ from cloudcore.desired.source_manager import SourceManager
 from cloudcore.desired.state import Assignment, DesiredState
 from cloudcore.kube.api import Api
 from kubetether.handlers import Handlers
-from proto.items import Key, split_kind
+from proto.items import Key, make_item, split_kind
 from proto.json_struct import Json
 from proto.sync.status_overlay import POD, PODS_COMPLETE
 from proto.work.items import make_work, work_info
@@ -56,6 +58,8 @@ class PodDependencies:
     ) -> None:
         self.pod_changed = Handlers[Key, Json]()  # a pod on an edge node, in its current state
         self.pod_released = Handlers[Key]()  # it is no longer assigned
+        # From a pod and its node: the pod as the node is to run it, or why it is withheld.
+        self.revise: Callable[[Key, Json, str], Json | str] = lambda _key, pod, _node: pod
         self._desired = desired
         self._sources = sources
         self._withheld = withheld
@@ -146,17 +150,20 @@ class PodDependencies:
         pod = self._read_pod(key) if node else None
         if node is None or pod is None:
             self._release_pod(key)
-        elif cause := why_withheld(pod, node, self._system_namespace):
+        elif isinstance(
+            sent := why_withheld(pod, node, self._system_namespace) or self.revise(key, pod, node.name), str
+        ):
             self._release_pod(key)
-            self._withheld.on_withheld(key, pod, cause)
+            self._withheld.on_withheld(key, pod, sent)
         else:
-            needed, consulted = references(pod, self._find)
+            needed, consulted = references(sent, self._find)
             if key not in self._pods:
                 self._pods[key] = Assignment(f"Pod {key.namespace}/{key.name}", receipts=True, last=key)
             for need in set(needed) - self._pods[key].keys:
                 self._missing.expect(need)
-            rights = self._rights.require(key, pod, node.name)
+            rights = self._rights.require(key, sent, node.name)
             self._desired.assign(self._pods[key], {node.name}, {key, *needed, *rights})
+            self._desired.set_variant(self._pods[key], key, None if sent is pod else make_item(POD, sent))
             self._consulted.relate(key, consulted)
             self.pod_changed.notify(key, pod)
         if node is None or pod is not None:

@@ -37,7 +37,7 @@ class Leader:
         self.dispatch = Dispatcher(self.plan, "Pipeline job")
         self.presence.reported.add(lambda _, report: self.reports.append(report.body))
         self.presence.open()
-        for controller in ("ImagePrePullJob", "Pipeline", "EdgeMachine"):
+        for controller in ("ImagePrePullJob", "Pipeline", "EdgeMachine", "EdgeRollout"):
             self.plan.freeze(set(), controller)  # as each does once it has loaded
         self.place(run)
 

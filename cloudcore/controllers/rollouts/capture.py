@@ -1,0 +1,79 @@
+"""Reads a rollout's objects from the API server, so that no lagging cache can make or split a revision."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping, Set
+
+from cloudcore.controllers.rollouts.pods import POD_HASH_LABEL
+from cloudcore.controllers.rollouts.snapshots import DAEMON_SET, MAX_BYTES, MAX_OBJECTS, Snapshot, template_of
+from cloudcore.desired.kinds import LOADING, Problem
+from cloudcore.desired.staged import Version, content_digest
+from cloudcore.kube.api import Api
+from cloudcore.kube.resources import CONTROLLER_REVISIONS, DAEMON_SETS, Resource
+from proto.items import Key, make_item
+from proto.json_struct import Json
+from proto.limits import MIB
+
+_MAX_SINGLE_READS = 20  # of one kind; for more, one list is cheaper
+_TOO_LARGE = Problem(
+    "TooLarge", f"a rollout stages at most {MAX_OBJECTS:,} objects, of {MAX_BYTES // MIB} MiB in all"
+)
+
+
+class CannotCapture(Exception):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.message)
+        self.problem = problem
+
+
+async def read_objects(api: Api, resources: Mapping[str, Resource], keys: Set[Key]) -> dict[Key, Version]:
+    """Those of the keys that exist, in one namespace. `resources` is by kind."""
+    found: dict[Key, Version] = {}
+    size_bytes = 0
+    for kind, resource in resources.items():
+        wanted = {key for key in keys if key.kind == kind}
+        async for obj in _read(api, resource, wanted):
+            if (item := make_item(kind, obj)).key in wanted:
+                size_bytes += len(item.body)
+                if size_bytes > MAX_BYTES or len(found) >= MAX_OBJECTS or not item.body:
+                    raise CannotCapture(_TOO_LARGE)
+                found[item.key] = Version.of(item)
+    return found
+
+
+async def _read(api: Api, resource: Resource, keys: Set[Key]) -> AsyncIterator[Json]:
+    if len(keys) > _MAX_SINGLE_READS:
+        async for obj in api.list_all(resource.path(min(keys).namespace)):
+            yield obj
+        return
+    for key in keys:
+        if found := await api.find(resource.path(key.namespace, key.name)):
+            yield found
+
+
+async def read_pod_hashes(api: Api, snapshot: Snapshot, daemon_sets: Iterable[Key]) -> dict[str, str]:
+    """Only the DaemonSet controller can compute the hash that labels a template's pods."""
+    wanted = {(snapshot[key].item.object_version.uid, snapshot[key].digest): key for key in daemon_sets}
+    hashes: dict[str, str] = {}
+    for namespace in {key.namespace for key in wanted.values()}:
+        async for found in api.list_all(CONTROLLER_REVISIONS.path(namespace), labelSelector=POD_HASH_LABEL):
+            for owner in found["metadata"].get("ownerReferences") or ():
+                if owner["kind"] == DAEMON_SETS.kind:
+                    found["data"]["spec"]["template"].pop("$patch", None)
+                    if key := wanted.get((owner["uid"], content_digest(DAEMON_SET, found["data"]))):
+                        hashes[key.name] = found["metadata"]["labels"][POD_HASH_LABEL]
+    if missing := sorted(key.name for key in wanted.values() if key.name not in hashes):
+        message = f"waiting for kube-controller-manager to record the template of the DaemonSet {missing[0]}"
+        raise CannotCapture(Problem(LOADING, message))
+    return hashes
+
+
+async def set_template(api: Api, live: Version, wanted: Version) -> Version:
+    """As `kubectl rollout undo` does. Raises 409 if the DaemonSet has changed since it was read."""
+    key = live.item.key
+    values = {
+        "/metadata/resourceVersion": live.item.object_version.version,
+        "/spec/template": template_of(wanted),
+    }
+    patch = [{"op": "replace", "path": path, "value": value} for path, value in values.items()]
+    return Version.of(
+        make_item(key.kind, await api.patch(DAEMON_SETS.path(key.namespace, key.name), patch, "json"))
+    )

@@ -1,0 +1,98 @@
+"""Gathers what the leader's caches say of a rollout: the problems of its spec, and its nodes."""
+
+from collections.abc import Iterator
+
+from cloudcore.controllers.rollouts.context import RolloutContext
+from cloudcore.controllers.rollouts.edits import Observed
+from cloudcore.controllers.rollouts.history import History
+from cloudcore.controllers.rollouts.node_steps import NodeFacts
+from cloudcore.controllers.rollouts.pods import PodIndex
+from cloudcore.controllers.rollouts.pulls import Pulls
+from cloudcore.controllers.rollouts.reviser import observed
+from cloudcore.controllers.rollouts.snapshots import daemon_sets, differences, updates_on_delete
+from cloudcore.controllers.rollouts.spec import Manifest, kind_refusal, title_of
+from cloudcore.controllers.rollouts.staging import Rollout
+from cloudcore.desired.kinds import LOADING, Problem
+from proto.items import Key, is_frozen, split_kind
+from proto.sync.status_overlay import POD
+
+
+def spec_problems(context: RolloutContext, manifest: Manifest, rollout: Rollout) -> list[Problem]:
+    problems = [manifest.spec] if isinstance(manifest.spec, Problem) else []
+    for rule in manifest.rules:
+        source, problem, *_ = context.sources.lookup(rule.kind_ref)
+        refusal = source and kind_refusal(rule, rollout.name[0], source.resource, context.system_namespace)
+        problems += filter(None, [refusal or problem])
+    for key in sorted(rollout.keys):
+        item = context.desired.items.get(key)
+        if item and not item.loaded:
+            problems.append(Problem(LOADING, "reading the objects"))
+        elif item and daemon_sets([key]) and not updates_on_delete(item.body):
+            message = (
+                f"the DaemonSet {key.name} updates all its pods by itself: set its updateStrategy to OnDelete"
+            )
+            problems.append(Problem("NeedsOnDelete", message))
+    return sorted(dict.fromkeys(problems), key=lambda problem: problem.reason == LOADING)
+
+
+def conflicts(context: RolloutContext, rollout: Rollout) -> Iterator[tuple[bool, str]]:
+    """For each object that another rollout selects too: whether the other has it, and that in words."""
+    for key in sorted(rollout.shared):
+        claimants = context.staging.claimants(key, context.staging.live_labels(key))
+        what = f"the {split_kind(key.kind)[1]} {key.name}"
+        for other in [one for one in claimants if one is not rollout][:1]:
+            if key in rollout.keys:
+                yield False, f"{title_of(other.name)} selects {what} too, which this rollout keeps"
+            else:
+                yield True, f"{what} is staged by {title_of(other.name)}, so this rollout leaves it out"
+
+
+def cached_versions(context: RolloutContext, rollout: Rollout) -> Observed:
+    desired = context.desired
+    return {
+        key: observed(desired.items[key], staged.live_digest)
+        for key in rollout.keys
+        if (staged := desired.staged[key]).live_digest
+    }
+
+
+def live_templates(context: RolloutContext, rollout: Rollout) -> dict[Key, str]:
+    return {key: context.desired.staged[key].live_digest for key in daemon_sets(rollout.keys)}
+
+
+def can_observe(context: RolloutContext, rollout: Rollout) -> bool:
+    """False while the caches may lack a node or a pod, or lag behind an API server that cannot be reached."""
+    kinds = (*rollout.state_rules, POD)
+    problems = [source.informer.problem for source in map(context.sources.watched, kinds) if source]
+    is_loaded = not any(is_frozen(kind, context.desired.frozen) for kind in kinds)
+    return is_loaded and not any((context.nodes.informer.problem, *problems))
+
+
+def node_facts(
+    context: RolloutContext, rollout: Rollout, history: History, pods: PodIndex, pulls: Pulls
+) -> dict[str, NodeFacts]:
+    """Of each member: a node that holds one of the objects, has a pod of one, or is still on its way to a revision."""
+    state, namespace, presence = history.state, rollout.name[0], context.presence
+    holders, names = context.staging.holders(rollout), {key.name for key in daemon_sets(rollout.keys)}
+    changed = differences(history.snapshots[state.stable], history.snapshots[state.revision])
+    assignments = {one for key in changed for one in context.desired.assignments_with(key)}
+    affected = set[str]().union(*(one.nodes for one in assignments))
+    facts = {}
+    for node in context.nodes.edges.keys() & holders.union(pods.nodes_in(namespace), state.nodes):
+        own = [
+            p
+            for p in pods.on(namespace, node)
+            if p.daemon_set in names or not rollout.keys.isdisjoint(p.uses)
+        ]
+        if own or node in holders or node in state.nodes:
+            device = presence.devices.get(node)
+            facts[node] = NodeFacts(
+                context.nodes.edges[node].labels,
+                device.connected if device else None if presence.is_unseen(node) else False,
+                device.revisions.get(state.uid) if device else None,
+                own,
+                node in affected
+                or any(pod.daemon_set == key.name for pod in own for key in daemon_sets(changed)),
+                pulls.result(state, node),
+            )
+    return facts

@@ -1,0 +1,195 @@
+"""Moves one node towards its goal: pull, update, soak. No I/O: the time is an argument.
+
+The timers are not stored. So under a new leader an unfinished node has its whole timeout, and soaks again.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from cloudcore.controllers.rollouts.changes import Changes
+from cloudcore.controllers.rollouts.health import Verdict, judge_disk, judge_pods, short_uid
+from cloudcore.controllers.rollouts.pods import Pod
+from cloudcore.controllers.rollouts.spec import RolloutSpec
+from cloudcore.controllers.rollouts.state import NodeRecord, RolloutState, Step
+from cloudcore.ha.messages import RevisionReport
+
+_MAX_TICK_SECONDS = 5  # a longer gap between two steps is time in which nothing was observed
+_RETURN_SECONDS = 5  # for a node that is back to send the status of its pods
+_UNCONFIRMED_SECONDS = 30
+_PULL_ROUNDS = 2  # one may fail only because the link was down
+_PULL_RETRY_SECONDS = 600  # for a node that has failed to pull the stable revision's images
+
+
+class NodeFacts(NamedTuple):
+    labels: Mapping[str, str]
+    online: bool | None  # None while it is not known
+    report: RevisionReport | None = None
+    pods: Sequence[Pod] = ()  # those that use one of the objects, or belong to one
+    is_affected: bool = True  # by the revision in progress
+    pulled: str | None = None  # once its pull has ended: why it failed, or empty
+
+
+@dataclass(slots=True)
+class Timers:
+    goal: int
+    ticked_at: float | None = None
+    back_at: float = -math.inf
+    spent_seconds: float = 0
+    allowance_seconds: float = 0
+    soaked_seconds: float | None = None  # None while it is not ready
+    on_disk_at: float | None = None
+    confirmed_at: float = math.inf  # when the revision was last known to be on disk, or the node came online
+    terminating_at: float | None = None
+    restarts: dict[str, int] = field(default_factory=dict)
+    failed_pulls: int = 0
+    cause: str = ""
+
+    def suspend(self, *, is_offline: bool) -> None:
+        self.ticked_at = None
+        if is_offline:
+            self.back_at, self.failed_pulls = math.inf, 0
+
+    def tick(self, now: float) -> float:
+        if self.ticked_at is None:
+            self.confirmed_at = now
+        elapsed = 0 if self.ticked_at is None else min(now - self.ticked_at, _MAX_TICK_SECONDS)
+        self.ticked_at, self.back_at = now, min(self.back_at, now)
+        return elapsed
+
+
+class NodeStepper:
+    """One pass over a rollout's nodes."""
+
+    def __init__(
+        self,
+        state: RolloutState,
+        spec: RolloutSpec,
+        changes: Changes,
+        now: float,
+        *,
+        is_paused: bool,
+        is_open: bool,
+    ) -> None:
+        self.replace: list[tuple[str, Pod]] = []  # to be deleted once the state is saved
+        self._state = state
+        self._spec = spec
+        self._changes = changes
+        self._now = now
+        self._is_paused = is_paused
+        self._is_open = is_open
+
+    def step(self, node: str, record: NodeRecord, facts: NodeFacts, timers: Timers) -> None:
+        """The node must be online, and have a goal."""
+        elapsed = timers.tick(self._now)
+        if record.step is Step.WAITING:
+            self._start(record, facts)
+        elif record.step is Step.PULLING:
+            self._pull(node, record, facts, timers, elapsed)
+        elif not (facts.pods and self._now < timers.back_at + _RETURN_SECONDS):
+            self._update(node, record, facts, timers, elapsed)
+
+    def _start(self, record: NodeRecord, facts: NodeFacts) -> None:
+        change = self._changes.between((*record.earlier, record.given), record.goal)
+        # Its pod would be replaced by one of another template.
+        is_blocked = any(pod.daemon_set in change.daemon_sets & change.other_templates for pod in facts.pods)
+        if self._is_paused or not self._is_open or is_blocked:
+            return
+        if pull := self._changes.pull_for(change, record.goal, facts.pods):
+            record.step, record.pull = Step.PULLING, pull
+        else:
+            record.give(record.goal, Step.UPDATING)
+
+    def _pull(self, node: str, record: NodeRecord, facts: NodeFacts, timers: Timers, elapsed: float) -> None:
+        state = self._state
+        if facts.pulled == "":
+            state.failures.pop(node, None)
+            if not self._is_paused:
+                record.give(record.goal, Step.UPDATING)
+            return
+        timers.spent_seconds += elapsed
+        if node in state.failures:
+            if record.goal == state.stable and timers.spent_seconds >= _PULL_RETRY_SECONDS:
+                timers.spent_seconds, timers.failed_pulls = 0, 0
+                del state.failures[node]
+                self._pull_again(record)
+        elif facts.pulled:
+            timers.failed_pulls += 1
+            if timers.failed_pulls < _PULL_ROUNDS:
+                self._pull_again(record)
+            else:
+                state.failures[node], timers.spent_seconds = f"the pull failed: {facts.pulled}", 0
+        elif timers.spent_seconds >= self._spec.timeout_seconds:
+            state.failures[node] = (
+                f"not healthy within {self._spec.timeout_seconds} s: the pull has not ended"
+            )
+
+    def _pull_again(self, record: NodeRecord) -> None:
+        if record.pull:
+            record.pull = msgspec.structs.replace(record.pull, round=record.pull.round + 1)
+
+    def _update(
+        self, node: str, record: NodeRecord, facts: NodeFacts, timers: Timers, elapsed: float
+    ) -> None:
+        state, verdict = self._state, self._judge(record, facts, timers)
+        timers.spent_seconds += elapsed
+        if verdict is None:
+            return
+        timers.cause = verdict.cause
+        self.replace += [(node, pod) for pod in verdict.replace]
+        record.awaited |= {pod.controller for pod in verdict.replace}
+        if verdict.cause:
+            timers.soaked_seconds = None
+            if record.step is Step.HEALTHY:
+                record.step, timers.spent_seconds = Step.UPDATING, 0
+            if record.step is not Step.REVERTING and node not in state.failures:
+                self._fail_if_late(node, verdict, timers)
+            return
+        record.awaited = frozenset()
+        timers.soaked_seconds = 0 if timers.soaked_seconds is None else timers.soaked_seconds + elapsed
+        if record.goal == state.stable:
+            del state.nodes[node]
+            if record.step is not Step.REVERTING:
+                state.failures.pop(node, None)
+        elif timers.soaked_seconds >= self._spec.soak_seconds:
+            record.step, record.earlier, record.old_pods = Step.HEALTHY, (), frozenset()
+
+    def _fail_if_late(self, node: str, verdict: Verdict, timers: Timers) -> None:
+        timeout_seconds = self._spec.timeout_seconds
+        if verdict.is_final:
+            self._state.failures[node] = verdict.cause
+        elif timers.spent_seconds >= timeout_seconds + timers.allowance_seconds:
+            self._state.failures[node] = f"not healthy within {timeout_seconds} s: {verdict.cause}"
+
+    def _judge(self, record: NodeRecord, facts: NodeFacts, timers: Timers) -> Verdict | None:
+        """None if there is no news."""
+        now, report, pods = self._now, facts.report, facts.pods
+        verdict = judge_disk(record.given, report)
+        if report is None or verdict.cause:
+            # A change of status, or a new session, leaves an object unconfirmed for a moment.
+            is_brief = record.old_pods is not None and now < timers.confirmed_at + _UNCONFIRMED_SECONDS
+            return None if is_brief and not verdict.is_final else verdict
+        timers.confirmed_at = now
+        if record.old_pods is None:
+            record.old_pods = frozenset(map(short_uid, pods))
+        if timers.on_disk_at is None:
+            timers.on_disk_at = now
+        if timers.terminating_at is None or any(pod.is_terminating for pod in pods):
+            timers.terminating_at = now
+        verdict = judge_pods(
+            record,
+            self._changes.between(record.earlier, record.given),
+            pods,
+            report,
+            on_disk_seconds=now - timers.on_disk_at,
+            quiet_seconds=now - timers.terminating_at,
+        )
+        timers.allowance_seconds = max(timers.allowance_seconds, verdict.allowance_seconds)
+        before, timers.restarts = timers.restarts, {pod.uid: pod.restarts for pod in pods}
+        restarted = next((pod for pod in pods if pod.restarts > before.get(pod.uid, pod.restarts)), None)
+        if restarted and not verdict.cause and record.step is not Step.REVERTING:
+            return Verdict(f"pod {restarted.key.name} has restarted")
+        return verdict

@@ -1,0 +1,172 @@
+"""Compares the cluster's objects with a rollout's revisions, and carries out the user's requests. On the leader."""
+
+import time
+from collections.abc import Collection, Set
+
+from cloudcore.controllers.rollouts import transitions
+from cloudcore.controllers.rollouts.capture import read_objects, set_template
+from cloudcore.controllers.rollouts.context import RolloutContext
+from cloudcore.controllers.rollouts.edits import Edits, Observed
+from cloudcore.controllers.rollouts.history import History, new_revision
+from cloudcore.controllers.rollouts.requests import Request, Verb, parse_request
+from cloudcore.controllers.rollouts.selection import Selection, select
+from cloudcore.controllers.rollouts.snapshots import Snapshot, daemon_sets, differences, digest_of
+from cloudcore.controllers.rollouts.spec import Manifest, parse_rules
+from cloudcore.controllers.rollouts.staging import Rollout, Rules, by_exact_kind
+from cloudcore.controllers.rollouts.state import RolloutState
+from cloudcore.controllers.rollouts.status import Answer, Outcome
+from cloudcore.controllers.rollouts.store import RolloutStore
+from cloudcore.controllers.syncpolicy.rules import rule_entry
+from cloudcore.kube.resources import SECRETS
+from proto.items import Item
+from proto.json_struct import Json
+
+
+def observed(item: Item, digest: str) -> str:
+    """As `observed_version`."""
+    return item.object_version.version if item.key.kind == SECRETS.item_kind else digest
+
+
+def observed_in(snapshot: Snapshot) -> Observed:
+    return {key: observed(version.item, version.digest) for key, version in snapshot.items()}
+
+
+def _entries(rules: Rules) -> list[Json]:
+    return [rule_entry(rule) for rule in dict.fromkeys(rule for some in rules.values() for rule in some)]
+
+
+class Reviser:
+    def __init__(self, context: RolloutContext, store: RolloutStore) -> None:
+        self.edits = Edits(time.monotonic())
+        self.live: Snapshot | None = None  # the objects as they were last read
+        self._context = context
+        self._store = store
+
+    async def start(self, manifest: Manifest, rollout: Rollout, number: int, version: str) -> History:
+        """What it finds is the stable revision. `version` is that of a Secret to replace."""
+        api, rules = self._context.api, rollout.spec_rules
+        live = (await self._select(rollout, rules, None)).live
+        revision = await new_revision(api, self._store, number, live)
+        answer = Answer(manifest.request, True, f"revision {number} is what the cluster has")
+        state = RolloutState(
+            manifest.reference.uid, manifest.created_at, _entries(rules), [revision], number, number
+        )
+        state.answer = answer if manifest.request else state.answer
+        history = History(api, self._store, state, {number: live}, version)
+        await history.save(force=True)
+        self._on_read(live)
+        return history
+
+    async def revise(
+        self,
+        manifest: Manifest,
+        rollout: Rollout,
+        history: History,
+        offline: Set[str],
+        members: Collection[str],
+        *,
+        is_valid: bool,
+    ) -> None:
+        """Unless the spec `is_valid`, no object is released and no revision starts: a typo must not send anything."""
+        state, rules = history.state, rollout.spec_rules
+        if not is_valid:
+            rules = by_exact_kind(
+                [*parse_rules(state.rules), *(rule for some in rules.values() for rule in some)]
+            )
+        live, adopted, released = await self._select(rollout, rules, history)
+        await history.reselect(adopted, released)
+        state.rules = _entries(rules)
+        if is_valid:
+            known = transitions.known_revision(state, live, history.snapshots)
+            if known != state.revision and not self.edits.is_settled(observed_in(live), time.monotonic()):
+                return
+            if known is None:
+                await history.begin(live)
+            elif known != state.revision:
+                transitions.abandon(state, known)
+        if manifest.request not in ("", state.answer.text):
+            if not is_valid:
+                accepted, message = False, "the rollout must be corrected first"
+            elif (request := parse_request(manifest.request)) is None:
+                accepted, message = False, "a request is `resume`, `undo` or `undo=REVISION`"
+            elif request.verb is Verb.UNDO:
+                accepted, message = _undo(history, request, live, members)
+            else:
+                live, message = await self._resume(history, live, offline)
+                accepted = True
+            state.answer = Answer(manifest.request, accepted, message)
+        await history.save()
+        if is_valid and state.current.outcome is Outcome.ROLLED_BACK:
+            live = await self._set_templates(live, history.snapshots[state.stable])
+        self._on_read(live)
+
+    def _on_read(self, live: Snapshot) -> None:
+        self.live = live
+        self.edits.on_read(observed_in(live))
+
+    async def _select(self, rollout: Rollout, rules: Rules, history: History | None) -> Selection:
+        context, recent = self._context, history.recent() if history else []
+        sources = filter(None, map(context.sources.watched, rules))
+        resources = {source.kind: source.resource for source in sources}
+        found = await read_objects(context.api, resources, rollout.keys.union(*recent))
+        return select(
+            found,
+            rules,
+            former_rules=by_exact_kind(parse_rules(history.state.rules)) if history else {},
+            recent=recent,
+            kept=history.snapshots.values() if history else (),
+            taken=rollout.shared - rollout.keys,
+            outside=rollout.outside,
+        )
+
+    async def _resume(self, history: History, live: Snapshot, offline: Set[str]) -> tuple[Snapshot, str]:
+        state = history.state
+        if state.current.outcome is not Outcome.ROLLED_BACK:
+            failed = len(state.failures)
+            transitions.retry_failed(state, offline if state.in_progress else frozenset())
+            retried = (
+                f", and {failed} failed node{' is' if failed == 1 else 's are'} tried again" if failed else ""
+            )
+            return (
+                live,
+                f"revision {state.revision} {'continues' if state.in_progress else 'is complete'}{retried}",
+            )
+        live = await self._set_templates(live, history.snapshots[state.revision])
+        if state.revision > state.stable:
+            transitions.begin(state, state.current)
+        else:
+            await history.begin(live)
+        return live, f"revision {state.revision} is tried again, from the first wave"
+
+    async def _set_templates(self, live: Snapshot, wanted: Snapshot) -> Snapshot:
+        keys = [key for key in daemon_sets(live) if digest_of(wanted, key) not in ("", live[key].digest)]
+        return {
+            **live,
+            **{key: await set_template(self._context.api, live[key], wanted[key]) for key in keys},
+        }
+
+
+def _undo(history: History, request: Request, live: Snapshot, members: Collection[str]) -> tuple[bool, str]:
+    state, number = history.state, request.revision
+    earlier = [
+        one.number for one in state.revisions if one.outcome is Outcome.COMPLETE and one.number < state.stable
+    ]
+    if number in (None, state.stable) and state.in_progress:
+        transitions.roll_back(state, "it was undone")
+        return True, f"revision {state.revision} is rolled back to revision {state.stable}"
+    if number in (None, state.stable) and state.revision != state.stable:
+        if differences(live, history.snapshots[state.stable]):
+            return False, (
+                f"revision {state.revision} is rolled back already; correct the objects, "
+                f"or name an earlier revision than {state.stable}"
+            )
+        transitions.abandon(state, state.stable)
+        return True, f"the rollback is accepted, and revision {state.stable} is the current one"
+    if (number := number or max(earlier, default=0)) not in earlier:
+        choices = f"the choices are {', '.join(map(str, earlier))}" if earlier else "there is none"
+        return (
+            False,
+            f"only a revision that was complete before revision {state.stable} can be restored, and {choices}",
+        )
+    transitions.undo_to(state, number, members, f"it was undone to revision {number}")
+    return True, f"all nodes go back to revision {number}"

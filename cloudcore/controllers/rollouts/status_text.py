@@ -1,0 +1,183 @@
+"""Builds a rollout's status from its state and its nodes. No I/O."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from cloudcore.controllers.rollouts.node_steps import NodeFacts, Timers
+from cloudcore.controllers.rollouts.progress import Standing, describe_failures
+from cloudcore.controllers.rollouts.state import RolloutState, Step
+from cloudcore.controllers.rollouts.status import (
+    CONFLICT,
+    HistoryEntry,
+    NodeState,
+    Outcome,
+    Phase,
+    RolloutStatus,
+    WaveStatus,
+)
+from cloudcore.controllers.sync_conditions import readiness_from_problems
+from cloudcore.desired.kinds import Problem
+from cloudcore.kube.conditions import Readiness, StandardCondition, set_condition, set_readiness
+from proto.limits import KIB
+
+_MAX_CAUSES = 100
+_MAX_NAMES_BYTES = 256 * KIB  # for each of the two lists of nodes
+_BY_STEP = {
+    Step.WAITING: NodeState.WAITING,
+    Step.PULLING: NodeState.PULLING,
+    Step.UPDATING: NodeState.UPDATING,
+    Step.HEALTHY: NodeState.HEALTHY,
+    Step.REVERTING: NodeState.REVERTING,
+}
+
+
+class Circumstances(NamedTuple):
+    """What holds a rollout up, apart from its nodes."""
+
+    problems: Sequence[Problem] = ()
+    conflict: str = ""
+    is_collecting: bool = False
+    is_paused: bool = False
+    closed_window: str = ""
+
+
+def with_nodes(
+    status: RolloutStatus,
+    state: RolloutState,
+    facts: Mapping[str, NodeFacts],
+    timers: Mapping[str, Timers],
+    standing: Standing,
+) -> RolloutStatus:
+    states = {
+        node: _node_state(state, node, facts[node], timers.get(node)) for node in sorted(standing.waves)
+    }
+    listed = _within_size(sorted(states, key=lambda node: states[node] is not NodeState.FAILED))
+    waves = [dict[str, list[str]]() for _ in range(max(standing.waves.values(), default=0))]
+    for node in listed:
+        waves[standing.waves[node] - 1].setdefault(states[node].value, []).append(node)
+    moved = [node for node in states if state.given_to(node) != state.stable]
+    revisions: dict[str, list[str]] = {}
+    for node in (listed_moved := _within_size(moved)):
+        revisions.setdefault(str(state.given_to(node)), []).append(node)
+    waiting = ((node, timers[node].cause) for node in states if node in timers and facts[node].online)
+    causes = dict(sorted(state.failures.items()))
+    causes |= {node: cause for node, cause in waiting if cause and node not in causes}
+    counts = Counter(states.values())
+    return replace(
+        status,
+        nodes=len(states),
+        updated=sum(_has_on_disk(one, state.revision) for one in facts.values()),
+        healthy=counts[NodeState.HEALTHY],
+        failed=counts[NodeState.FAILED],
+        offline=counts[NodeState.OFFLINE],
+        waves=tuple(map(WaveStatus, waves)),
+        node_revisions=revisions,
+        causes=dict(islice(causes.items(), _MAX_CAUSES)),
+        truncated=len(listed) < len(states) or len(listed_moved) < len(moved),
+    )
+
+
+def with_revisions(status: RolloutStatus, state: RolloutState, *, is_paused: bool) -> RolloutStatus:
+    phases = {Outcome.COMPLETE: Phase.COMPLETE, Outcome.ROLLED_BACK: Phase.ROLLED_BACK}
+    running = Phase.PAUSED if is_paused or state.halted else Phase.PROGRESSING
+    return replace(
+        status,
+        phase=phases.get(state.current.outcome, running).value,
+        revision=state.revision,
+        stable_revision=state.stable,
+        wave=state.wave,
+        history=tuple(
+            HistoryEntry(one.number, one.created_at, one.outcome.value, one.changes, one.message)
+            for one in state.revisions
+        ),
+        request=state.answer,
+    )
+
+
+def with_conditions(
+    status: RolloutStatus, generation: int, state: RolloutState | None, waits_for: str, around: Circumstances
+) -> RolloutStatus:
+    if around.problems:
+        readiness = readiness_from_problems(
+            around.problems, "; ".join(one.message for one in around.problems)
+        )
+    elif state is None:
+        readiness = Readiness(StandardCondition.RECONCILING, "Pending", "reading the objects")
+    elif around.is_collecting:
+        readiness = Readiness(StandardCondition.RECONCILING, "Collecting", "waiting for the end of the edits")
+    else:
+        readiness = _readiness(status, state, waits_for, around)
+    conditions = set_readiness(status.conditions, readiness, generation)
+    reason = CONFLICT if around.conflict else "NoConflict"
+    conditions = set_condition(
+        conditions, CONFLICT, bool(around.conflict), reason, around.conflict, generation=generation
+    )
+    return replace(status, observed_generation=generation, conditions=conditions)
+
+
+def _readiness(
+    status: RolloutStatus, state: RolloutState, waits_for: str, around: Circumstances
+) -> Readiness:
+    revision, reconciling = f"revision {state.revision}", StandardCondition.RECONCILING
+    counts = f"{status.healthy} of {status.nodes} nodes are healthy"
+    counts += "".join(
+        f", {count} {word}"
+        for count, word in ((status.failed, "failed"), (status.offline, "offline"))
+        if count
+    )
+    if status.phase == Phase.COMPLETE:
+        return Readiness(StandardCondition.READY, Phase.COMPLETE.value, f"{revision} is stable: {counts}")
+    if status.phase == Phase.ROLLED_BACK:
+        message = f"{revision} is rolled back to revision {state.stable}: {state.current.message}"
+        if reverting := sum(record.step is Step.REVERTING for record in state.nodes.values()):
+            message += f"; nodes that are not back yet: {reverting}"
+        return Readiness(StandardCondition.STALLED, Phase.ROLLED_BACK.value, message)
+    if state.halted:
+        return Readiness(
+            StandardCondition.STALLED, "Failed", f"{revision} is paused: {describe_failures(state)}"
+        )
+    place = f"{revision}, wave {state.wave}"
+    if around.is_paused:
+        return Readiness(reconciling, Phase.PAUSED.value, f"{place} is paused: {counts}")
+    if around.closed_window:
+        return Readiness(
+            reconciling, "Waiting", f"{place} waits for the window {around.closed_window}: {counts}"
+        )
+    if waits_for:
+        return Readiness(reconciling, "Waiting", f"{place} waits, because {waits_for}")
+    return Readiness(reconciling, Phase.PROGRESSING.value, f"{place}: {counts}")
+
+
+def _node_state(state: RolloutState, node: str, facts: NodeFacts, timers: Timers | None) -> NodeState:
+    record = state.nodes.get(node)
+    is_current = record is not None and record.goal == state.revision
+    if node in state.failures and (is_current or not state.in_progress):
+        return NodeState.FAILED
+    if record and is_current and record.step is Step.HEALTHY:
+        return NodeState.HEALTHY
+    if facts.online is False:
+        return NodeState.OFFLINE
+    if record and (is_current or not state.in_progress):
+        if record.step is Step.UPDATING and timers and timers.soaked_seconds is not None:
+            return NodeState.SOAKING if facts.pods else NodeState.HEALTHY
+        return _BY_STEP[record.step]
+    if state.revision != state.stable:
+        return NodeState.REVERTED if node in state.waves and not state.in_progress else NodeState.WAITING
+    is_healthy = _has_on_disk(facts, state.stable) and not any(pod.trouble for pod in facts.pods)
+    return NodeState.HEALTHY if is_healthy else NodeState.UPDATING
+
+
+def _has_on_disk(facts: NodeFacts, revision: int) -> bool:
+    return facts.report is not None and facts.report.revision == revision and facts.report.on_disk
+
+
+def _within_size(names: Sequence[str]) -> Sequence[str]:
+    room_bytes = _MAX_NAMES_BYTES
+    for count, name in enumerate(names):
+        if (room_bytes := room_bytes - len(name) - 3) < 0:
+            return names[:count]
+    return names
