@@ -1,15 +1,17 @@
 """The time until an edited ConfigMap is in the pods' mounted files, on an edge node and on a direct one."""
 
 import random
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from lab import manifests
-from lab.bench.figures import SECONDS, Figure, spread
-from lab.bench.meters import open_store
-from lab.bench.pod_nodes import DIRECT, EDGE
+from lab.bench.figures import BYTES, SECONDS, Figure, spread
+from lab.bench.meters import bytes_once_quiet, open_store
+from lab.bench.pod_nodes import DIRECT, EDGE, SETTLE_SECONDS
 from lab.waiting import until
+from lab.world.device import Device
 from lab.world.machine import Machine
 from lab.world.shop import Shop
 
@@ -38,6 +40,36 @@ def mounted_files(shop: Shop, rounds: int = 21) -> Iterator[Figure]:
         SECONDS,
         f"median of {rounds} edits in {_PODS} pods: {spread(ours)}; direct, from the API write: {spread(direct)}",
     )
+    yield _bytes_of_an_edit(shop, edge)
+    yield _after_a_restart(shop, edge, edge_files)
+
+
+def _bytes_of_an_edit(shop: Shop, edge: Device, rounds: int = 5) -> Figure:
+    unmounted = shop.api.create(manifests.config_map("unmounted", {"text": "first"}))
+    shop.api.create(manifests.pin(EDGE, unmounted))
+    time.sleep(SETTLE_SECONDS)
+    counts: dict[str, list[int]] = {EDGE: [], "unmounted": []}
+    for number in range(rounds):
+        for name, samples in counts.items():
+            before = bytes_once_quiet(edge.machine.link)
+            shop.api.patch("ConfigMap", name, {"data": {"text": f"counted {number}"}})
+            time.sleep(_MAX_PAUSE_SECONDS)
+            samples.append(bytes_once_quiet(edge.machine.link) - before)
+    ours, baseline = map(statistics.median, counts.values())
+    context = f"median of {rounds}; of a ConfigMap that no pod mounts: {BYTES.format(baseline)}"
+    return Figure("Such an edit, in IP bytes", ours, None, BYTES, context)
+
+
+def _after_a_restart(shop: Shop, edge: Device, files: Sequence[Path]) -> Figure:
+    edge.kill()
+    killed_at = time.monotonic()
+    written = shop.api.patch("ConfigMap", EDGE, {"data": {"text": "restarted"}})
+    edge.start()
+    down_seconds = time.monotonic() - killed_at
+    with open_store(edge) as store:
+        seconds = _seconds_to_show(files, "restarted", store.wait_for(written, _POLL_SECONDS))
+    measure = "From the disk to the files, for an edit that arrives as edgecore starts after kill -9"
+    return Figure(measure, max(seconds), None, SECONDS, f"edgecore was down for {down_seconds:.1f} s")
 
 
 def _start_pods(shop: Shop, machine: Machine) -> list[Path]:
