@@ -73,12 +73,6 @@ def sync_policy(
     return {"apiVersion": "kubetether.io/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}
 
 
-def edge_rollout(name: str, *resources: Json, **spec: object) -> Json:
-    """`spec` holds its other fields."""
-    head = {"apiVersion": "kubetether.io/v1alpha1", "kind": "EdgeRollout", "metadata": {"name": name}}
-    return head | {"spec": {"resources": list(resources), **spec}}
-
-
 def chiller_crd() -> Json:
     """A custom kind whose status a device can own."""
     number, text = {"type": "number"}, {"type": "string"}

@@ -7,8 +7,8 @@ import pytest
 
 from lab import manifests
 from lab.waiting import until, until_equal
-from tests.support.ha_checks import SYSTEM_NAMESPACE
-from tests.support.rollouts import (
+from support.ha_checks import SYSTEM_NAMESPACE
+from support.rollouts import (
     CANARY,
     LONG_SOAK,
     Watcher,
@@ -21,7 +21,7 @@ from tests.support.rollouts import (
     wait_prices,
     wait_rollout,
 )
-from tests.support.sync_checks import rule, wait_event, wait_status
+from support.sync_checks import rule, wait_event, wait_status
 
 SYNCED = {"synced": "yes"}
 
