@@ -55,7 +55,7 @@ def _bytes_of_an_edit(shop: Shop, edge: Device, rounds: int = 5) -> Figure:
             shop.api.patch("ConfigMap", name, {"data": {"text": f"counted {number}"}})
             time.sleep(_MAX_PAUSE_SECONDS)
             samples.append(bytes_once_quiet(edge.machine.link) - before)
-    ours, baseline = map(statistics.median, counts.values())
+    ours, baseline = (statistics.median(samples) for samples in counts.values())
     context = f"median of {rounds}; of a ConfigMap that no pod mounts: {BYTES.format(baseline)}"
     return Figure("Such an edit, in IP bytes", ours, None, BYTES, context)
 
