@@ -87,7 +87,7 @@ async def check(survey: Survey, result: Result) -> None:
     else:
         unused.append("EdgeApps")
     named = await _named_kinds(api, watched)
-    rollouts = [name for name in named.get(DAEMON_SETS, ()) if name.startswith(f"{EDGE_ROLLOUTS.kind} ")]
+    rollouts = _rollouts_among(named.get(DAEMON_SETS, []))
     if rollouts or await _has_anywhere(api, account, "patch", str(DAEMON_SETS)):
         await require(
             daemon_set_rights(watched),
@@ -105,8 +105,9 @@ async def check(survey: Survey, result: Result) -> None:
     for resource, users in named.items():
         if users == rollouts and resource == DAEMON_SETS:
             continue
+        verbs = "get list watch" if _rollouts_among(users) else "list watch"
         await require(
-            rights_in({str(resource): "list watch"}, watched if resource.namespaced else ()),
+            rights_in({str(resource): verbs}, watched if resource.namespaced else ()),
             f"are needed by {some_of(users)}",
             f"Add {resource.plural} to the chart's syncedKinds"
             + (", with `clusterScoped: true`." if watched and not resource.namespaced else "."),
@@ -226,6 +227,10 @@ async def _named_kinds(api: Api, watched: frozenset[str]) -> dict[Resource, list
                 if (kind := match_kind(kinds[version], entry["kind"])) and kind.watchable:
                     policies[kind.resource][name] = None
     return {resource: list(names) for resource, names in policies.items()}
+
+
+def _rollouts_among(users: list[str]) -> list[str]:
+    return [name for name in users if name.startswith(f"{EDGE_ROLLOUTS.kind} ")]
 
 
 async def _served_objects(api: Api, resource: Resource, watched: frozenset[str]) -> AsyncIterator[Json]:

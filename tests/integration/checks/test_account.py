@@ -132,7 +132,7 @@ def test_a_rollout_needs_the_rights_for_its_kinds(admin, namespace, release, exp
         admin.create(manifests.edge_rollout("limits", {"apiVersion": "v1", "kind": "LimitRange"}))
         expect(
             f"DaemonSets need (EdgeRollout {namespace}/tills): get+list+watch+patch daemonsets.apps, list",
-            f"EdgeRollout {namespace}/limits: list+watch limitranges.",
+            f"EdgeRollout {namespace}/limits: get+list+watch limitranges.",
         )
 
 

@@ -192,6 +192,7 @@ def test_a_policy_refuses(cluster, account, policy, name):
         new("Deployment", f"{POD} priorityClassName", "shop"),
         new("Service", "metadata annotations", {NEG: '{"ingress":true}'}),
         delete("Ingress", "kiosk", TEAM),
+        lambda client: delete("Pod", "on-till", TEAM)(as_node(client, "till")),
     ],
 )
 def test_what_cloudcore_writes_is_allowed(account, attempt):
