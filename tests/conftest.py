@@ -41,6 +41,7 @@ SWEPT_KINDS = (
 # Longest first.
 LONG_FILES = (
     "e2e/test_helm_install.py",
+    "e2e/test_rollouts.py",
     "e2e/test_compose.py",
     "e2e/test_workloads.py",
     "e2e/compat/test_upgrade.py",

@@ -1,0 +1,250 @@
+"""EdgeRollouts in three shops with real pods. One of them runs a released edgecore.
+
+Each app is a DaemonSet with a price list and a rollout of its own, so several stories run at the same time.
+"""
+
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from lab import manifests, releases
+from lab.waiting import until, until_equal
+from lab.world.device import DeviceSpec
+from lab.world.shop import Shop
+from support.ha_checks import SYSTEM_NAMESPACE, kill_leader
+from support.rollouts import (
+    CANARY,
+    LONG_SOAK,
+    Watcher,
+    create_rollout,
+    edit_spec,
+    price_on,
+    request,
+    set_price,
+    status_of,
+    wait_prices,
+    wait_rollout,
+)
+from support.sync_checks import rule
+
+pytestmark = [pytest.mark.isolated, pytest.mark.timeout(600)]
+
+SHOPS = ("canary", "old", "far")
+APPS = ("till", "kiosk", "scale")
+WORKS = "touch /works; sleep 2147483647"
+
+
+class Apps(Shop):
+    def add_app(self, name, **container):
+        probe = {"exec": {"command": ["sh", "-c", "test -e /works && ! grep -q bad /prices/price"]}}
+        container = {
+            "name": "main",
+            "image": self.first_image,
+            "volumeMounts": [{"name": "prices", "mountPath": "/prices"}],
+            "readinessProbe": probe | {"periodSeconds": 2, "timeoutSeconds": 30, "failureThreshold": 1},
+        } | container
+        labels = {"app": name}
+        pod = {"containers": [container], "volumes": [{"name": "prices", "configMap": {"name": name}}]}
+        spec = {
+            "selector": {"matchLabels": labels},
+            "updateStrategy": {"type": "OnDelete"},
+            "template": {"metadata": {"labels": labels}, "spec": pod},
+        }
+        self.api.create(manifests.config_map(name, {"price": "1"}))
+        self.api.create(
+            {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": spec}
+        )
+        resources = rule("ConfigMap", names=[name]), rule("DaemonSet", "apps/v1", names=[name])
+        create_rollout(self.api, name, *resources, waves=[CANARY], soakSeconds=LONG_SOAK)
+
+    def set_image(self, app, image):
+        self.kubectl(
+            "set", "image", f"daemonset/{app}", f"main={image}", f"--namespace={self.site.namespace}"
+        )
+
+    def template_image(self, app):
+        return self.api.get("DaemonSet", app)["spec"]["template"]["spec"]["containers"][0]["image"]
+
+    def pods(self, app):
+        return {pod["spec"].get("nodeName"): pod for pod in self.api.list("Pod", labels=f"app={app}")}
+
+    def uids(self, app):
+        return {node: pod["metadata"]["uid"] for node, pod in self.pods(app).items()}
+
+    def wait_running(self, app, **images):
+        """Waits until the pod of each of these nodes is Ready, and by the kubelet's word runs this image."""
+
+        def read():
+            pods = {
+                node: pod
+                for node, pod in self.pods(app).items()
+                if "deletionTimestamp" not in pod["metadata"]
+            }
+            ready = {node: pods[node] for node in images if manifests.is_ready(pods[node])}
+            return {node: pod["status"]["containerStatuses"][0]["image"] for node, pod in ready.items()}
+
+        until_equal(read, images, f"the pods of {app}", 120)
+
+    def wait_cause(self, app, text, node="canary"):
+        until(lambda: text in status_of(self.api, app)["causes"][node], f"{app} to say {text!r}", 120)
+
+    def kill_and_restart_leader(self):
+        def leader():
+            lease = self.api.get("Lease", "cloudcore", SYSTEM_NAMESPACE)
+            url = lease["spec"]["holderIdentity"] and lease["metadata"]["annotations"]["kubetether.io/url"]
+            return next((one for one in replicas if url.endswith(f":{one.port}")), None)
+
+        replicas = [self.site.cloud, *self.site.replicas]
+        killed = until(leader, "a leader")
+        kill_leader(self.site, killed)
+        killed.start()
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    if reason := releases.why_not_installable(releases.RELEASES[0]):
+        pytest.skip(reason)
+    released = releases.install(releases.RELEASES[0])
+    with Apps(tmp_path_factory.mktemp("shop")) as shop:
+        shop.add_devices("canary", DeviceSpec("old", program=released.edgecore), "far")
+        shop.api.patch("Node", "canary", {"metadata": {"labels": {"ring": "canary"}}})
+        shop.first_image = shop.world.push_busybox("app:1", WORKS)
+        shop.broken_image = shop.world.push_busybox("app:broken", "sleep 2147483647")
+        shop.missing_image = shop.first_image.replace("app:1", "app:missing")
+        for app in APPS:
+            shop.add_app(app)
+        for app in APPS:
+            shop.wait_running(app, **dict.fromkeys(SHOPS, shop.first_image))
+        yield shop
+
+
+@contextmanager
+def other_shops_see_nothing(shop):
+    with ExitStack() as stack:
+        others = [shop.devices[name] for name in ("old", "far")]
+        prices, pods = (
+            [stack.enter_context(Watcher(one, kind)) for one in others] for kind in ("ConfigMap", "Pod")
+        )
+        yield
+    assert {price for watcher in prices for app in APPS for price in watcher.prices(app)} == {"1"}
+    images = {
+        event["object"]["spec"]["containers"][0]["image"] for watcher in pods for event in watcher.events
+    }
+    assert images == {shop.first_image}
+
+
+def fail_and_roll_back(shop, after_each_step=lambda: None):
+    """Three bad revisions are on their way: a price list, an image that cannot be pulled, and one that is broken."""
+    before = {app: shop.uids(app) for app in APPS}
+    after_each_step()
+    for app in APPS:
+        until(lambda app=app: status_of(shop.api, app)["history"][1], f"the second revision of {app}")
+    after_each_step()
+    wait_prices("till", {shop.devices["canary"]: "bad"})
+    until(lambda: shop.uids("scale")["canary"] != before["scale"]["canary"], "the canary's new pod", 120)
+    after_each_step()
+    for app in ("till", "scale"):
+        shop.wait_cause(app, "is not Ready: container main: its probes have not passed")
+        edit_spec(shop.api, app, timeoutSeconds=1)
+    statuses = {
+        app: wait_rollout(shop.api, app, 120, phase="RolledBack", failed=1, revision=2) for app in APPS
+    }
+    after_each_step()
+
+    assert "canary: not healthy within 1 s: pod till-" in statuses["till"]["history"][1]["message"]
+    assert statuses["kiosk"]["causes"]["canary"].startswith("the pull failed")
+    wait_prices("till", {shop.devices["canary"]: "1"})
+    for app in APPS:
+        until_equal(lambda app=app: shop.template_image(app), shop.first_image, f"the template of {app}")
+        shop.wait_running(app, **dict.fromkeys(SHOPS, shop.first_image))
+        edit_spec(shop.api, app, timeoutSeconds=600)
+        wait_rollout(shop.api, app, phase="RolledBack", reason="RolledBack", stableRevision=1, updated=0)
+    # Only the pod that ran the broken image was ever replaced.
+    after = {app: shop.uids(app) for app in APPS}
+    assert after == before | {"scale": before["scale"] | {"canary": after["scale"]["canary"]}}
+
+
+def test_a_bad_price_list_and_bad_images_stop_at_the_canary_and_are_taken_back(shop):
+    with other_shops_see_nothing(shop):
+        set_price(shop.api, "till", "bad")
+        shop.set_image("kiosk", shop.missing_image)
+        shop.set_image("scale", shop.broken_image)
+        fail_and_roll_back(shop)
+
+
+@pytest.mark.after("test_a_bad_price_list_and_bad_images_stop_at_the_canary_and_are_taken_back")
+def test_a_rejected_template_that_is_applied_again_is_restored_and_reaches_no_node(shop):
+    with other_shops_see_nothing(shop), Watcher(shop.devices["canary"], "Pod") as watcher:
+        shop.set_image("scale", shop.broken_image)
+        for node in ("canary", "old"):  # Kubernetes makes their next pods from the rejected template
+            shop.api.delete("Pod", shop.pods("scale")[node]["metadata"]["name"])
+        until_equal(lambda: shop.template_image("scale"), shop.first_image, "the template")
+        shop.wait_running("scale", **dict.fromkeys(SHOPS, shop.first_image))
+        until_equal(
+            lambda: {pod["spec"]["containers"][0]["image"] for pod in shop.pods("scale").values()},
+            {shop.first_image},
+            "pods of the stable template",
+        )
+        shop.wait_running("scale", **dict.fromkeys(SHOPS, shop.first_image))
+    assert {event["object"]["spec"]["containers"][0]["image"] for event in watcher.events} == {
+        shop.first_image
+    }
+    wait_rollout(shop.api, "scale", phase="RolledBack", revision=2)
+
+
+@pytest.mark.after("test_a_bad_price_list_and_bad_images_stop_at_the_canary_and_are_taken_back")
+def test_the_same_with_three_replicas_whose_leader_is_killed_at_each_step(shop):
+    for _ in range(2):
+        shop.site.add_replica()
+    with other_shops_see_nothing(shop):
+        for app in APPS:
+            assert "tried again" in request(shop.api, app, "resume")["message"]
+        fail_and_roll_back(shop, shop.kill_and_restart_leader)
+
+
+def test_a_good_revision_passes_an_offline_shop_which_catches_up(shop):
+    canary, old, far = (shop.devices[name] for name in SHOPS)
+    second = shop.world.push_busybox("app:2", f"{WORKS} ")
+    far.machine.link.cut()
+    far.stop()
+    set_price(shop.api, "kiosk", "2")
+    shop.set_image("kiosk", second)
+    shop.wait_running("kiosk", canary=second)
+
+    # A shop that loses its pod before its wave gets one of the stable template.
+    lost = shop.pods("kiosk")["old"]["metadata"]
+    shop.api.delete("Pod", lost["name"])
+    until(lambda: shop.uids("kiosk")["old"] != lost["uid"], "the next pod")
+    shop.wait_running("kiosk", old=shop.first_image)
+    assert price_on(old, "kiosk") == "1"
+
+    edit_spec(shop.api, "kiosk", soakSeconds=1)
+    wait_rollout(shop.api, "kiosk", 120, phase="Complete", healthy=2, offline=1, failed=0)
+    shop.wait_running("kiosk", canary=second, old=second)
+    far.machine.link.restore()
+    far.start()
+    shop.wait_running("kiosk", far=second)
+    wait_prices("kiosk", {canary: "2", old: "2", far: "2"})
+    wait_rollout(shop.api, "kiosk", healthy=3, updated=3, offline=0)
+
+
+def test_a_pod_that_reads_its_prices_at_the_start_pauses_the_rollout_until_pods_are_restarted(shop):
+    def price_in(node):
+        name = shop.pods("label")[node]["metadata"]["name"]
+        return shop.site.cloudcore("logs", name).stdout.strip()
+
+    script = f"trap exit TERM; echo $price; {WORKS} & wait"
+    shop.add_app("label", envFrom=[{"configMapRef": {"name": "label"}}], command=["sh", "-c", script])
+    shop.wait_running("label", **dict.fromkeys(SHOPS, shop.first_image))
+    before = shop.uids("label")
+    set_price(shop.api, "label", "2")
+    shop.wait_cause("label", "only when it starts: set restartPods")
+    edit_spec(shop.api, "label", onFailure="Pause", timeoutSeconds=1, soakSeconds=0)
+    wait_rollout(shop.api, "label", phase="Paused", reason="Failed", failed=1)
+    assert shop.uids("label") == before
+
+    edit_spec(shop.api, "label", restartPods=True, timeoutSeconds=600)
+    request(shop.api, "label", "resume")
+    wait_rollout(shop.api, "label", 120, phase="Complete", healthy=3)
+    assert [price_in(node) for node in ("canary", "far")] == ["2", "2"]
+    assert shop.uids("label")["old"] != before["old"]
