@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from lab.bundle import ROOT
-from lab.manifests import ended_status, secret
+from lab.manifests import condition, ended_status, secret
 from lab.servers.certificates import LabAuthority
 from lab.servers.registry import Registry
 from lab.waiting import until, until_equal
@@ -51,6 +51,11 @@ def test_the_examples_take_effect(site, tmp_path):
             pod = until(lambda: site.api.get("Deployment", "kiosk"), "the app")["spec"]["template"]["spec"]
             assert pod["containers"][0]["image"] == image
             assert site.api.get("Service", "kiosk")["spec"]["ports"][0]["nodePort"] == 30080
+            until_equal(
+                lambda: condition(site.api.get("EdgeRollout", "tills"), "Ready").get("reason"),
+                "Complete",
+                "the rollout's first revision",
+            )
         finally:
             site.cluster.kubectl("delete", "-n", site.namespace, "edgeapps,deployments,services", "--all")
             site.cluster.kubectl("delete", "priorityclass", "checkout", "signage", "--ignore-not-found")

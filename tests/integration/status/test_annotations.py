@@ -36,6 +36,7 @@ def test_each_kind_warns_of_the_annotations_that_it_does_not_take(site, registry
         ),
         annotated(manifests.edge_machine("till", create=shell("true")), window=WINDOW),
         annotated(manifests.edge_app("kiosk", missing, prepull=True), **{"evict-after": "1h"}),
+        annotated(manifests.edge_rollout("menus", {"apiVersion": "v1", "kind": "ConfigMap"}), window=WINDOW),
     ]
     for body in bodies:
         site.api.create(body)

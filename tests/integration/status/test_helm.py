@@ -56,6 +56,7 @@ def test_an_install_fails_for_work_that_fails(site, helm, registry):
     stalled = [
         (manifests.sync_policy("typo", UNKNOWN_KIND), "UnknownKind", "ConfigMpa"),
         (manifests.sync_policy("typo", UNKNOWN_KIND, kind="ClusterSyncPolicy"), "UnknownKind", "ConfigMpa"),
+        (manifests.edge_rollout("typo", UNKNOWN_KIND), "UnknownKind", "ConfigMpa"),
         (manifests.pipeline("broken", shell("exit 7"), nodeNames=["till"]), "Failed", "7"),
         (manifests.prepull_job("missing", [missing], nodeNames=["till"], checkItems=[]), "Failed", missing),
         (manifests.edge_machine("till", create=shell("exit 7")), "CreateFailed", "7"),

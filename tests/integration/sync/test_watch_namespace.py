@@ -239,7 +239,7 @@ def test_the_status_recovers_once_the_namespace_is_watched(shop):
     shop.restart(shop.inside.namespace, shop.outside.namespace, shop.missing, limited=False)
     until(lambda: is_synced(shop.outside), "the policy to be synced")
     assert stored(shop, shop.outside) == shop.outside.names("ConfigMap", shop.outside.namespace)
-    for kind in ("EdgeApp", "ObjectSync"):
+    for kind in ("EdgeApp", "EdgeRollout", "ObjectSync"):
         until(
             lambda kind=kind: REASON not in json.dumps(shop.outside.list(kind, shop.outside.namespace)), kind
         )
