@@ -115,7 +115,10 @@ def test_a_mix_of_releases_joins_and_serves_a_kubelet_and_an_app(released, make_
         until_equal(
             lambda: [site.api.names(kind) for kind in CHILDREN], [{"kiosk"}] * 3, "the app's children"
         )
-        assert not re.findall(".*(?:forbidden|impersonat).*", site.cloud.log(), re.IGNORECASE)
+        refusals = re.findall(".*(?:forbidden|impersonat).*", site.cloud.log(), re.IGNORECASE)
+        # Today's cloudcore starts each site, and must warn that the released chart hides rollouts from it.
+        of_rollouts = [line for line in refusals if "cannot follow edgerollouts" in line]
+        assert refusals == of_rollouts and bool(of_rollouts) == ("chart" not in newer)
     for kind in CHILDREN:
         site.api.delete_all(kind)
 
