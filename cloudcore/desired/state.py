@@ -20,7 +20,7 @@ from cloudcore.desired.assignment import Assignment as Assignment
 from cloudcore.desired.node_index import NodeIndex
 from cloudcore.desired.staged import Hold, StagedObject
 from cloudcore.templates.store import TemplateStore
-from cloudcore.templates.template import FillProblem
+from cloudcore.templates.template import TEMPLATE_KIND, FillProblem
 from cloudcore.templates.values import NodeValues
 from kubetether.handlers import Handlers
 from proto.items import Item, Key, KindInfo
@@ -117,7 +117,14 @@ class DesiredState:
 
     def held_keys(self, node: str) -> list[Key]:
         """Those for which `held_back` has a cause."""
-        return [key for key in self._unsettled.union(self.templates.by_key) if self.held_back(node, key)]
+        return [key for key in self._unsettled.union(self.templates_on(node)) if self.held_back(node, key)]
+
+    def templates_on(self, node: str) -> set[Key]:
+        """The node's keys that have a template among their versions."""
+        if not (templates := self.templates.by_key.keys()):
+            return set()
+        assignments = self._index.assignments_on(node).get(TEMPLATE_KIND, ())
+        return set[Key]().union(*(templates & one.keys for one in assignments))
 
     def fill_problem(self, node: str, key: Key) -> FillProblem | None:
         """Why the node's version, which is a template, cannot be filled in for it."""

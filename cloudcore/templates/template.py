@@ -14,6 +14,7 @@ from proto.items import Item, canonical_json
 from proto.json_struct import Json, JsonStruct
 from proto.limits import MAX_OBJECT_BYTES, MIB
 
+TEMPLATE_KIND = CONFIG_MAPS.item_kind
 TEMPLATE_ANNOTATION = "kubetether.io/template"
 VERSION_SEPARATOR = "-"  # in a filled copy's resourceVersion, between the template's and a hash of the values
 
@@ -21,7 +22,6 @@ INVALID = "TemplateInvalid"
 VALUE_MISSING = "TemplateValueMissing"
 TOO_LARGE = "TemplateTooLarge"
 
-_KIND = CONFIG_MAPS.item_kind
 _QUOTED_ANNOTATION = f'"{TEMPLATE_ANNOTATION}":'.encode()
 _HASH_DIGITS = 12
 _MAX_NAMED = 5
@@ -53,7 +53,7 @@ def metadata_of(item: Item) -> Metadata:
 
 def is_template(item: Item) -> bool:
     """Also with a value such as "True", which makes it an invalid one. False while its body is not loaded."""
-    if item.key.kind != _KIND or _QUOTED_ANNOTATION not in item.body:
+    if item.key.kind != TEMPLATE_KIND or _QUOTED_ANNOTATION not in item.body:
         return False
     return (metadata_of(item).annotations or {}).get(TEMPLATE_ANNOTATION, "false") != "false"
 

@@ -37,7 +37,7 @@ async def explain_delivery(
         item = synced_item(obj)
         if key.kind == ENDPOINT_SLICE and node.has_kubelet:
             item = await slice_variant(api, node, item)
-        if (filled := explain_template(explanation, node, item)) is None:
+        if (filled := explain_template(explanation, node, item, held=held)) is None:
             explanation.current, explanation.delivery = False, "the node keeps its last good version, if any"
             return
         version, name = filled, object_sync_name(node.name, obj["metadata"]["uid"])

@@ -266,7 +266,7 @@ class VitalsTracker:
 
     def _refused(self, name: str, sync: CloudSync) -> Mapping[Key, str]:
         """With the templates that cannot be filled in for the node, which its session does not know of."""
-        problems = ((key, self._desired.fill_problem(name, key)) for key in self._desired.templates.by_key)
+        problems = ((key, self._desired.fill_problem(name, key)) for key in self._desired.templates_on(name))
         return sync.refused | {key: printable(one.message, _MAX_ERROR_LENGTH) for key, one in problems if one}
 
     def _frozen_kinds_of(self, name: str, sync: CloudSync) -> set[str]:

@@ -87,8 +87,10 @@ class TemplateEvents:
 
     async def _held_nodes(self, key: Key) -> dict[FillProblem, set[str]]:
         held: dict[FillProblem, set[str]] = {}
-        async for node in in_slices(self._nodes.edges_in(self._served.current)):
-            if problem := self._desired.fill_problem(node, key):
+        nodes = set[str]().union(*(one.nodes for one in self._desired.assignments_with(key)))
+        async for node in in_slices(nodes):
+            is_served = node in self._nodes.edges and self._served.serves(node)
+            if is_served and (problem := self._desired.fill_problem(node, key)):
                 held.setdefault(problem, set()).add(node)
         return held
 

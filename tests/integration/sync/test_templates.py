@@ -154,3 +154,20 @@ def test_braces_stay_text_without_the_annotation_and_in_a_secret(site, edges):
     wait_text(north, "plain", PRICE)
     until_equal(lambda: north.api.get("Secret", "key")["data"], created["data"], "the Secret")
     assert "applies only to a ConfigMap" in wait_event(site, created, "AnnotationIgnored")
+
+
+def test_two_replicas_agree_on_a_policy_with_a_template(site, edges):
+    replica = site.add_replica()
+    try:
+        till = site.add_edge("till-1", labels={"currency": "USD"})  # its shard is in the upper half
+        replica.wait_for_log("till-1 is connected")
+        set_labels(site, "south", currency="CHF")
+        created = send(site, manifests.template("shared", {"text": PRICE}))
+        assert command(site, "wait", "syncpolicy/shared").returncode == 0
+        assert till.api.get("ConfigMap", "shared")["data"] == {"text": "3 USD"}
+        set_labels(site, "till-1", currency=None)
+        assert f"on till-1: {LACKS}" in command(site, "wait", "syncpolicy/shared").stdout
+        assert "not sent to till-1: " in wait_event(site, created, "TemplateValueMissing")
+    finally:
+        site.api.delete("Node", "till-1")
+        replica.stop()

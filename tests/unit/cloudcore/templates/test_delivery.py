@@ -13,6 +13,7 @@ from cloudcore.desired.node_view import NodeView
 from cloudcore.desired.staged import NodeRevisions, StagedObject, Version
 from cloudcore.desired.state import Assignment, DesiredState
 from cloudcore.templates.values import NodeValues
+from cloudcore.web.dashboard.objects import SyncRecord, object_rows
 from lab.simulation.fakes import Disk
 from proto.items import KindInfo
 from proto.limits import KIB, MIB
@@ -235,3 +236,13 @@ def test_no_copy_is_kept_for_a_node_even_during_its_transfer():
     finally:
         tracemalloc.stop()
     assert kept_bytes < 38 * MIB / 3  # of their compressed copies. The cache of puts takes 4 MiB
+
+
+def test_the_dashboard_shows_a_new_value_as_behind_and_a_missing_one_with_its_cause(desired):
+    receipt = SyncRecord("a", KEY, "u", desired.get("a", KEY).object_version.version, is_receipt=True)
+    rows = []
+    for currency in ("EUR", "USD", None):
+        label(desired, "a", currency)
+        rows += object_rows("a", [receipt], None, desired).values()
+    assert [row["state"] for row in rows] == ["in-step", "behind", "held"]
+    assert rows[-1]["holdFailed"] and "the label currency" in rows[-1]["hold"]
