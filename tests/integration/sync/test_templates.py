@@ -24,7 +24,7 @@ def site(module_site, edges):
     set_labels(module_site, "north", currency="EUR")
     set_labels(module_site, "south", currency=None)
     yield module_site
-    for kind in ("SyncPolicy", "ConfigMap"):
+    for kind in ("EdgeRollout", "SyncPolicy", "ConfigMap"):
         module_site.api.delete_all(kind)
 
 
@@ -154,6 +154,33 @@ def test_braces_stay_text_without_the_annotation_and_in_a_secret(site, edges):
     wait_text(north, "plain", PRICE)
     until_equal(lambda: north.api.get("Secret", "key")["data"], created["data"], "the Secret")
     assert "applies only to a ConfigMap" in wait_event(site, created, "AnnotationIgnored")
+
+
+def test_a_rollout_fails_a_node_that_lacks_a_label_and_fills_in_the_stable_revision(site, edges):
+    north, south = edges
+    set_labels(site, "north", vat="19")
+    set_labels(site, "south", currency="CHF")
+    send(site, manifests.template("staged", {"text": PRICE, "filler": random_text(200_000)}))
+    waves = [{"selector": {"matchLabels": {"currency": "EUR"}}}]
+    site.api.create(
+        manifests.edge_rollout("tills", rule("ConfigMap", names=["staged"]), waves=waves, soakSeconds=0)
+    )
+
+    def wait_phase(phase):
+        until_equal(lambda: site.api.get("EdgeRollout", "tills")["status"].get("phase"), phase, "the rollout")
+        return site.api.get("EdgeRollout", "tills")["status"]
+
+    wait_phase("Complete")
+    wait_text(north, "staged", "3 EUR")
+    before = north.link.bytes_total
+    edit(site, "staged", "{{ node.labels.vat }}%")
+    assert "the template needs the label vat" in wait_phase("RolledBack")["causes"]["south"]
+    set_labels(site, "south", currency="GBP")
+    wait_text(north, "staged", "3 EUR")
+    wait_text(south, "staged", "3 GBP")
+    assert 0 < north.link.bytes_total - before < 5000
+    explained = why(site, "staged", "south")
+    assert explained["frozen"] == [] and "the label vat" in explained["warnings"][0]
 
 
 def test_two_replicas_agree_on_a_policy_with_a_template(site, edges):
