@@ -15,6 +15,7 @@ from cloudcore.controllers.rollouts.snapshots import (
 )
 from cloudcore.controllers.rollouts.state import Pull, RolloutState
 from cloudcore.desired.staged import Version
+from cloudcore.templates.template import is_template
 from proto.items import Key
 
 
@@ -89,4 +90,6 @@ class Changes:
 
 
 def _is_immutable(version: Version) -> bool:
-    return msgspec.json.decode(version.item.body, type=_Flags).immutable is True
+    """A node's copy of a template never is."""
+    is_set = msgspec.json.decode(version.item.body, type=_Flags).immutable is True
+    return is_set and not is_template(version.item)

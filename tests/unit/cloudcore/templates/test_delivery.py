@@ -9,6 +9,7 @@ import tracemalloc
 
 import pytest
 
+from cloudcore.controllers.rollouts.changes import _is_immutable
 from cloudcore.desired.node_view import NodeView
 from cloudcore.desired.staged import NodeRevisions, StagedObject, Version
 from cloudcore.desired.state import Assignment, DesiredState
@@ -246,3 +247,8 @@ def test_the_dashboard_shows_a_new_value_as_behind_and_a_missing_one_with_its_ca
         rows += object_rows("a", [receipt], None, desired).values()
     assert [row["state"] for row in rows] == ["in-step", "behind", "held"]
     assert rows[-1]["holdFailed"] and "the label currency" in rows[-1]["hold"]
+
+
+def test_a_rollout_expects_a_mounted_copy_to_change_although_its_template_is_immutable():
+    assert _is_immutable(Version.of(prices(1, annotation=None, immutable=True)))
+    assert not _is_immutable(Version.of(prices(1, immutable=True)))
