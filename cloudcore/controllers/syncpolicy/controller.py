@@ -189,6 +189,9 @@ class PolicyController:
         else:
             self._placer.remove(policy, key)
         is_selected = exists and (placing or key in policy.assignment.keys)
+        if is_selected and (staged := self._desired.staged.get(key)):
+            # A reader compares the digests with the cluster, so they leave out what only a revision still has.
+            is_selected = not staged.is_deleted and bool(policy.rules_for(key))
         hashed = object_hash(self._desired.items[key], rules) if is_selected else None
         if policy.selection.set_object(key, hashed):
             self._status.selection_changed(policy)
