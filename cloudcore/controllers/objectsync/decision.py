@@ -71,7 +71,7 @@ class ObjectSyncDecider:
         if item and item.object_version.uid == object_sync.object_uid:
             obsolete = object_sync.is_receipt and not needs_receipt(self._desired, object_sync.node, key)
             return Decision.DELETE if obsolete else Decision.KEEP
-        if not object_sync.is_receipt and self._desired.held_back(object_sync.node, key):
+        if not object_sync.is_receipt and self._is_awaited(object_sync, key):
             return Decision.KEEP
         sync = self._devices.sync_of(object_sync.node)
         if sync is None or sync.is_pending(key) or self._stored_version(object_sync, key) != NOT_STORED:
@@ -109,6 +109,12 @@ class ObjectSyncDecider:
         )
         fields = {"observedGeneration": object_sync.generation, "conditions": conditions}
         return {} if fields == object_sync.standard_fields else fields
+
+    def _is_awaited(self, pin: ObjectSync, key: Key) -> bool:
+        """Whether the node may yet get the object, as when a rollout takes its deletion back."""
+        staged = self._desired.staged.get(key)
+        uids = {version.item.object_version.uid for version in staged.known_versions()} if staged else ()
+        return pin.object_uid in uids or self._desired.held_back(pin.node, key) is not None
 
     def _pin_readiness(self, entry: IndexEntry) -> Readiness | None:
         """None while the pin's kind is loading, so that a restart rewrites no pin."""
