@@ -265,7 +265,13 @@ class RolloutRunner:
             return status
         versions, keys = observed_in(live), sorted(set(live).union(*history.recent()))
         objects = (
-            ObjectStatus(key.kind, key.name, versions.get(key, ""), history.agreeing(key, live))
+            ObjectStatus(
+                key.kind,
+                key.name,
+                versions.get(key, ""),
+                history.agreeing(key, live),
+                history.agreeing(key, {}),
+            )
             for key in keys
         )
         return replace(status, objects=tuple(objects))

@@ -46,6 +46,7 @@ class ObjectStatus(JsonStruct, frozen=True):
     name: str
     observed: str = ""  # `observed_version` of the cluster's object; empty if it is deleted
     revisions: tuple[int, ...] = ()  # those in use that agree with the cluster on this object
+    absent_in: tuple[int, ...] = ()  # those in use that lack it
 
 
 class HistoryEntry(JsonStruct, frozen=True):

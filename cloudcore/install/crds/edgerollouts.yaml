@@ -344,6 +344,11 @@ spec:
                           Those of the revisions in use that have this content, or that lack a deleted object too.
                         items:
                           type: integer
+                      absentIn:
+                        type: array
+                        description: Those of the revisions in use that lack the object.
+                        items:
+                          type: integer
                 history:
                   type: array
                   description: The revisions that are kept, oldest first.
