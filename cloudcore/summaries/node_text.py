@@ -120,11 +120,12 @@ def description(row: NodeRow, now: float, revisions: Sequence[NodeRevision] | No
     """`revisions` is None if the rollouts could not be read."""
     labels = ", ".join(f"{name}={value}" for name, value in sorted(row.labels.items()))
     facts = [("Name", row.name), ("Labels", labels or "none"), ("State", _state(row, now))]
-    if row.state == "in-step" and any(one.held for one in revisions or ()):
+    is_held = any(one.held for one in revisions or ())
+    if is_held and row.state == "in-step":
         facts[-1] = "State", facts[-1][1].replace("in-sync", "held: in sync only with the revisions below")
     facts += (("" if number else "Rollouts", text) for number, text in enumerate(_rollouts(revisions)))
     if vitals := row.vitals:
-        facts += _facts(row.known, vitals, now)
+        facts += _facts(row.known, vitals, now, "in sync with its revisions" if is_held else "in sync")
     return [f"{name and name + ':':<15}{printable(text, 2000)}" for name, text in facts]
 
 
@@ -142,18 +143,18 @@ def _rollouts(revisions: Sequence[NodeRevision] | None) -> Iterator[str]:
     if revisions is None:
         yield "not known: you may not list EdgeRollouts in all namespaces"
     for one in revisions or ():
-        yield one.as_text()
+        yield f"given {one.as_text()}"
         if one.held:
             more = f" and {len(one.held) - _MAX_HELD_NAMED} more" if one.held[_MAX_HELD_NAMED:] else ""
             yield f"  {', '.join(one.held[:_MAX_HELD_NAMED])}{more}: {one.hold}"
 
 
-def _facts(known: KnownState, vitals: Vitals, now: float) -> list[tuple[str, str]]:
+def _facts(known: KnownState, vitals: Vitals, now: float, in_sync: str) -> list[tuple[str, str]]:
     objects = "not known until the node has compared its store with the desired state"
     if known.pending is not None:
-        objects = f"{known.in_step} in sync, {known.pending} pending"
+        objects = f"{known.in_step} {in_sync}, {known.pending} pending"
     elif last := known.last_counts:
-        objects = f"{last.in_step} in sync, {last.pending} pending as of {_timestamp(last.at, now)}"
+        objects = f"{last.in_step} {in_sync}, {last.pending} pending as of {_timestamp(last.at, now)}"
         objects += "; not known since"
     pending = [_pending(entry, now) for entry in vitals.oldest_pending]
     if (unnamed := (vitals.pending or 0) - len(pending)) > 0:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from cloudcore.controllers.rollouts.spec import Manifest, parse_manifest, title_of
+from cloudcore.controllers.rollouts.spec import Manifest, RolloutSpec, parse_manifest, title_of
 from cloudcore.controllers.rollouts.status import (
     NodeState,
     ObjectStatus,
@@ -70,6 +70,16 @@ class Rollout(NamedTuple):
         is_answered = self.manifest.request in ("", self.status.request.text)
         return is_answered and self.status.observed_generation == self.manifest.generation
 
+    @property
+    def has_failed_revision(self) -> bool:
+        """As opposed to being stalled by a fault of its own."""
+        return self.readiness is not None and self.readiness.reason in (Phase.ROLLED_BACK, NodeState.FAILED)
+
+    def is_absent_on(self, node: str, key: Key) -> bool:
+        """Whether the node's revision is known to lack the object."""
+        entry = self.entry_of(key)
+        return entry is not None and self.status.revision_of(node) in entry.absent_in
+
     def entry_of(self, key: Key) -> ObjectStatus | None:
         return next(
             (one for one in self.status.objects if (one.kind, one.name) == (key.kind, key.name)), None
@@ -127,20 +137,20 @@ class Rollout(NamedTuple):
     def _hold(self, node: str) -> str:
         status, revision = self.status, self.status.revision_of(node)
         wave, state = status.place_of(node) or (0, "")
-        held = f"held at revision {revision}"
+        held, spec = f"held at revision {revision}", self.manifest.spec
         if status.phase == Phase.ROLLED_BACK:
             cause = next((one.message for one in status.history if one.revision == status.revision), "")
             return f"{held}, because revision {status.revision} was rolled back{cause and ': '}{cause}"
         if state == NodeState.OFFLINE and (wave <= status.wave or status.phase == Phase.COMPLETE):
             held += " until the node is back online"
-        elif status.phase == Phase.COMPLETE and revision == status.revision:
-            held += ", which the rollout was taken back to"
         elif not wave:
             held += " until the node is in an open wave"
         elif wave > status.wave:
             held += f" until wave {wave}"
         elif state == NodeState.PULLING:
             held += " until the node has pulled the new images"
+        elif state == NodeState.WAITING and isinstance(spec, RolloutSpec) and spec.window:
+            held += f" until the window {spec.window.text}"
         return f"{held}; the rollout is paused" if status.phase == Phase.PAUSED else held
 
 

@@ -26,6 +26,8 @@ def reported_progress(rollout: Rollout) -> WaitStatus:
     counts = f"{status.healthy} of {plural(status.nodes, 'node')} healthy" if status.nodes else ""
     counts += f", {status.failed} failed" if status.failed else ""
     counts += f", {status.offline} offline" if status.offline else ""
+    if f"{status.healthy} of {status.nodes} " in readiness.message:
+        counts = ""
     return WaitStatus(
         state, readiness.message, status.healthy, status.nodes, "nodes", _failures(status), counts
     )
@@ -44,8 +46,9 @@ def status_lines(rollout: Rollout, progress: WaitStatus) -> Iterator[str]:
         facts.append(("Not current", progress.message))
     if rollout.manifest.paused:
         facts.append(("Paused", "no further node starts until `cloudcore rollout resume`"))
-    if (conflict := find_condition(rollout.manifest.status, CONFLICT)).get("status") == "True":
-        facts.append((CONFLICT, conflict.get("message", "")))
+    conflict = find_condition(rollout.manifest.status, CONFLICT).get("message", "")
+    if conflict not in progress.message:
+        facts.append((CONFLICT, conflict))
     yield from (f"{name + ':':<14}{text}" for name, text in facts)
     if status.waves:
         yield ""

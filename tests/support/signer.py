@@ -18,7 +18,11 @@ def write_signing_ca(folder):
 
 
 def signing_controller(cluster, folder, *flags):
-    """A controller manager that runs nothing else."""
+    return controller_manager(cluster, folder, "csrsigning", *flags)
+
+
+def controller_manager(cluster, folder, controller, *flags):
+    """It runs no other controller."""
     own_flags = [f"--kubeconfig={cluster.kubeconfig}", "--leader-elect=false", "--secure-port=0"]
-    command = [program("kube-controller-manager"), *own_flags, "--controllers=csrsigning", *flags]
-    return Process(command, folder / "signer.log")
+    command = [program("kube-controller-manager"), *own_flags, f"--controllers={controller}", *flags]
+    return Process(command, folder / f"{controller}.log")

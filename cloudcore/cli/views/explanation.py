@@ -27,3 +27,4 @@ class Explanation:
     current: bool | None = None  # whether the node's disk has the present version; None if not known
     delivery: str = ""
     rollout: NodeRevision | None = None  # if one stages the object
+    held_change: str = "change"  # what `rollout` holds, if anything: a change, a creation or a deletion

@@ -1,9 +1,10 @@
 """Reads EdgeRollouts, and decides whether a rollout's status is about the objects that the cluster has now."""
 
+import math
 from collections.abc import AsyncIterator
 
 from cloudcore.cli.views.resolve_rules import RuleResolver
-from cloudcore.controllers.rollouts.status import Phase, observed_version
+from cloudcore.controllers.rollouts.status import observed_version
 from cloudcore.controllers.syncpolicy.rules import ResourceRule
 from cloudcore.desired.kinds import Problem
 from cloudcore.kube.api import Api
@@ -14,6 +15,8 @@ from cloudcore.summaries.rollout_text import reported_progress
 from cloudcore.summaries.wait_status import NOT_OBSERVED, WaitState, WaitStatus
 from proto.items import Key
 from proto.json_struct import Json
+
+_CORRECTION_SECONDS = 7  # a stalled rollout reads its objects again within 5 s
 
 
 async def list_rollouts(api: Api, namespace: str = "") -> list[Rollout]:
@@ -36,27 +39,32 @@ async def readable_rollouts(api: Api) -> list[Rollout] | None:
         return None
 
 
-async def rollout_progress(api: Api, rollout: Rollout, system_namespace: str) -> WaitStatus:
+async def rollout_progress(
+    api: Api, rollout: Rollout, system_namespace: str, waited_seconds: float = math.inf
+) -> WaitStatus:
     """Done or failed only if the objects, which are read after the status, are those that the status describes."""
     progress = reported_progress(rollout)
-    # A rollout that is stalled in another phase has a fault of its own, and reads no objects until it is corrected.
-    is_about_objects = progress.state is WaitState.DONE or (
-        progress.state is WaitState.FAILED and rollout.status.phase in (Phase.ROLLED_BACK, Phase.PAUSED)
-    )
-    if is_about_objects and not await _describes_cluster(api, rollout, RuleResolver(api, system_namespace)):
-        return NOT_OBSERVED
-    return progress
+    if progress.state is WaitState.WAITING or isinstance(rollout.manifest.spec, Problem):
+        return progress
+    if progress.state is WaitState.FAILED and not rollout.has_failed_revision:
+        # The status cannot show whether it follows a correction elsewhere, such as of a DaemonSet's strategy.
+        return (
+            progress._replace(state=WaitState.WAITING) if waited_seconds < _CORRECTION_SECONDS else progress
+        )
+    is_current = await _describes_cluster(api, rollout, RuleResolver(api, system_namespace))
+    return progress if is_current else NOT_OBSERVED
 
 
-async def failed_holder(api: Api, of_policy: WaitStatus, system_namespace: str) -> WaitStatus | None:
+async def failed_holder(
+    api: Api, of_policy: WaitStatus, system_namespace: str, waited_seconds: float
+) -> WaitStatus | None:
     """The end of a wait for a policy, if the rollout that holds one of its objects has failed."""
     if of_policy.state is not WaitState.WAITING or not (hold := find_hold(of_policy.message)):
         return None
     try:
         if (obj := await api.find(EDGE_ROLLOUTS.path(hold["namespace"], hold["name"]))) is None:
             return None
-        rollout = Rollout.parse(obj)
-        progress = await rollout_progress(api, rollout, system_namespace)
+        progress = await rollout_progress(api, Rollout.parse(obj), system_namespace, waited_seconds)
     except ApiError as error:
         if error.status != 403:  # the rights that a wait for the policy needs are enough to go on waiting
             raise

@@ -1,6 +1,7 @@
 """Watches one object until it has finished, failed or been deleted, or the timeout passes."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -45,6 +46,7 @@ class Waiter:
         self._system_namespace = system_namespace
         self._show = show
         self._progress = WaitStatus(WaitState.WAITING, "the API server has not answered")
+        self._started_at = time.monotonic()
         self._changed = asyncio.Event()
         self._history: SelectionHistory | None = None
         self._generation = 0  # of the policy that `_history` follows
@@ -108,8 +110,11 @@ class Waiter:
             )
         if informer.resource in STATUS_KINDS:
             return wait_status_of(informer.resource, obj)
+        waited_seconds = time.monotonic() - self._started_at
         if informer.resource == EDGE_ROLLOUTS:
-            return await rollout_progress(self._api, Rollout.parse(obj), self._system_namespace)
+            return await rollout_progress(
+                self._api, Rollout.parse(obj), self._system_namespace, waited_seconds
+            )
         manifest, status = parse_manifest(obj), current_status(obj)
         if isinstance(manifest.spec, Problem):
             return _failed([manifest.spec])
@@ -133,7 +138,7 @@ class Waiter:
         if not self._all_loaded(self._history.informers.values()):
             return WaitStatus(WaitState.WAITING, "listing what the policy selects")
         progress = self._history.progress(status)
-        if failed := await failed_holder(self._api, progress, self._system_namespace):
+        if failed := await failed_holder(self._api, progress, self._system_namespace, waited_seconds):
             return failed
         # An earlier status that counted is still valid, and has the node counts.
         return self._progress if progress is NOT_OBSERVED and self._progress.total else progress

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 
 from cloudcore.cli.views.explanation import KUBELET, OWN_NODE, WOULD_ASSIGN, Explanation, NearMiss
 from cloudcore.cli.views.resolve_rules import RuleResolver
-from cloudcore.cli.views.rollouts import list_rollouts
 from cloudcore.cli.views.why_delivery import explain_delivery
+from cloudcore.cli.views.why_rollouts import RolloutExplainer
 from cloudcore.cli.views.why_services import (
     endpoint_warning,
     endpoints_elsewhere,
@@ -49,7 +49,6 @@ from cloudcore.kube.resources import (
     Resource,
 )
 from cloudcore.kube.watch_namespaces import NOT_WATCHED, not_watched_message
-from cloudcore.summaries.rollout import owner_of
 from cloudcore.summaries.wait_status import current_status
 from proto.items import Key, split_kind
 from proto.json_struct import Json
@@ -71,6 +70,7 @@ class Explainer:
         self._system_namespace = system_namespace
         self._resolver = RuleResolver(api, system_namespace)
         self._explanation = Explanation()
+        self._rollouts = RolloutExplainer(api, key, self._explanation)
         self._owns_status = False
         self._volumes: dict[Key, Json | None] = {}  # PersistentVolumes and PersistentVolumeClaims
 
@@ -214,6 +214,7 @@ class Explainer:
                 namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
                 if key == Key(PODS.item_kind, namespace, name) or key in await self._needs(pod):
                     withheld = why_withheld(pod, node, self._system_namespace)
+                    withheld = withheld or await self._rollouts.why_withheld(node.name, pod)
                     self._add_candidate(_title(PODS, namespace, name), [*causes, *filter(None, [withheld])])
             if obj and key.kind == PODS.item_kind and (place := obj["spec"].get("nodeName")) != node.name:
                 self._add_candidate(KUBELET, [f"the pod is bound to {place or 'no node yet'}"])
@@ -241,12 +242,7 @@ class Explainer:
                 self._volumes[key] = await self._api.find(path) if path else None
 
     async def _rollout(self, node: Node, obj: Json | None) -> None:
-        key, explanation = self._key, self._explanation
-        if not key.namespace or not self._api.watches(key.namespace):
-            return
-        rollout = owner_of(key, obj, await list_rollouts(self._api, key.namespace))
-        if rollout and (explanation.reasons or rollout.may_have_member(node.name)):
-            explanation.rollout = rollout.object_on_node(node.name, key, obj)
+        await self._rollouts.explain(node.name, obj)
 
     async def _delivery(self, node: Node, obj: Json | None) -> None:
         await explain_delivery(

@@ -32,10 +32,8 @@ def explanation_lines(key: Key, node: str, explanation: Explanation) -> Iterator
         yield from (f"  {cause}" for cause in explanation.frozen)
     if rollout := explanation.rollout:
         yield f"Rollout: the node is given {rollout.as_text()}"
-        if rollout.held and explanation.reasons:
-            yield f"The object is {rollout.hold}"
-        elif rollout.held:
-            yield f"The node keeps whatever its revision has: the change is {rollout.hold}"
+        if rollout.held:
+            yield f"  The {explanation.held_change} is {rollout.hold}"
     if explanation.delivery:
         state = {True: "In sync", False: "Out of date", None: "Not known"}[explanation.current]
         state = "In sync for now" if explanation.frozen and explanation.current else state

@@ -5,8 +5,6 @@ import json
 
 import pytest
 
-from cloudcore.cli.views.wait import Waiter
-from cloudcore.cli.views.why import Explainer
 from cloudcore.kube.api import connect
 from cloudcore.kube.resources import CONFIG_MAPS, NODES, SECRETS
 from cloudcore.summaries.wait_status import WaitState
@@ -14,7 +12,7 @@ from kubetether.errors import UserError
 from lab.manifests import config_map, edge_machine, pin, pipeline, prepull_job, secret, sync_policy
 from lab.servers.relay import Relay
 from lab.waiting import until, until_equal
-from proto.items import Key
+from support.commands import BackgroundWait, why
 
 SUCCEEDING = [{"module": {"name": "command", "args": ["true"]}}]
 
@@ -57,23 +55,6 @@ def till(site):
     """The test may pause it."""
     yield site.edges["till"]
     site.edges["till"].resume()
-
-
-class BackgroundWait:
-    def __init__(self, api, site, kind, name, timeout_seconds=60):
-        self._shown = asyncio.Queue()
-        waiter = Waiter(api, "kubetether", self._shown.put_nowait)
-        self.end = asyncio.create_task(waiter.run(kind, site.namespace, name, timeout_seconds))
-
-    async def shows(self, text):
-        async with asyncio.timeout(30):
-            while text not in (await self._shown.get()).message:
-                pass
-
-
-async def why(api, site, name, resource=CONFIG_MAPS, node="till", namespace=None):
-    key = Key(resource.item_kind, site.namespace if namespace is None else namespace, name)
-    return await Explainer(api, resource, key, "kubetether").explain(node)
 
 
 async def near_misses(api, site, name, resource=CONFIG_MAPS):

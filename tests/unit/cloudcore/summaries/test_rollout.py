@@ -15,7 +15,9 @@ PRICES = config_map("prices", {"tea": "2"})
 ENTRY = {"kind": KEY.kind, "name": "prices", "observed": observed_version(KEY.kind, PRICES), "revisions": [4]}
 
 
-def rollout(name="tills", condition="Reconciling", request="", states=("Soaking", "Waiting"), **status):
+def rollout(
+    name="tills", condition="Reconciling", request="", states=("Soaking", "Waiting"), window="", **status
+):
     """At revision 4, with `canary` in the first wave, which is open, and `till` in the second."""
     metadata = {"namespace": "shop", "name": name, "uid": "u", "resourceVersion": "1", "generation": 1}
     metadata |= {
@@ -23,7 +25,7 @@ def rollout(name="tills", condition="Reconciling", request="", states=("Soaking"
         "annotations": {"kubetether.io/request": request},
     }
     spec = {"resources": [{"apiVersion": "v1", "kind": "ConfigMap"}], "soakSeconds": 0, "timeoutSeconds": 9}
-    spec |= {"onFailure": "Rollback", "restartPods": False, "revisionHistoryLimit": 9}
+    spec |= {"onFailure": "Rollback", "restartPods": False, "revisionHistoryLimit": 9, "window": window}
     usual = {
         "observedGeneration": 1,
         "phase": "Progressing",
@@ -46,6 +48,7 @@ def rollout(name="tills", condition="Reconciling", request="", states=("Soaking"
         ({"phase": "Paused"}, " until wave 2; the rollout is paused"),
         ({"wave": 2, "states": ("Healthy", "Pulling")}, " until the node has pulled the new images"),
         ({"wave": 2, "states": ("Healthy", "Offline")}, " until the node is back online"),
+        ({"wave": 2, "window": "01:00-05:00 UTC"}, " until the window 01:00-05:00 UTC"),
         ({"waves": []}, " until the node is in an open wave"),
         ({"phase": "RolledBack"}, ", because revision 4 was rolled back"),
         ({"objects": []}, " until the latest change is in a revision"),
