@@ -25,6 +25,7 @@ def rollout(
         "annotations": {"kubetether.io/request": request},
     }
     spec = {"resources": [{"apiVersion": "v1", "kind": "ConfigMap"}], "soakSeconds": 0, "timeoutSeconds": 9}
+    spec["failureTolerate"] = "0"
     spec |= {"onFailure": "Rollback", "restartPods": False, "revisionHistoryLimit": 9, "window": window}
     usual = {
         "observedGeneration": 1,
