@@ -5,14 +5,14 @@ import platform
 import re
 import sqlite3
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Protocol
 
 from edgecore.store.database import FILE_NAME
-from lab.client import Json
+from lab.client import Client, Json
 from lab.process import Process
 from lab.site import Edge
 from lab.waiting import DEFAULT_TIMEOUT_SECONDS, until
@@ -141,6 +141,15 @@ class PeakMemoryMeter:
 def written_bytes(process: Process) -> int:
     """The bytes that it has written to disk, its log included, in whole pages."""
     return int(Path(f"/proc/{process.pid}/io").read_text().partition("\nwrite_bytes:")[2].split()[0])
+
+
+def api_writes(api: Client, plural: str, subresource: str = "") -> Counter[str]:
+    """By verb, as the API server counts them. So a write that failed or changed nothing counts too."""
+    labels = f'resource="{plural}".*subresource="{subresource}",verb="(POST|PUT|PATCH|APPLY|DELETE)"'
+    line, writes = rf"^apiserver_request_total\{{.*,{labels}.*\}} (\d+)$", Counter[str]()
+    for verb, count in re.findall(line, api.request_text("GET", "/metrics"), re.MULTILINE):
+        writes[verb] += int(count)
+    return writes
 
 
 def describe_machine() -> str:

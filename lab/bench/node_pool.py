@@ -120,6 +120,12 @@ class NodePool:
             "wait_version", metadata["namespace"], metadata["name"], metadata["resourceVersion"], node_name
         )
 
+    def count_lacking(self, config_map: Json) -> int:
+        """How many nodes do not have this version now."""
+        metadata = config_map["metadata"]
+        version = metadata["namespace"], metadata["name"], metadata["resourceVersion"]
+        return sum(self._call_all("count_lacking", *version))
+
     def wait_connected(self, *, connected: bool = True) -> float:
         return self._latest_time("wait_connected" if connected else "wait_disconnected")
 

@@ -144,6 +144,9 @@ class NodeHost:
             lambda node: (node.store.version(key) or "").partition(VERSION_SEPARATOR)[0] == version, nodes
         )
 
+    async def count_lacking(self, namespace: str, name: str, version: str) -> int:
+        return sum(node.store.version(Key(_CONFIG_MAP, namespace, name)) != version for node in self._nodes)
+
     async def wait_connected(self) -> float:
         return await self._wait_for_each(lambda node: node.uplink.link.connected)
 

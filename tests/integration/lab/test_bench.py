@@ -1,6 +1,6 @@
 """The harness works, at a tiny scale. No figure is compared with its target here: that is for `make bench`."""
 
-from lab.bench import broadcast, fanout, loop, pipeline, prepull
+from lab.bench import broadcast, fanout, loop, pipeline, prepull, rollout
 from lab.bench.command import report
 from lab.bench.fixture import Fixture
 
@@ -40,6 +40,15 @@ def test_the_prepull_scenario_runs_on_every_node(site):
 
     assert site.api.get("ImagePrePullJob", site.namespace)["status"]["done"] == "3/3"
     assert seconds.value > 0 and writes.value >= 1
+
+
+def test_the_rollout_scenario_takes_an_edit_through_four_waves(open_site):
+    fixture = Fixture(open_site, open_site.namespace)
+    ratio, status_writes, secret_writes, _ = rollout.rollout(fixture, node_count=11, rounds=1)
+
+    (status,) = [one["status"] for one in open_site.api.list("EdgeRollout")]
+    assert [len(wave["nodes"]["Healthy"]) for wave in status["waves"]] == [1, 1, 4, 5]
+    assert ratio.value > 0 and status_writes.value >= 4 and secret_writes.value >= 4
 
 
 def test_the_pipeline_scenario_runs_on_every_node(site):
