@@ -140,6 +140,7 @@ class NodeViews:
         for field in ("oldestPending", "removals", "frozen"):
             facts.pop(field, None)  # these name objects, which needs another permission
         own: Json = {"state": row.state, "labels": row.labels, "problem": _problem(row), "known": row.known}
+        own["held"] = len(self._desired.held_keys(name))
         own["traffic"] = traffic_rows(row.vitals) if row.vitals else []
         return ViewSnapshot(facts | own | {"history": self._history.plot(node.uid, now)})
 

@@ -8,7 +8,7 @@ from cloudcore.controllers.nodes.vitals import Vitals
 from cloudcore.controllers.objectsync.resource import NOT_STORED, parse_object_sync
 from cloudcore.desired.node_view import NodeView
 from cloudcore.desired.state import DesiredState
-from cloudcore.summaries.delivery import delivery_of, known_state, owners_version
+from cloudcore.summaries.delivery import ObjectState, delivery_of, known_state, owners_version
 from cloudcore.web.dashboard.redaction import UNNAMED_HOLD
 from proto.items import Key, is_frozen, split_kind
 from proto.json_struct import Json
@@ -95,6 +95,8 @@ def _row(
         row |= {"version": version, "record": "receipt" if record.is_receipt else "pin"}
     if hold:
         row |= {"hold": hold.message, "holdFailed": hold.failed}
-    if pending := delivery.pending:
+    if hold and hold.failed:
+        row["state"] = ObjectState.HELD  # the vitals call it refused, for the same cause
+    elif pending := delivery.pending:
         row |= {"since": pending.since, "refusal": pending.refusal}
     return row

@@ -138,6 +138,40 @@ def test_a_nodes_page_names_its_objects_but_not_their_contents(site, relay, page
     assert page.evaluate("() => document.documentElement.scrollWidth") == 360
 
 
+def test_a_rollouts_pages_follow_an_edit_from_the_canary_to_its_rollback(site, relay, page):
+    api, prices = site.api, {"apiVersion": "v1", "kind": "ConfigMap", "names": ["prices"]}
+    stable = api.create(manifests.config_map("prices", {"tea": "2.00"}))
+    for node in site.edges:
+        api.create(manifests.pin(node, stable))
+    page.get_by_role("link", name="Rollouts").click()
+    api.create(manifests.edge_rollout("tills", prices, waves=[{"limit": 1}], soakSeconds=600))
+    page.get_by_role("link", name=f"{site.namespace}/tills").click()
+    expect(page.locator(".verdict")).to_have_text("Complete2 of 2 healthy")
+
+    api.patch("ConfigMap", "prices", {"data": {"tea": "2.40"}})
+    expect(
+        page.get_by_label("Wave 1").get_by_label(re.compile("till-1: .* given revision 2"))
+    ).to_be_visible()
+    page.get_by_label("Wave 2").get_by_label("till-2: Waiting · given revision 1").click()
+    row = page.get_by_role("row").filter(has_text="prices")
+    expect(row).to_contain_text(f"Held backheld at revision 1 by EdgeRollout {site.namespace}/tills")
+    expect(row.locator(".ok, .warn, .bad")).to_have_count(0)
+    expect(page.locator(".verdict")).to_have_text("Held back1 object not at the cluster's version")
+
+    page.go_back()
+    template = {"annotations": {"kubetether.io/template": "true"}}
+    api.patch("ConfigMap", "prices", {"metadata": template, "data": {"tea": "{{ node.labels.tea }}"}})
+    expect(page.locator(".node-causes")).to_contain_text(re.compile("till-11Failed.*label.*tea"))
+    expect(page.locator(".rollouts tbody .badge")).to_have_text(["RolledBack", "Superseded", "Complete"])
+
+    api.delete("EdgeRollout", "tills")
+    expect(page.get_by_text("There is no rollout named")).to_be_visible()
+    page.goto(relay.url("fleet/till-2"))
+    expect(page.locator(".verdict")).to_contain_text("Pending")  # so the vitals name the object
+    expect(row).to_contain_text("Held backthe template needs the label tea")
+    api.delete("ConfigMap", "prices")
+
+
 def test_a_pre_pull_grid_gives_each_failures_reason(site, image, page):
     absent = image.replace("kiosk", "absent")
     run_to_end(site, manifests.prepull_job("spring", [image, absent], **BOTH))

@@ -1,9 +1,10 @@
 // One node: its state, its traffic and lag, and its objects.
 
-import { badge, byName, bytes, card, count, field, fill, h, moment, note, pager, searchInput, seconds, svg, table } from "./dom.js";
+import { badge, byName, bytes, card, count, field, fill, h, moment, note, pager, plural, searchInput, seconds, svg, table } from "./dom.js";
 import { STATES } from "./fleet.js";
 
 const MIN_PLOT_MINUTES = 30;
+const HELD = ["idle held", "Held back"];
 const clock = new Intl.DateTimeFormat(undefined, { timeStyle: "short" });
 
 // A bar for each minute up to `end`. A minute of which nothing is known has none.
@@ -47,8 +48,10 @@ function facts(node) {
     ["Work", known(work, () => (work.join(", ") || "none") + (unnamedWork ? `, and ${count(unnamedWork)} more` : ""))],
     ["Last error", node.lastError === "" ? "none" : known(node.lastError, (error) => `${error} (${moment(node.lastErrorAt)})`)],
   ];
+  const state = node.held && node.state === "in-step" ? HELD : STATES[node.state];
+  const held = node.held > 0 && h("span", {}, `${plural(node.held, "object")} not at the cluster's version`);
   return [
-    h("p", { class: "verdict" }, badge(...STATES[node.state]), node.problem),
+    h("p", { class: "verdict" }, badge(...state), node.problem, held),
     h("dl", {}, pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)))),
     h("p", { class: "labels" }, Object.entries(node.labels).map(([key, value]) =>
       h("a", { href: `#/fleet?${new URLSearchParams({ label: `${key}=${value}` })}`, "data-key": key }, value ? `${key}=${value}` : key))),
@@ -71,7 +74,7 @@ const DELIVERY = {
   behind: () => badge("warn", "Out of date on the node"),
   missing: () => badge("warn", "Not delivered yet"),
   frozen: () => badge("warn", "Frozen"),
-  held: (row) => badge(row.holdFailed ? "warn" : "idle held", "Held back"),
+  held: (row) => badge(row.holdFailed ? "warn" : HELD[0], HELD[1]),
   unknown: () => badge("idle", "Not known"),
 };
 
