@@ -79,7 +79,7 @@ class ComposeEnvironment:
         for kind in ("ImagePrePullJob", "Pipeline"):  # these have no namespace
             if self.api.find(kind, "till"):
                 self.api.delete(kind, "till")
-        for kind in ("SyncPolicy", "ConfigMap"):
+        for kind in ("EdgeRollout", "SyncPolicy", "ConfigMap"):
             for name in self.api.names(kind):
                 self.api.delete(kind, name)
         for node in self.nodes:

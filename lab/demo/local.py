@@ -137,13 +137,14 @@ Everything is still running. In another terminal:
   . {shlex.quote(str(script))}    # points the commands below at the demo; edgectl is kubectl on {NODES[0]}
 
   kubectl get nodes
-  kubectl get syncpolicies,objectsyncs,imageprepulljobs,pipelines,tasks
+  kubectl get syncpolicies,objectsyncs,edgerollouts,imageprepulljobs,pipelines,tasks
   kubectl create configmap hello --from-literal=greeting=hi
   kubectl label configmap hello app=till
   edgectl get configmaps
   edgectl get configmap hello -o yaml
   cloudcore status
   cloudcore check
+  cloudcore rollout history tills -n {NAMESPACE}
   cloudcore why configmap/hello --node {NODES[0]} -n {NAMESPACE}
   edgecore doctor
 

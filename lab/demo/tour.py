@@ -140,6 +140,47 @@ def node_catches_up(env: TourEnvironment, say: Say) -> None:
     say(f"the link is back, and {offline} has all three changes")
 
 
+def bad_edit_is_taken_back(env: TourEnvironment, say: Say) -> None:
+    """An edit goes to a canary first, and a bad one is taken back"""
+    canary, *others = env.nodes
+    stable = _config_maps(env, canary)
+
+    def wait_for(phase: str) -> Json:
+        def status_in_phase() -> Json:
+            status = env.api.get("EdgeRollout", "tills")["status"]
+            return status if status["phase"] == phase else {}
+
+        return until(status_in_phase, f"the rollout to be {phase}")
+
+    def edit(tea: str, *, template: str | None = None) -> None:
+        metadata = {"annotations": {"kubetether.io/template": template}}
+        env.api.patch("ConfigMap", "prices", {"metadata": metadata, "data": {"tea": tea}})
+
+    env.api.patch("Node", canary, {"metadata": {"labels": {"ring": "canary"}}})
+    prices = {"apiVersion": "v1", "kind": "ConfigMap", "names": ["prices"]}
+    waves = [{"selector": {"matchLabels": {"ring": "canary"}}}]
+    env.api.create(manifests.edge_rollout("tills", prices, waves=waves, soakSeconds=600))
+    wait_for("Complete")
+    say(
+        f"EdgeRollout tills sends each edit of prices to {canary}, and to the others after 10 healthy minutes"
+    )
+
+    edit("2.40")
+    _expect(env, [canary], stable | {"prices": {"tea": "2.40"}})
+    _expect(env, others, stable)
+    say(f"tea is edited to 2.40: {canary} has that, and the others keep {stable['prices']['tea']}")
+
+    edit("2.40 {{ node.labels.currency }}", template="true")
+    say("a second edit adds each shop's currency, from a label that nobody has set")
+    status = wait_for("RolledBack")
+    if list(status["causes"]) != [canary] or "currency" not in status["causes"][canary]:
+        raise LabError(f"{canary} alone should fail, for its missing label, but the status is {status}")
+    say(f"{canary} fails: {status['causes'][canary]}")
+    _expect(env, env.nodes, stable)
+    say(f"so the rollout takes it back, and tea is {stable['prices']['tea']} on every edge")
+    edit(stable["prices"]["tea"])  # a rollback leaves the cluster's ConfigMap as it is
+
+
 def images_are_pulled(env: TourEnvironment, say: Say) -> None:
     """Images are pre-pulled"""
     good = env.publish("till:2")
@@ -215,6 +256,7 @@ STEPS = (
     object_changes,
     object_is_deleted,
     node_catches_up,
+    bad_edit_is_taken_back,
     images_are_pulled,
     pipeline_runs,
     node_is_deleted,

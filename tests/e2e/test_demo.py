@@ -20,6 +20,7 @@ def test_with_no_terminal_the_demo_takes_the_tour_and_exits(tmp_path):
 
     assert demo.returncode == 0, demo.stdout + demo.stderr
     assert demo.stdout.count("   ok (") == len(STEPS)
+    assert "so the rollout takes it back" in demo.stdout
     assert not list(tmp_path.glob("kubetether-demo-*"))
 
 
