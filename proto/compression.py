@@ -13,15 +13,20 @@ def _dictionary(base: bytes) -> zstandard.ZstdCompressionDict:
 
 
 def compress(body: bytes, base: bytes | None = None) -> bytes:
+    # Copied, because zstandard's result keeps a buffer as large as the body, however short it is.
+    return bytes(memoryview(_compressor(body, base).compress(body)))
+
+
+def _compressor(body: bytes, base: bytes | None) -> zstandard.ZstdCompressor:
     if base is None:
-        return zstandard.ZstdCompressor(level=6).compress(body)
+        return zstandard.ZstdCompressor(level=6)
     # The default tables index only the end of a large base, and the delta would be most of the body.
     reach = max((len(base) + len(body)).bit_length(), 10)
     table = min(reach, 22)
     parameters = zstandard.ZstdCompressionParameters.from_level(
         3, source_size=len(body), dict_size=len(base), window_log=reach, hash_log=table, chain_log=table
     )
-    return zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=parameters).compress(body)
+    return zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=parameters)
 
 
 def unpacked_bytes(data: bytes, *, max_bytes: int = MAX_OBJECT_BYTES) -> int:

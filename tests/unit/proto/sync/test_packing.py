@@ -1,10 +1,12 @@
 import random
+import tracemalloc
 
 import pytest
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from proto.compression import compress
 from proto.items import make_item
 from proto.limits import MAX_OBJECT_BYTES
 from proto.messages import Put
@@ -69,3 +71,14 @@ def test_a_hash_that_a_device_makes_up_is_not_cached():
     for number in range(100):
         packer.pack(item, number.to_bytes(32))
     assert len(packer._puts._entries) == 1
+
+
+def test_a_small_delta_does_not_keep_a_buffer_as_large_as_its_object():
+    base = random.Random(1).randbytes(2**20)
+    tracemalloc.start()
+    try:
+        kept = compress(base + b"x", base), compress(bytes(2**20))
+        kept_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept_bytes < sum(map(len, kept)) + 10_000
