@@ -80,11 +80,12 @@ def fleet(fixture: Fixture, node_count: int = NODES) -> Iterator[Figure]:
         plain, filled = (_deliver(fixture, pool, is_template=one) for one in (False, True))
     copies = node_count * _SIZE_BYTES / MIB
     yield Figure(
-        f"Memory added to cloudcore at its peak, by a 64 KiB template that differs on {node_count:,} nodes",
+        f"Further memory at cloudcore's peak, for a 64 KiB template that differs on {node_count:,} nodes",
         filled.added_mebibytes,
         _MAX_SHARE * copies if node_count >= NODES else None,
         MEBIBYTES,
-        f"without the annotation: {plain.added_mebibytes:.1f} MiB; a copy for each node: {copies:.0f} MiB",
+        f"just before, without the annotation: {plain.added_mebibytes:.1f} MiB; "
+        f"a copy for each node: {copies:.0f} MiB",
     )
     yield Figure(
         "An edit of it reaches them all",
