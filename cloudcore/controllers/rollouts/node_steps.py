@@ -121,11 +121,10 @@ class NodeStepper:
             if timers.failed_pulls < _PULL_ROUNDS:
                 self._pull_again(record)
             else:
-                state.failures[node], timers.spent_seconds = f"the pull failed: {facts.pulled}", 0
+                state.fail(node, f"the pull failed: {facts.pulled}")
+                timers.spent_seconds = 0
         elif timers.spent_seconds >= self._spec.timeout_seconds:
-            state.failures[node] = (
-                f"not healthy within {self._spec.timeout_seconds} s: the pull has not ended"
-            )
+            state.fail(node, f"not healthy within {self._spec.timeout_seconds} s: the pull has not ended")
 
     def _pull_again(self, record: NodeRecord) -> None:
         if record.pull:
@@ -156,13 +155,15 @@ class NodeStepper:
                 state.failures.pop(node, None)
         elif timers.soaked_seconds >= self._spec.soak_seconds:
             record.step, record.earlier, record.old_pods = Step.HEALTHY, (), frozenset()
+            if not state.halted:
+                state.failures.pop(node, None)
 
     def _fail_if_late(self, node: str, verdict: Verdict, timers: Timers) -> None:
         timeout_seconds = self._spec.timeout_seconds
         if verdict.is_final:
-            self._state.failures[node] = verdict.cause
+            self._state.fail(node, verdict.cause)
         elif timers.spent_seconds >= timeout_seconds + timers.allowance_seconds:
-            self._state.failures[node] = f"not healthy within {timeout_seconds} s: {verdict.cause}"
+            self._state.fail(node, f"not healthy within {timeout_seconds} s: {verdict.cause}")
 
     def _judge(self, record: NodeRecord, facts: NodeFacts, timers: Timers) -> Verdict | None:
         """None if there is no news."""

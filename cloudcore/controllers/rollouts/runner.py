@@ -1,6 +1,5 @@
 """One reconcile of one rollout, on the leader. Nothing acts on a state before it is saved."""
 
-import asyncio
 import math
 import time
 from collections.abc import AsyncIterator
@@ -14,13 +13,15 @@ from cloudcore.controllers.rollouts.changes import Changes
 from cloudcore.controllers.rollouts.context import RolloutContext
 from cloudcore.controllers.rollouts.history import History
 from cloudcore.controllers.rollouts.node_steps import NodeFacts
-from cloudcore.controllers.rollouts.pods import Pod, PodIndex
+from cloudcore.controllers.rollouts.pod_deleter import PodDeleter
+from cloudcore.controllers.rollouts.pods import PodIndex
 from cloudcore.controllers.rollouts.progress import Progress, Standing
 from cloudcore.controllers.rollouts.pulls import Pulls
 from cloudcore.controllers.rollouts.requests import Verb, parse_request
 from cloudcore.controllers.rollouts.reviser import Reviser, observed_in
 from cloudcore.controllers.rollouts.spec import Manifest, RolloutSpec, parse_manifest
 from cloudcore.controllers.rollouts.staging import Rollout
+from cloudcore.controllers.rollouts.state import Step
 from cloudcore.controllers.rollouts.status import CONFLICT, ObjectStatus, RolloutStatus
 from cloudcore.controllers.rollouts.status_text import Circumstances
 from cloudcore.controllers.rollouts.status_writer import RolloutStatusWriter
@@ -29,13 +30,13 @@ from cloudcore.desired.kind_source import FORBIDDEN
 from cloudcore.desired.kinds import LOADING, UNREADABLE, Problem
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.informer import Name
-from cloudcore.kube.resources import EDGE_ROLLOUTS, PODS
+from cloudcore.kube.resources import EDGE_ROLLOUTS
 
 _TICK_SECONDS = 1  # while a node's timers run
 _RETRY_SECONDS = 5
 _LAG_SECONDS = 0.2  # for a watch, or the DaemonSet controller, to catch up
-_DELETES_AT_ONCE = 20
-_PAUSED = Problem("DeliveryPaused", "delivery is paused: run `cloudcore resume`")
+_PAUSED = "delivery is paused by `cloudcore pause`"
+_UNOBSERVED = "cloudcore cannot read the nodes, the pods or the objects"
 _STATE_LOST = Problem(
     "StateLost",
     "its Secrets in cloudcore's namespace are missing or damaged, so the nodes keep what they have: restore them, "
@@ -61,8 +62,7 @@ class RolloutRunner:
         self._progress = Progress()
         self._read_for: object = None  # what the objects were last read for, apart from their edits
         self._read_problem: Problem | None = None
-        self._delete_problem: Problem | None = None
-        self._deleted: set[str] = set()  # the UIDs of pods that the cache may still show as running
+        self._deleter = PodDeleter(context.api)
 
     async def reconcile(self, manifest: Manifest, rollout: Rollout) -> float:
         """Returns the monotonic time at which it is due again."""
@@ -76,31 +76,30 @@ class RolloutRunner:
 
     async def _reconcile(self, manifest: Manifest, rollout: Rollout) -> float:
         context, edits, status = self._context, self._reviser.edits, self._status_writer.last(manifest)
-        problems, due_at = facts.spec_problems(context, manifest, rollout), math.inf
-        if context.pause.active:
-            problems.append(_PAUSED)
-        is_readable = not any(
-            one.reason in (LOADING, UNREADABLE, FORBIDDEN, _PAUSED.reason) for one in problems
-        )
-        history = await self._load(manifest, status, rollout if is_readable else None, problems)
-        if history and is_readable:
+        problems = facts.spec_problems(context, manifest, rollout)
+        is_unread = any(one.reason in (LOADING, UNREADABLE, FORBIDDEN) for one in problems)
+        may_read = not (is_unread or context.pause.active)
+        edits.on_cache(facts.cached_versions(context, rollout), time.monotonic())
+        history = await self._load(manifest, status, rollout if may_read else None, problems)
+        if history and may_read:
             await self._revise(manifest, rollout, history, is_valid=not problems)
-            due_at = edits.read_at
-        problems += filter(None, (self._read_problem, self._delete_problem))
-        if history is None and self._read_problem:
+        problems += filter(None, (self._read_problem, self._deleter.problem))
+        around = self._circumstances(manifest, rollout, problems)
+        waits_for, due_at = _PAUSED if context.pause.active else "", time.monotonic() + _RETRY_SECONDS
+        if history is None:
             due_at = self._retry_at()
-        around, waits_for = self._circumstances(manifest, rollout, problems), ""
+        elif may_read and isinstance(manifest.spec, RolloutSpec) and facts.can_observe(context, rollout):
+            nodes = facts.node_facts(context, rollout, history, self._pods, self.pulls)
+            standing, due_at = await self._step(
+                manifest.spec, rollout, history, nodes, around, bool(problems)
+            )
+            status = status_text.with_nodes(status, history.state, nodes, self._progress.timers, standing)
+            waits_for = standing.waits_for
+        else:
+            self._progress.suspend()
+            waits_for = waits_for or _UNOBSERVED
         if history:
-            if is_readable and isinstance(manifest.spec, RolloutSpec) and facts.can_observe(context, rollout):
-                nodes = facts.node_facts(context, rollout, history, self._pods, self.pulls)
-                standing, step_at = await self._step(
-                    manifest.spec, rollout, history, nodes, around, bool(problems)
-                )
-                status = status_text.with_nodes(status, history.state, nodes, self._progress.timers, standing)
-                due_at, waits_for = min(edits.read_at, step_at), standing.waits_for
-            else:
-                self._progress.suspend()
-                due_at = max(min(due_at, time.monotonic() + _TICK_SECONDS), time.monotonic() + _LAG_SECONDS)
+            due_at = min(due_at, edits.read_at) if may_read else due_at
             status = self._with_objects(status, history)
             status = status_text.with_revisions(status, history.state, is_paused=manifest.paused)
         state = history.state if history else None
@@ -149,7 +148,6 @@ class RolloutRunner:
         self, manifest: Manifest, rollout: Rollout, history: History, *, is_valid: bool
     ) -> None:
         edits, state, now = self._reviser.edits, history.state, time.monotonic()
-        edits.on_cache(facts.cached_versions(self._context, rollout), now)
         read_for = manifest.rules, manifest.request, is_valid, rollout.shared - rollout.keys
         if read_for != self._read_for:
             self._read_for = read_for
@@ -229,36 +227,17 @@ class RolloutRunner:
         transitions.prune(state, spec.history_limit, (pod for one in nodes.values() for pod in one.pods))
         await history.save()
         await self.pulls.assign(state)
-        has_more = await self._delete_pods(standing.replace)
+        has_more = await self._deleter.delete_some(standing.replace)
         if before[0] != state.in_progress:
             self._reviser.edits.request_read(
                 now
             )  # to restore the templates, or release what has lost its label
         if has_more or before != (state.in_progress, state.wave):
             return standing, now
-        if any(record.goal and nodes[node].online for node, record in state.nodes.items()):
+        active = [node for node, record in state.nodes.items() if record.goal and nodes[node].online]
+        if any(node not in state.failures and state.nodes[node].step is not Step.WAITING for node in active):
             return standing, now + _TICK_SECONDS
-        return standing, now + _RETRY_SECONDS if spec.window and state.in_progress else math.inf
-
-    async def _delete_pods(self, pods: list[tuple[str, Pod]]) -> bool:
-        """Returns whether some are left for the next step."""
-        self._deleted &= {pod.uid for _, pod in pods}
-        due = list({pod.uid: (node, pod) for node, pod in pods if pod.uid not in self._deleted}.values())
-        self._delete_problem = None
-        await asyncio.gather(*(self._delete_pod(*one) for one in due[:_DELETES_AT_ONCE]))
-        return len(due) > _DELETES_AT_ONCE and self._delete_problem is None
-
-    async def _delete_pod(self, node: str, pod: Pod) -> None:
-        try:
-            await self._context.api.as_node(node).delete(
-                PODS.path(pod.key.namespace, pod.key.name), uid=pod.uid
-            )
-        except ApiError as error:
-            if not error.gone and error.status != 409:
-                reason = FORBIDDEN if error.status == 403 else UNREADABLE
-                self._delete_problem = Problem(reason, f"cannot replace pod {pod.key.name}: {error.message}")
-                return
-        self._deleted.add(pod.uid)
+        return standing, now + _RETRY_SECONDS if active or (spec.window and state.in_progress) else math.inf
 
     def _with_objects(self, status: RolloutStatus, history: History) -> RolloutStatus:
         if (live := self._reviser.live) is None:

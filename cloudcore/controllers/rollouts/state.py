@@ -10,6 +10,9 @@ import msgspec
 from cloudcore.controllers.rollouts.status import Answer, Outcome
 from proto.json_struct import Json
 
+MAX_CAUSES = 100
+_SHORT_CAUSE_CHARS = 60
+
 
 class Step(StrEnum):
     WAITING = "Waiting"
@@ -84,6 +87,10 @@ class RolloutState(msgspec.Struct, omit_defaults=True):
 
     def given_to(self, node: str) -> int:
         return record.given if (record := self.nodes.get(node)) else self.stable
+
+    def fail(self, node: str, cause: str) -> None:
+        """A cause has text from the device, so only the first few are kept in full."""
+        self.failures[node] = cause if len(self.failures) < MAX_CAUSES else cause[:_SHORT_CAUSE_CHARS]
 
     def in_use(self) -> set[int]:
         """The revisions that some node is sent, or is about to be."""

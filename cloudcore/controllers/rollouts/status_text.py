@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from cloudcore.controllers.rollouts.node_steps import NodeFacts, Timers
 from cloudcore.controllers.rollouts.progress import Standing, describe_failures
-from cloudcore.controllers.rollouts.state import RolloutState, Step
+from cloudcore.controllers.rollouts.state import MAX_CAUSES, RolloutState, Step
 from cloudcore.controllers.rollouts.status import (
     CONFLICT,
     HistoryEntry,
@@ -24,7 +24,6 @@ from cloudcore.desired.kinds import Problem
 from cloudcore.kube.conditions import Readiness, StandardCondition, set_condition, set_readiness
 from proto.limits import KIB
 
-_MAX_CAUSES = 100
 _MAX_NAMES_BYTES = 256 * KIB  # for each of the two lists of nodes
 _BY_STEP = {
     Step.WAITING: NodeState.WAITING,
@@ -64,8 +63,10 @@ def with_nodes(
     for node in (listed_moved := _within_size(moved)):
         revisions.setdefault(str(state.given_to(node)), []).append(node)
     waiting = ((node, timers[node].cause) for node in states if node in timers and facts[node].online)
-    causes = dict(sorted(state.failures.items()))
+    causes = dict(state.failures)
     causes |= {node: cause for node, cause in waiting if cause and node not in causes}
+    refused = ((node, one.report.refusal) for node, one in facts.items() if one.report and one.online)
+    causes |= {node: cause for node, cause in refused if cause and node not in causes}
     counts = Counter(states.values())
     return replace(
         status,
@@ -76,7 +77,7 @@ def with_nodes(
         offline=counts[NodeState.OFFLINE],
         waves=tuple(map(WaveStatus, waves)),
         node_revisions=revisions,
-        causes=dict(islice(causes.items(), _MAX_CAUSES)),
+        causes=dict(islice(causes.items(), MAX_CAUSES)),
         truncated=len(listed) < len(states) or len(listed_moved) < len(moved),
     )
 
@@ -106,9 +107,10 @@ def with_conditions(
             around.problems, "; ".join(one.message for one in around.problems)
         )
     elif state is None:
-        readiness = Readiness(StandardCondition.RECONCILING, "Pending", "reading the objects")
+        readiness = Readiness(StandardCondition.RECONCILING, "Pending", waits_for or "reading the objects")
     elif around.is_collecting:
-        readiness = Readiness(StandardCondition.RECONCILING, "Collecting", "waiting for the end of the edits")
+        message = "an object was edited, and the next revision is not made yet"
+        readiness = Readiness(StandardCondition.RECONCILING, "Collecting", message)
     else:
         readiness = _readiness(status, state, waits_for, around)
     conditions = set_readiness(status.conditions, readiness, generation)
