@@ -84,6 +84,11 @@ class Changes:
             self._state.get(revision).pod_hashes,
             {key.name for key in self._live_templates},
             {key.name for key, digest in self._live_templates.items() if digest != digest_of(snapshot, key)},
+            {
+                key.name
+                for key, digest in self._live_templates.items()
+                if all(digest != digest_of(one, key) for one in self._snapshots.values())
+            },
             {key for key in keys for one in before if key in one and _is_immutable(one[key])},
             self._restarts_pods,
         )

@@ -24,6 +24,9 @@ class Change(NamedTuple):
     pod_hashes: Mapping[str, str]  # of the revision's DaemonSets
     staged_daemon_sets: Set[str]  # with those that the revision lacks
     other_templates: Set[str]  # the DaemonSets that would now make a pod from another template
+    unknown_templates: Set[
+        str
+    ]  # those of them whose template is in no revision, so that pod would be withheld
     immutable: Set[Key]  # a kubelet reads these once
     restarts_pods: bool
 
@@ -94,10 +97,13 @@ def _is_due(pod: Pod, change: Change, step: Step, *, is_old: bool) -> bool:
     if pod.is_terminating or not pod.controller:
         return False
     if pod.daemon_set in change.daemon_sets:
-        # An old pod with the right hash was made early, and has been running the node's earlier template.
-        is_early = is_old and pod.has_started and step is not Step.REVERTING
-        if is_early or pod.pod_hash != change.pod_hashes.get(pod.daemon_set):
+        if pod.pod_hash == change.pod_hashes.get(pod.daemon_set):
+            # An old one was made early, and has been running the node's earlier template.
+            if is_old and pod.has_started and step is not Step.REVERTING:
+                return True
+        elif is_old or pod.daemon_set not in change.other_templates or _is_unwanted(pod, change):
             return True
+        # Any other pod was sent with the node's template, whatever its hash.
     return is_old and change.restarts_pods and bool((pod.mounts | pod.reads_at_start) & change.keys)
 
 
@@ -106,7 +112,7 @@ def _next_to_replace(due: Sequence[Pod], pods: Sequence[Pod], change: Change) ->
     busy = {pod.controller for pod in pods if pod.is_terminating or (pod.trouble and pod not in due)}
     chosen: dict[str, Pod] = {}
     for pod in sorted(due, key=lambda pod: not pod.trouble):
-        is_blocked = pod.daemon_set in change.other_templates and not _is_unwanted(pod, change)
+        is_blocked = pod.daemon_set in change.unknown_templates and not _is_unwanted(pod, change)
         if pod.controller not in busy and not is_blocked:
             chosen.setdefault(pod.controller, pod)
     return list(chosen.values())

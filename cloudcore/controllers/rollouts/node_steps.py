@@ -94,8 +94,9 @@ class NodeStepper:
 
     def _start(self, record: NodeRecord, facts: NodeFacts) -> None:
         change = self._changes.between((*record.earlier, record.given), record.goal)
-        # Its pod would be replaced by one of another template.
-        is_blocked = any(pod.daemon_set in change.daemon_sets & change.other_templates for pod in facts.pods)
+        is_blocked = any(
+            pod.daemon_set in change.daemon_sets & change.unknown_templates for pod in facts.pods
+        )
         if self._is_paused or not self._is_open or is_blocked:
             return
         if pull := self._changes.pull_for(change, record.goal, facts.pods):

@@ -98,12 +98,15 @@ class RolloutState(msgspec.Struct, omit_defaults=True):
         return numbers | {self.revision} if self.in_progress else numbers
 
     def may_run(self, node: str, daemon_set: str, pod_hash: str) -> bool:
-        """Whether the node has been given the template that a pod was made from."""
+        """Whether the node has been given the template that a pod was made from, and it was not taken back."""
         record = self.nodes.get(node)
-        numbers = (self.stable, record.given, *record.earlier) if record else (self.stable,)
-        return any(
-            one.pod_hashes.get(daemon_set) == pod_hash for one in self.revisions if one.number in numbers
+        numbers = [self.stable]
+        if record and record.step is not Step.REVERTING:
+            numbers += [record.given, *record.earlier]
+        given = (
+            one for one in self.revisions if one.number in numbers and one.outcome is not Outcome.ROLLED_BACK
         )
+        return any(one.pod_hashes.get(daemon_set) == pod_hash for one in given)
 
     def revision_of_pod(self, daemon_set: str, pod_hash: str) -> Revision | None:
         return next((one for one in self.revisions if one.pod_hashes.get(daemon_set) == pod_hash), None)

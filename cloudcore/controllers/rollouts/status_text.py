@@ -103,9 +103,11 @@ def with_conditions(
     status: RolloutStatus, generation: int, state: RolloutState | None, waits_for: str, around: Circumstances
 ) -> RolloutStatus:
     if around.problems:
-        readiness = readiness_from_problems(
-            around.problems, "; ".join(one.message for one in around.problems)
-        )
+        messages = [one.message for one in around.problems]
+        readiness = readiness_from_problems(around.problems, "; ".join(messages))
+        if state and status.phase == Phase.ROLLED_BACK and readiness.type is not StandardCondition.STALLED:
+            rolled_back = _readiness(status, state, waits_for, around)
+            readiness = rolled_back._replace(message="; ".join([rolled_back.message, *messages]))
     elif state is None:
         readiness = Readiness(StandardCondition.RECONCILING, "Pending", waits_for or "reading the objects")
     elif around.is_collecting:

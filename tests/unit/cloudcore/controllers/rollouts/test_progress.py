@@ -246,13 +246,28 @@ def test_one_failed_pull_is_tried_again_because_the_link_may_have_been_down():
     assert fleet.run(1).state.failures == {"canary": "the pull failed: no route"}
 
 
-def test_a_pod_is_not_replaced_while_its_daemon_set_has_another_template():
+def test_a_late_node_catches_up_during_the_next_revision_and_its_pod_is_replaced_once():
     fleet = Fleet("canary", "late")
     fleet.online["late"], fleet.pulled = False, {"canary": "", "late": ""}
     fleet.edit("1", "till:2").run(3).pods["canary"] = [pod("second", "till:2")]
     assert fleet.run(15).outcome is Outcome.COMPLETE
     fleet.online |= {"canary": False, "late": True}
-    assert (fleet.edit("1", "till:3").run(20).deleted, fleet.given()["late"]) == ([], 1)
+    assert (fleet.edit("1", "till:3").run(10).deleted, fleet.given()["late"]) == ([("late", "first")], 2)
+    fleet.pods["late"] = [pod("second", "till:3")]
+    assert not fleet.state.may_run("late", "till", "till:3")
+    assert (fleet.run(2).deleted, "late" in fleet.state.nodes) == ([], False)
+
+
+def test_a_rollback_replaces_the_bad_pod_even_if_the_template_cannot_be_restored():
+    fleet = Fleet("canary", "shop")
+    fleet.pulled["canary"] = ""
+    fleet.edit("1", "till:2").run(3).pods["canary"] = [pod("bad", "till:2", trouble="it crashed")]
+    assert (fleet.run(40).outcome, fleet.deleted) == (Outcome.ROLLED_BACK, [("canary", "bad")])
+    assert not fleet.state.may_run("canary", "till", "till:2")
+    fleet.pods["canary"] = [pod("next", "till:2")]
+    assert fleet.run(5).deleted == []
+    fleet.live = 1
+    assert fleet.run(1).deleted == [("canary", "next")]
 
 
 def test_restart_pods_replaces_one_pod_of_a_controller_at_a_time_and_never_a_bare_pod():
