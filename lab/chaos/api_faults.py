@@ -15,6 +15,7 @@ _CRDS = (
     "pipelines.kubetether.io",
     "tasks.kubetether.io",
     "edgemachines.kubetether.io",
+    "edgerollouts.kubetether.io",
     "imageprepulljobs.operations.kubeedge.io",
     "objectsyncs.reliablesyncs.kubeedge.io",
     "syncpolicies.kubetether.io",

@@ -16,6 +16,9 @@ from lab.chaos.checker import JOB_KINDS, Checker
 from lab.chaos.faults import FaultInjector
 from lab.chaos.load import ConfigMapLoad, JobLoad
 from lab.chaos.plan import FaultKind, make_plan
+from lab.chaos.rollout_checker import RolloutChecker
+from lab.chaos.rollout_load import RolloutLoad
+from lab.chaos.rounds import WAVES
 from lab.chaos.sabotage import sabotage
 from lab.chaos.threads import ThreadGroup
 from lab.process import Process
@@ -74,8 +77,12 @@ def run_campaign(folder: Path, options: CampaignOptions) -> CampaignResult:
         jobs = JobLoad(site.api, registry, command_logs, list(site.edges), options.seed)
         checker = Checker(site.api, edges, writes.deleted_uids)
         slow, calm, *targets = checker.observers.values()
+        waves = {"slow": 2, "calm": WAVES} | {one.edge.name: at % WAVES + 1 for at, one in enumerate(targets)}
+        rollout_checker = RolloutChecker(site.api, checker.observers, waves, checker.report_violation)
+        rollout = RolloutLoad(site.api, rollout_checker, options.seed)
         site.api.create(manifests.sync_policy(POLICY))
         writes.create_all()
+        rollout.create_all()
         faults = FaultInjector(site, clouds, targets, stack.enter_context((folder / "faults.log").open("w")))
         calm_seconds = slow_link.expected_seconds(options.large_bytes)
         plan = make_plan(options.seed, options.faults, options.edges, options.replicas, calm_seconds)
@@ -85,27 +92,34 @@ def run_campaign(folder: Path, options: CampaignOptions) -> CampaignResult:
                 if lane.component.is_shared == shared:
                     lanes.start(partial(faults.run, lane, own))
 
-        with ThreadGroup(*checker.workers()):
+        with ThreadGroup(*checker.workers(), *rollout_checker.workers()):
             started = time.monotonic()
-            with ThreadGroup(writes.run, jobs.run), ThreadGroup() as lanes:
-                start_lanes(lanes, shared=False)
-                # No node stays Ready without cloudcore, so faults in shared components start after the transfer.
-                transfer = slow_link.measure_transfer(
-                    site.api, slow, calm, options.large_bytes, checker.report_violation
-                )
-                start_lanes(lanes, shared=True)
-                lanes.wait()
-                faults_ended = time.monotonic()
-            _wait_for_no_problems(checker.out_of_sync, "every edge to be in sync", checker)
-            sync_seconds = time.monotonic() - faults_ended
+            # The rollout's load may be waiting for an answer, which must not count as time to be in sync.
+            with ThreadGroup(rollout.run):
+                with ThreadGroup(writes.run, jobs.run), ThreadGroup() as lanes:
+                    start_lanes(lanes, shared=False)
+                    # No node stays Ready without cloudcore, so faults in shared components start after the transfer.
+                    transfer = slow_link.measure_transfer(
+                        site.api, slow, calm, options.large_bytes, checker.report_violation
+                    )
+                    start_lanes(lanes, shared=True)
+                    lanes.wait()
+                    faults_ended = time.monotonic()
+                _wait_for_no_problems(checker.out_of_sync, "every edge to be in sync", checker)
+                sync_seconds = time.monotonic() - faults_ended
             jobs.prepull("last", list(site.edges), _TIMEOUT_SECONDS)
             jobs.pipeline("last", list(site.edges), _TIMEOUT_SECONDS)
+            rollout.finish()
             _wait_for_no_problems(
-                lambda: checker.unsettled() + checker.out_of_sync(), "all to settle", checker
+                lambda: checker.unsettled() + checker.out_of_sync() + rollout_checker.unsettled(),
+                "all to settle",
+                checker,
             )
             checker.audit()
+            rollout_checker.audit()
 
         seen = sum((observer.counts for observer in checker.observers.values()), writes.counts)
+        seen.update(rollout.counts + rollout_checker.counts)
         seen.update(_job_phases(site, checker))
         seen["commands run"] = checker.check_commands(command_logs)
         seen["messages on the slow link"], seen["of them lost"] = link.messages, link.messages_lost

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lab.chaos.edge_observer import EdgeObserver, view_of
+from lab.chaos.rollout_checker import NAMES as STAGED_NAMES
 from lab.client import Client
 from lab.manifests import ended_status, is_ready
 from lab.site import Edge
@@ -72,14 +73,14 @@ class Checker:
             (metadata["name"], metadata["uid"]): int(metadata["resourceVersion"])
             for metadata in (config_map["metadata"] for config_map in self._api.list("ConfigMap"))
         }
-        receipts = self._receipts()
+        receipts, staged = self._receipts(), {("v1/ConfigMap", name) for name in STAGED_NAMES}
         for name, observer in self.observers.items():
             if not is_ready(self._api.get("Node", name)):
                 found.append(f"{name} is not Ready")
             if differing := receipts[name].items() ^ desired.items():
                 found.append(f"the receipts of {name} differ in {sorted(differing)}")
             snapshot = observer.read()
-            if not snapshot or snapshot.others != {("v1/Node", name)}:
+            if not snapshot or snapshot.others - staged != {("v1/Node", name)}:
                 found.append(f"besides ConfigMaps, {name} holds {snapshot and sorted(snapshot.others)}")
         return found
 

@@ -40,9 +40,9 @@ class EdgeObserver:
         self._acked: dict[tuple[str, str], int] = {}  # the highest version, by name and UID
         self._destroyed: dict[str, int] = {}  # the highest version that the lab took from the disk, by name
 
-    def read(self) -> StoreContent | None:
+    def read(self, namespace: str = "") -> StoreContent | None:
         with self._lock:
-            return read_store(self.edge.data_dir, self._namespace)
+            return read_store(self.edge.data_dir, namespace or self._namespace)
 
     def view(self) -> WatchView:
         with self._lock:

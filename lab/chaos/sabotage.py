@@ -66,6 +66,12 @@ assert ApiError.gone
 ApiError.gone = property(lambda self: self.status == 404)
 """
 
+_LATEST_FOR_ALL = """
+from cloudcore.desired.staged import NodeRevisions
+assert NodeRevisions.of
+NodeRevisions.of = lambda self, node: max([self.stable, *self.given.values()])
+"""
+
 SABOTAGES = {
     "early-ack": _EARLY_ACK,
     "no-uid-check": _NO_UID_CHECK,
@@ -73,6 +79,7 @@ SABOTAGES = {
     "damage-deletes": _DAMAGE_DELETES,
     "typo-deletes": _TYPO_DELETES,
     "any-404-is-gone": _ANY_404_IS_GONE,
+    "latest-for-all": _LATEST_FOR_ALL,
 }
 
 

@@ -9,6 +9,8 @@ from lab.chaos.checker import Checker
 from lab.chaos.faults import full_disk
 from lab.chaos.load import ConfigMapLoad
 from lab.chaos.plan import FaultKind
+from lab.chaos.rollout_checker import NAMESPACE, RolloutChecker
+from lab.chaos.rollout_load import RolloutLoad
 from lab.chaos.sabotage import sabotage
 from lab.chaos.threads import ThreadGroup
 from lab.manifests import pipeline, sync_policy
@@ -25,6 +27,7 @@ def test_a_short_campaign_loses_nothing(tmp_path):
         "watch histories compared with the disk",
         "commands run",
         "damaged bytes checked",
+        "changes of staged objects checked",
     ):
         assert result.seen[what], what
 
@@ -129,3 +132,24 @@ def test_the_checker_catches_a_404_that_loses_a_last_status(site):
         edge.start()
         until(lambda: not site.api.find("Secret", state["metadata"]["name"], "kubetether"), "its state to go")
     assert "Pipeline job has not ended" in Checker(site.api, [edge], set()).unsettled()
+
+
+def test_the_checker_catches_a_revision_that_leaves_its_wave(site):
+    sabotage(site.cloud, "latest-for-all")
+    site.cloud.restart()
+    checker = Checker(site.api, site.add_edges("canary", "late"), set())
+    staged = RolloutChecker(site.api, checker.observers, {"canary": 1, "late": 3}, checker.report_violation)
+    load = RolloutLoad(site.api, staged, seed=1)
+    load.create_all()
+    with ThreadGroup(*staged.workers()):
+        until_equal(staged.unsettled, [], "the first revision")
+        assert not checker.violations
+        load.edit()
+        for words in (
+            "of round 1, which was released only to wave 1",
+            "whose deletion was not released to it",
+            "wave 3 had round 1 before any node of wave 2",
+        ):
+            until(lambda words=words: caught(checker, words), f"a violation with `{words}`")
+    assert not caught(checker, "canary")
+    site.api.delete_all("ConfigMap", NAMESPACE)
