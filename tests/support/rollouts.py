@@ -6,8 +6,11 @@ from contextlib import suppress
 from cloudcore.controllers.rollouts.requests import Request, Verb
 from lab import manifests
 from lab.waiting import until, until_equal
+from support.ha_checks import SYSTEM_NAMESPACE
+from support.sync_checks import rule
 
 CANARY = {"selector": {"matchLabels": {"ring": "canary"}}}
+SYNCED = {"synced": "yes"}
 LONG_SOAK = 3600  # holds a revision at its first wave
 
 
@@ -70,6 +73,29 @@ def wait_prices(name, expected):
     until_equal(
         lambda: {edge.name: price_on(edge, name) for edge in expected}, wanted, f"the prices in {name}"
     )
+
+
+def sync_labelled(site):
+    """Every node gets the ConfigMaps and Secrets that have the label `SYNCED`."""
+    selected = [rule(kind, selector={"matchLabels": SYNCED}) for kind in ("ConfigMap", "Secret")]
+    site.api.create(manifests.sync_policy("all", *selected))
+
+
+def add_prices(site, name, **labels):
+    created = site.api.create(manifests.config_map(name, {"price": "1"}, SYNCED | labels))
+    wait_prices(name, dict.fromkeys(site.edges.values(), "1"))
+    return created
+
+
+def stage(site, name, **spec):
+    add_prices(site, name)
+    spec = {"waves": [CANARY], "soakSeconds": LONG_SOAK} | spec
+    return create_rollout(site.api, name, rule("ConfigMap", names=[name]), **spec)
+
+
+def own_secrets(site, name):
+    secrets = site.api.list("Secret", SYSTEM_NAMESPACE, labels="kubetether.io/edgerollout")
+    return [one for one in secrets if f"{site.namespace}/{name}" in one["metadata"]["annotations"].values()]
 
 
 class Watcher:

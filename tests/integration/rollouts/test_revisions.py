@@ -11,50 +11,35 @@ from support.ha_checks import SYSTEM_NAMESPACE
 from support.rollouts import (
     CANARY,
     LONG_SOAK,
+    SYNCED,
     Watcher,
+    add_prices,
     create_rollout,
     edit_spec,
+    own_secrets,
     price_on,
     request,
     set_price,
+    stage,
     status_of,
+    sync_labelled,
     wait_prices,
     wait_rollout,
 )
 from support.sync_checks import rule, wait_event, wait_status
-
-SYNCED = {"synced": "yes"}
 
 
 @pytest.fixture(scope="module")
 def site(module_site):
     module_site.add_edge("canary", labels={"ring": "canary"})
     module_site.add_edges("east", "west")
-    selected = [rule(kind, selector={"matchLabels": SYNCED}) for kind in ("ConfigMap", "Secret")]
-    module_site.api.create(manifests.sync_policy("all", *selected))
+    sync_labelled(module_site)
     return module_site
 
 
 @pytest.fixture
 def edges(site):
     return [site.edges[name] for name in ("canary", "east", "west")]
-
-
-def add_prices(site, name, **labels):
-    created = site.api.create(manifests.config_map(name, {"price": "1"}, SYNCED | labels))
-    wait_prices(name, dict.fromkeys(site.edges.values(), "1"))
-    return created
-
-
-def stage(site, name, **spec):
-    add_prices(site, name)
-    spec = {"waves": [CANARY], "soakSeconds": LONG_SOAK} | spec
-    return create_rollout(site.api, name, rule("ConfigMap", names=[name]), **spec)
-
-
-def own_secrets(site, name):
-    secrets = site.api.list("Secret", SYSTEM_NAMESPACE, labels="kubetether.io/edgerollout")
-    return [one for one in secrets if f"{site.namespace}/{name}" in one["metadata"]["annotations"].values()]
 
 
 def test_an_edit_stays_at_the_canary_and_a_new_edit_starts_again(site, edges):
