@@ -164,17 +164,15 @@ class RolloutRunner:
             self._progress.restart_unready()
         await history.save()
 
+    async def _require_fresh(self, manifest: Manifest) -> None:
+        """An old spec or pause would release objects, and an old request would be carried out again."""
+        found = await self._context.api.find(EDGE_ROLLOUTS.path(*self._name))
+        if not found or parse_manifest(found).intent != manifest.intent:
+            raise _CacheLags
+
     @asynccontextmanager
     async def _reading(self, manifest: Manifest) -> AsyncIterator[None]:
-        """An old spec would release objects, and an old request would be carried out again."""
-        found = await self._context.api.find(EDGE_ROLLOUTS.path(*self._name))
-        fresh = parse_manifest(found) if found else None
-        if not fresh or (fresh.reference, fresh.rules, fresh.request) != (
-            manifest.reference,
-            manifest.rules,
-            manifest.request,
-        ):
-            raise _CacheLags
+        await self._require_fresh(manifest)
         self._read_problem = None
         try:
             yield

@@ -59,6 +59,11 @@ class Manifest(NamedTuple):
     def name(self) -> Name:
         return self.reference.namespace, self.reference.name
 
+    @property
+    def intent(self) -> object:
+        """Changes with all that a user may edit, and not with the status."""
+        return self.reference, self.generation, self.paused, self.request
+
 
 def title_of(name: Name) -> str:
     return f"{EDGE_ROLLOUTS.kind} {'/'.join(name)}"
