@@ -41,6 +41,8 @@ class RolloutController(WorkController[None]):
         self.pods = PodIndex(context.sources, context.nodes, context.system_namespace, self._on_pods)
         self._context = context
         self._runners: dict[Name, RolloutRunner] = {}
+        # Of the rollouts that this leader has run since the last pause. Any other with a new UID may be restored.
+        self._uids: dict[Name, str] = {}
         self._is_leading = False
 
     def on_rollout(self, name: Name) -> None:
@@ -58,6 +60,7 @@ class RolloutController(WorkController[None]):
         self._enqueue_all()
 
     def on_pause(self) -> None:
+        self._uids.clear()
         self._enqueue_all()
 
     def on_kinds(self, _nodes: Iterable[str]) -> None:
@@ -108,13 +111,12 @@ class RolloutController(WorkController[None]):
         if not self._context.api.watches(namespace):
             return
         manifest, rollout = staging.manifests.objects.get(name), staging.find(name)
-        state = rollout.state if rollout else None
-        is_replaced = (
-            manifest and state and state.uid != manifest.reference.uid and not self._context.pause.active
-        )
-        if manifest is None or rollout is None or is_replaced:
+        if manifest is None or rollout is None or self._uids.get(name) not in (None, manifest.reference.uid):
             await self._release(name)
-        elif (due_at := await self._runner(name).reconcile(manifest, rollout)) < math.inf:
+            return
+        if not self._context.pause.active:
+            self._uids[name] = manifest.reference.uid
+        if (due_at := await self._runner(name).reconcile(manifest, rollout)) < math.inf:
             self._queue.add(key, max(due_at - time.monotonic(), BATCH_SECONDS))
 
     async def _release(self, name: Name) -> None:
@@ -124,7 +126,7 @@ class RolloutController(WorkController[None]):
             return
         found, stored = await context.api.find(EDGE_ROLLOUTS.path(*name)), await runner.store.load()
         state = stored.state if stored else None
-        if found and (state is None or state.uid == found["metadata"]["uid"]):
+        if found and self._uids.get(name) in (None, found["metadata"]["uid"]):
             return  # a cache lags
         if stored:
             await runner.store.delete_state(stored.version)
@@ -134,6 +136,9 @@ class RolloutController(WorkController[None]):
         await runner.store.delete_unused(context.staging.cache.secrets_of(name), None)
         await runner.pulls.assign(None)
         del self._runners[name]
+        self._uids.pop(name, None)
+        if found:
+            self.on_rollout(name)
         self.pods.follow({namespace for namespace, _ in self._runners})
 
 

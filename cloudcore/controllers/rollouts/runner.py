@@ -117,8 +117,13 @@ class RolloutRunner:
     ) -> History | None:
         """With `rollout`, it makes the first revision if there is none."""
         context, cache = self._context, self._context.staging.cache
-        if self._history and self._history.is_current(self._cached_version()):
-            return self._history
+        history = self._history
+        if (
+            history
+            and history.state.uid == manifest.reference.uid
+            and history.is_current(self._cached_version())
+        ):
+            return history
         self._history, self._read_for = None, None
         stored = await self.store.load()
         version = stored.version if stored else ""
@@ -128,6 +133,8 @@ class RolloutRunner:
             found = {one.number: cache.snapshot(self._name, one.snapshot) for one in state.revisions}
             snapshots = {number: one for number, one in found.items() if one is not None}
             if snapshots.keys() >= state.in_use() | {state.revision}:
+                if state.uid != manifest.reference.uid:
+                    await self._require_fresh(manifest)
                 self._history = History(context.api, self.store, state, snapshots, version)
                 state.revisions = [one for one in state.revisions if one.number in snapshots]
                 state.uid = manifest.reference.uid  # it differs only after a restore
