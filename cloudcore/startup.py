@@ -221,7 +221,8 @@ class Startup:
     def _why_not_ready(self) -> str | None:
         replica = self._replica
         loading = None if all(cache.is_set() for cache in self._caches()) else "the caches are not loaded"
-        if loading and (error := next(filter(None, (one.problem for one in self._sync_informers())), None)):
+        awaited = (*self._sync_informers(), *replica.staging.informers())
+        if loading and (error := next(filter(None, (one.problem for one in awaited)), None)):
             loading += f": {error.message}"
         problems = replica.member.problem, replica.election.problem, loading, replica.transport.problem
         return next(filter(None, problems), replica.balancer.problem)
