@@ -50,6 +50,11 @@ def edit_spec(api, name, **spec):
     api.patch("EdgeRollout", name, {"spec": spec})
 
 
+def set_paused(api, name, is_paused):
+    annotations = {"kubetether.io/pause": "true" if is_paused else None}
+    api.patch("EdgeRollout", name, {"metadata": {"annotations": annotations}})
+
+
 def request(api, name, verb, revision=None):
     """Returns cloudcore's answer."""
     text = Request(Verb(verb), revision).as_annotation()
