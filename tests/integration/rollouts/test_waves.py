@@ -78,6 +78,9 @@ class TestWhileTheCanaryIsOffline:
         wait_rollout(site.api, "alone", offline=1)
         for name in specs:
             set_price(site.api, name, "2")
+        yield
+        if not edges[0].running:
+            edges[0].start()
 
     @pytest.mark.parametrize("name", ["later", "last", "nightly"])
     def test_it_blocks_no_later_wave_and_is_neither_a_success_nor_a_failure(self, site, edges, name):
@@ -85,6 +88,7 @@ class TestWhileTheCanaryIsOffline:
         assert [price_on(edge, name) for edge in edges[1:]] == ["2", "2"]
 
     def test_a_wave_with_no_other_node_waits_past_its_timeout_and_says_so(self, site, edges):
+        """A wave that has an online node too passes meanwhile, after a soak that outlasts that timeout."""
         wait_rollout(site.api, "alone", revision=2, reason="Waiting")
         edit_spec(site.api, "shared", soakSeconds=2)
         wait_rollout(site.api, "shared", phase="Complete", revision=2)
