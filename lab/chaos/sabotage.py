@@ -66,10 +66,10 @@ assert ApiError.gone
 ApiError.gone = property(lambda self: self.status == 404)
 """
 
-_LATEST_FOR_ALL = """
-from cloudcore.desired.staged import NodeRevisions
-assert NodeRevisions.of
-NodeRevisions.of = lambda self, node: max([self.stable, *self.given.values()])
+_ONE_WAVE = """
+from cloudcore.controllers.rollouts import progress
+assert progress.assign_waves
+progress.assign_waves = lambda waves, labels, taken: dict.fromkeys(labels, 1)
 """
 
 SABOTAGES = {
@@ -79,7 +79,7 @@ SABOTAGES = {
     "damage-deletes": _DAMAGE_DELETES,
     "typo-deletes": _TYPO_DELETES,
     "any-404-is-gone": _ANY_404_IS_GONE,
-    "latest-for-all": _LATEST_FOR_ALL,
+    "one-wave": _ONE_WAVE,
 }
 
 

@@ -135,7 +135,7 @@ def test_the_checker_catches_a_404_that_loses_a_last_status(site):
 
 
 def test_the_checker_catches_a_revision_that_leaves_its_wave(site):
-    sabotage(site.cloud, "latest-for-all")
+    sabotage(site.cloud, "one-wave")
     site.cloud.restart()
     checker = Checker(site.api, site.add_edges("canary", "late"), set())
     staged = RolloutChecker(site.api, checker.observers, {"canary": 1, "late": 3}, checker.report_violation)
