@@ -100,9 +100,11 @@ class RolloutLoad:
     def _write_round(self) -> None:
         number = len(self._rounds.objects)
         before = self._rounds.objects[-1] if number else {}
+        absent = self._rng.choice(list(before or NAMES))
         objects = {
             name: Copy(before[name].created_in if name in before else number, number)
-            for name in self._rng.sample(NAMES, len(NAMES) - 1)
+            for name in NAMES
+            if name != absent
         }
         self._rounds.begin(objects)
         for name in NAMES:
