@@ -80,8 +80,10 @@ def wait_prices(name, expected):
     )
 
 
-def sync_labelled(site):
-    """Every node gets the ConfigMaps and Secrets that have the label `SYNCED`."""
+def add_fleet(site, *others):
+    """Adds `canary` and the others. Every node gets the ConfigMaps and Secrets that have the label `SYNCED`."""
+    site.add_edges("canary", *others)
+    site.api.patch("Node", "canary", {"metadata": {"labels": {"ring": "canary"}}})
     selected = [rule(kind, selector={"matchLabels": SYNCED}) for kind in ("ConfigMap", "Secret")]
     site.api.create(manifests.sync_policy("all", *selected))
 

@@ -18,6 +18,7 @@ from support.rollouts import (
     CANARY,
     LONG_SOAK,
     Watcher,
+    add_fleet,
     add_prices,
     edit_spec,
     own_secrets,
@@ -26,7 +27,6 @@ from support.rollouts import (
     set_price,
     stage,
     status_of,
-    sync_labelled,
     wait_prices,
     wait_rollout,
 )
@@ -49,9 +49,7 @@ def site(relay, module_site):
     """Its first cloudcore reaches the API server through the relay."""
     module_site.cloud.command.append(f"--kubeconfig={relay.kubeconfig(module_site.folder)}")
     module_site.cloud.restart()
-    module_site.add_edges("canary", NEAR, FAR)
-    module_site.api.patch("Node", "canary", {"metadata": {"labels": {"ring": "canary"}}})
-    sync_labelled(module_site)
+    add_fleet(module_site, NEAR, FAR)
     return module_site
 
 

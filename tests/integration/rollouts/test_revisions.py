@@ -13,6 +13,7 @@ from support.rollouts import (
     LONG_SOAK,
     SYNCED,
     Watcher,
+    add_fleet,
     add_prices,
     create_rollout,
     edit_spec,
@@ -22,7 +23,6 @@ from support.rollouts import (
     set_price,
     stage,
     status_of,
-    sync_labelled,
     wait_prices,
     wait_rollout,
 )
@@ -31,9 +31,7 @@ from support.sync_checks import rule, wait_event, wait_status
 
 @pytest.fixture(scope="module")
 def site(module_site):
-    module_site.add_edge("canary", labels={"ring": "canary"})
-    module_site.add_edges("east", "west")
-    sync_labelled(module_site)
+    add_fleet(module_site, "east", "west")
     return module_site
 
 

@@ -15,6 +15,7 @@ from support.rollouts import (
     CANARY,
     LONG_SOAK,
     SYNCED,
+    add_fleet,
     add_prices,
     create_rollout,
     edit_spec,
@@ -23,7 +24,6 @@ from support.rollouts import (
     set_paused,
     set_price,
     stage,
-    sync_labelled,
     wait_prices,
     wait_rollout,
 )
@@ -51,9 +51,7 @@ def prices_now(site, name, *edges):
 
 @pytest.fixture(scope="module")
 def site(module_site):
-    module_site.add_edge("canary", labels={"ring": "canary"})
-    module_site.add_edges("east", "west")
-    sync_labelled(module_site)
+    add_fleet(module_site, "east", "west")
     return module_site
 
 
