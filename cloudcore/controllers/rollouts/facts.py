@@ -1,6 +1,6 @@
 """Gathers what the leader's caches say of a rollout: the problems of its spec, and its nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from cloudcore.controllers.rollouts.context import RolloutContext
 from cloudcore.controllers.rollouts.edits import Observed
@@ -66,6 +66,16 @@ def can_observe(context: RolloutContext, rollout: Rollout) -> bool:
     problems = [source.informer.problem for source in map(context.sources.watched, kinds) if source]
     is_loaded = not any(is_frozen(kind, context.desired.frozen) for kind in kinds)
     return is_loaded and not any((context.nodes.informer.problem, *problems))
+
+
+def unaware_replicas(
+    context: RolloutContext, rollout: Rollout, nodes: Mapping[str, NodeFacts]
+) -> list[Problem]:
+    """A replica that has not loaded a new rollout would send an edit to its nodes, so the user must not edit yet."""
+    holders = context.staging.holders(rollout)
+    silent = (n for n, one in nodes.items() if n in holders and one.online is not False and not one.report)
+    node = min(silent, default="")
+    return [Problem(LOADING, f"the replica that serves {node} has not loaded this rollout")] if node else []
 
 
 def node_facts(

@@ -28,6 +28,7 @@ from cloudcore.controllers.rollouts.status_writer import RolloutStatusWriter
 from cloudcore.controllers.rollouts.store import RolloutStore
 from cloudcore.desired.kind_source import FORBIDDEN
 from cloudcore.desired.kinds import LOADING, UNREADABLE, Problem
+from cloudcore.kube.conditions import StandardCondition, read_readiness
 from cloudcore.kube.errors import ApiError
 from cloudcore.kube.informer import Name
 from cloudcore.kube.resources import EDGE_ROLLOUTS
@@ -46,6 +47,12 @@ _STATE_LOST = Problem(
 
 class _CacheLags(Exception):
     pass
+
+
+def _is_new(history: History, status: RolloutStatus) -> bool:
+    """Whether it has only its first revision, and is not Ready yet."""
+    readiness = read_readiness({"conditions": status.conditions})
+    return len(history.state.revisions) == 1 and not (readiness and readiness.type is StandardCondition.READY)
 
 
 class RolloutRunner:
@@ -84,25 +91,28 @@ class RolloutRunner:
         if history and may_read:
             await self._revise(manifest, rollout, history, is_valid=not problems)
         problems += filter(None, (self._read_problem, self._deleter.problem))
-        around = self._circumstances(manifest, rollout, problems)
         waits_for, due_at = _PAUSED if context.pause.active else "", time.monotonic() + _RETRY_SECONDS
         if history is None:
             due_at = self._retry_at()
         elif may_read and isinstance(manifest.spec, RolloutSpec) and facts.can_observe(context, rollout):
             nodes = facts.node_facts(context, rollout, history, self._pods, self.pulls)
+            around = self._circumstances(manifest, rollout, problems)
             standing, due_at = await self._step(
                 manifest.spec, rollout, history, nodes, around, bool(problems)
             )
             status = status_text.with_nodes(status, history.state, nodes, self._progress.timers, standing)
             waits_for = standing.waits_for
+            problems += facts.unaware_replicas(context, rollout, nodes) if _is_new(history, status) else ()
         else:
             self._progress.suspend()
             waits_for = waits_for or _UNOBSERVED
+            problems += [Problem(LOADING, waits_for)] if _is_new(history, status) and not problems else ()
         if history:
             due_at = min(due_at, edits.read_at) if may_read else due_at
             status = self._with_objects(status, history)
             status = status_text.with_revisions(status, history.state, is_paused=manifest.paused)
         state = history.state if history else None
+        around = self._circumstances(manifest, rollout, problems)
         status = status_text.with_conditions(status, manifest.generation, state, waits_for, around)
         due_at = min(due_at, await self._status_writer.write(manifest, status))
         if history and history.is_cached(self._cached_version()):

@@ -245,6 +245,14 @@ class TestTwoReplicas:
                 add_prices(site, f"after-{name}")
             wait_at_canary(site, name, "2")
 
+    def test_a_new_rollout_is_not_ready_while_a_follower_knows_nothing_of_it(self, site, relay):
+        add_prices(site, "unknown")
+        with relay.delaying(f"{ROLLOUTS}|{OWN_SECRETS}"):
+            site.api.create(manifests.edge_rollout("unknown", rule("ConfigMap", names=["unknown"])))
+            status = wait_rollout(site.api, "unknown", revision=1, nodes=3)
+            assert status["reason"] == "Loading" and "has not loaded this rollout" in status["message"]
+        wait_rollout(site.api, "unknown", reason="Complete")
+
     def test_a_follower_whose_watches_lag_takes_over_without_releasing_or_forgetting(
         self, site, relay, leader
     ):
