@@ -5,11 +5,13 @@ process owns its mount and PID namespaces, so killing that process is a power cu
 """
 
 import json
+import os
 import shlex
 import shutil
+import signal
 import subprocess
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -43,6 +45,10 @@ _OWN_RESOLVER = (
 )
 
 
+def _children_of(process: Process) -> list[int]:
+    return list(map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()))
+
+
 class _Init(Process):
     def __init__(self, folder: Path, name: str, link: MachineLink) -> None:
         lines = [f"cd {shlex.quote(str(folder))}", "mkdir -p lib log", "mount -t tmpfs tmpfs /run"]
@@ -70,12 +76,10 @@ class _Init(Process):
         self._namespaces.symlink_to(f"/proc/{self.pid}/ns")
 
     def kill(self) -> None:
-        children = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text() if self.running else ""
+        children = _children_of(self) if self.running else []
         super().kill()
         # Process 1 of a namespace exits last.
-        until(
-            lambda: not any(Path("/proc", pid).exists() for pid in children.split()), "all processes to end"
-        )
+        until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in children), "all processes to end")
 
 
 class _Runtime(Containerd):
@@ -132,6 +136,17 @@ class Machine:
     def start_kubelet(self, settings: Json, flags: Sequence[str]) -> None:
         """Replaces a kubelet that was started before. Does not wait."""
         self.kubelet = self._serve("kubelet", merged(CONFINED_KUBELET, settings), flags)
+
+    @contextmanager
+    def kubelet_stopped(self) -> Iterator[None]:
+        """SIGSTOP until the block ends. `kubelet` itself is only the nsenter that has forked it."""
+        (pid,) = _children_of(self.kubelet)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+            self.kubelet.resume()  # nsenter stops with its child
 
     def start_proxy(self, settings: Json, flags: Sequence[str]) -> None:
         self.proxy = self._serve("kube-proxy", merged(CONFINED_PROXY, settings), flags)

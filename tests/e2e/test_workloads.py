@@ -152,6 +152,18 @@ def test_an_edit_reaches_the_file_and_the_followed_log(shop):
     assert shop.keepers_log("-c", "main", "--tail=1") == ["second"]
 
 
+@after("test_an_edit_reaches_the_file_and_the_followed_log")
+def test_a_stored_edit_reaches_the_file_while_the_link_is_cut(shop, link_restored_afterwards):
+    till = shop.till
+    shop.edit_settings("online")
+    with till.machine.kubelet_stopped():
+        shop.api.patch("ConfigMap", "settings", {"data": {"text": "second"}})
+        until_equal(lambda: till.api.get("ConfigMap", "settings")["data"]["text"], "second", "the disk")
+        till.machine.link.cut()
+        assert shop.keepers_file("/settings/text") == "online"
+    until_equal(lambda: shop.keepers_file("/settings/text"), "second", "the edit to reach the file")
+
+
 @after("test_kubelets_are_noticed")
 def test_every_kind_of_volume_follows_its_object_and_nothing_else_changes(shop):
     annotations = {"path": "text", "fieldRef": {"fieldPath": "metadata.annotations"}}
