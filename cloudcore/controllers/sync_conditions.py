@@ -10,6 +10,7 @@ STATUS_DELAY_SECONDS = 1  # changes are batched for this long before a status is
 
 NODES_LAGGING = "NodesLagging"
 OBJECT_REFUSED = "ObjectRefused"
+ROLLOUT_FAILED = "RolloutFailed"
 
 # These can clear without an edit of the object. A missing permission may arrive a moment later in the same
 # Helm release.

@@ -38,6 +38,7 @@ class Hold(NamedTuple):
 
     message: str
     failed: bool = False  # it cannot get the version that it is assigned either
+    stalled: bool = False  # a revision has failed, so the hold lasts until a person acts
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +63,7 @@ class NodeRevisions:
     stable: int = 0
     given: Mapping[str, int] = field(default_factory=dict)  # of the nodes that may have another one
     moved: Set[str] = frozenset()  # those that are changing revision, and so delete what theirs lacks
+    failure: str = ""  # why no wave goes on, such as "revision 4 was rolled back"
 
     def of(self, node: str) -> int:
         return self.given.get(node, self.stable)
@@ -96,11 +98,13 @@ class StagedObject:
         revision, owner = self.revisions.of(node), self.revisions.owner
         if revision not in self.versions:
             return Hold(f"held until {owner} has loaded a revision with it")
-        return (
-            None
-            if self._is_live(self.versions[revision])
-            else Hold(f"held at revision {revision} by {owner}")
-        )
+        if self._is_live(self.versions[revision]):
+            return None
+        held, failure = f"held at revision {revision} by {owner}", self.revisions.failure
+        # A node that is on its way to the stable revision may still get the cluster's version.
+        if failure and not self._is_live(self.versions.get(self.revisions.stable)):
+            return Hold(f"{held}, whose {failure}", stalled=True)
+        return Hold(held)
 
     def observe(self, live: Item) -> None:
         """Takes the cluster's object."""

@@ -23,6 +23,7 @@ class PolicyCounts(msgspec.Struct, frozen=True):
     refusals: list[str]
     status_refusals: list[str] = []  # why a status that a node owns does not reach the cloud
     holds: list[str] = []  # why a node is not sent the version that the cluster has
+    stalled_holds: list[str] = []  # those that last until a person acts
 
 
 def merge(
@@ -45,6 +46,7 @@ def merge(
         heapq.nsmallest(MAX_REFUSALS_SHOWN, chain(*(counts.refusals for counts in counted))),
         heapq.nsmallest(MAX_REFUSALS_SHOWN, chain(*(counts.status_refusals for counts in counted))),
         heapq.nsmallest(1, chain(*(counts.holds for counts in counted))),
+        heapq.nsmallest(1, chain(*(counts.stalled_holds for counts in counted))),
     )
 
 

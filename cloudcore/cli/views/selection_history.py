@@ -8,7 +8,7 @@ not block the wait: the status must only catch up with the moment at which the w
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cloudcore.controllers.sync_conditions import NODES_LAGGING, OBJECT_REFUSED
+from cloudcore.controllers.sync_conditions import NODES_LAGGING, OBJECT_REFUSED, ROLLOUT_FAILED
 from cloudcore.controllers.syncpolicy.rules import INVALID_DEVICE_STATUS, ResourceRule
 from cloudcore.controllers.syncpolicy.selection import (
     NODES_PART,
@@ -90,7 +90,7 @@ class SelectionHistory:
         self._remember_values()
         synced, digests = find_condition(status, "Synced"), status.get("digests") or {}
         reason, message = synced.get("reason"), synced.get("message", "")
-        counted = synced.get("status") == "True" or reason in (NODES_LAGGING, OBJECT_REFUSED)
+        counted = synced.get("status") == "True" or reason in (NODES_LAGGING, OBJECT_REFUSED, ROLLOUT_FAILED)
         if reason == INVALID_DEVICE_STATUS:
             failure = NodeFailure(INVALID_DEVICE_STATUS, message)
             return WaitStatus(WaitState.FAILED, "the policy must be corrected", failures=(failure,))

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from cloudcore.controllers.objectsync.index import FROZEN_PIN_NOTE, IndexEntry, ObjectSyncIndex
 from cloudcore.controllers.objectsync.pins import INVALID, NO_UID, missing_object_message
 from cloudcore.controllers.objectsync.resource import NOT_STORED, STANDARD_FIELDS, ObjectSync
-from cloudcore.controllers.sync_conditions import OBJECT_REFUSED, readiness_from_problems
+from cloudcore.controllers.sync_conditions import OBJECT_REFUSED, ROLLOUT_FAILED, readiness_from_problems
 from cloudcore.desired.kinds import LOADING, Problem
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.desired.state import DesiredState
@@ -122,8 +122,9 @@ class ObjectSyncDecider:
         if problem:
             return None if problem.reason == LOADING else readiness_from_problems([problem], problem.message)
         if key and (hold := self._desired.held_back(object_sync.node, key)):
-            if hold.failed:
-                return Readiness(StandardCondition.STALLED, OBJECT_REFUSED, hold.message)
+            if hold.failed or hold.stalled:
+                reason = OBJECT_REFUSED if hold.failed else ROLLOUT_FAILED
+                return Readiness(StandardCondition.STALLED, reason, hold.message)
             return Readiness(StandardCondition.RECONCILING, "Held", hold.message)
         item = self._desired.get(object_sync.node, key) if key else None
         if item is None or item.object_version.uid != object_sync.object_uid:

@@ -208,7 +208,7 @@ class Staging:
             ):
                 rollout.snapshots[number] = snapshot
         revisions, records = rollout.revisions, state.nodes if state else {}
-        revisions.stable = state.stable if state else 0
+        revisions.stable, revisions.failure = (state.stable, state.failure) if state else (0, "")
         revisions.given = {node: one.given for node, one in records.items() if one.given != revisions.stable}
         revisions.moved = {
             node for node, one in records.items() if one.earlier or one.given > revisions.stable
@@ -275,7 +275,7 @@ class Staging:
     def _notify_moves(self, rollout: Rollout, before: NodeRevisions, *, is_reselected: bool) -> None:
         now = rollout.revisions
         nodes = {node for node, _ in before.given.items() ^ now.given.items()} | (before.moved ^ now.moved)
-        if is_reselected or before.stable != now.stable:
+        if is_reselected or (before.stable, before.failure) != (now.stable, now.failure):
             nodes |= self.holders(rollout)
         if nodes and (keys := [key for key in rollout.keys if not self._desired.staged[key].is_settled]):
             self._desired.keys_changed.notify(frozenset(nodes), keys)

@@ -85,6 +85,13 @@ class RolloutState(msgspec.Struct, omit_defaults=True):
     def in_progress(self) -> bool:
         return self.current.outcome is Outcome.PROGRESSING
 
+    @property
+    def failure(self) -> str:
+        """Empty unless the cluster's objects reach no further node until a person acts."""
+        if self.current.outcome is Outcome.ROLLED_BACK:
+            return f"revision {self.revision} was rolled back"
+        return f"revision {self.revision} is paused by failures" if self.halted else ""
+
     def given_to(self, node: str) -> int:
         return record.given if (record := self.nodes.get(node)) else self.stable
 

@@ -23,6 +23,7 @@ from cloudcore.controllers.syncpolicy.selection import NODES_PART, VALUES_PART, 
 from cloudcore.controllers.syncpolicy.status_rights import StatusRights
 from cloudcore.controllers.syncpolicy.status_text import build_status
 from cloudcore.desired.kind_source import withheld_problem
+from cloudcore.desired.staged import Hold
 from cloudcore.desired.state import DesiredState
 from cloudcore.ha.policy_counts import (
     MAX_LAGGING_SHOWN,
@@ -61,10 +62,8 @@ class _Delivery:
     refusals: dict[str, str] = field(default_factory=dict)  # by node: why one of its objects is refused
     status_refusals: dict[str, str] = field(default_factory=dict)  # the same for a status that it owns
     holds: dict[str, str] = field(default_factory=dict)  # by node: why one of its objects is held back
-    values: tuple[object, str] = (
-        None,
-        "",
-    )  # what the digest of the values was computed from, and that digest
+    stalled_holds: dict[str, str] = field(default_factory=dict)  # the same for a rollout that has failed
+    values: tuple[object, str] = (None, "")  # what the digest of the values is made from, and that digest
     status: Json = field(default_factory=dict)
 
     def nodes_in(self, shards: Set[int]) -> set[str]:
@@ -282,16 +281,14 @@ class PolicyStatusWriter:
         removals = (pending & delivery.deselected) | (pending & delivery.recounted)
         removals |= pending.intersection(delivery.removals.get(node, ()))
         self._forget_node(delivery, node)
-        held_keys = [key for key in self._desired.held_keys(node) if key in keys or key in placed]
-        held = min(held_keys, key=lambda key: (not self._desired.fill_problem(node, key), key), default=None)
-        if held and (hold := self._desired.held_back(node, held)):
-            causes = delivery.refusals if hold.failed else delivery.holds
-            causes[node] = f"{held} on {node}: {hold.message}"
+        if hold := gravest_hold(self._desired, node, keys, placed):
+            holds = delivery.stalled_holds if hold.stalled else delivery.holds
+            (delivery.refusals if hold.failed else holds)[node] = hold.message
         if removals:
             delivery.removals[node] = shared.setdefault(removals, removals)
         elif (
             sync
-            and not held
+            and not hold
             and pending.isdisjoint(keys)
             and pending.isdisjoint(placed)
             and all(map(sync.knows, policy.rules))
@@ -320,6 +317,7 @@ class PolicyStatusWriter:
         delivery.refusals.pop(node, None)
         delivery.status_refusals.pop(node, None)
         delivery.holds.pop(node, None)
+        delivery.stalled_holds.pop(node, None)
 
     async def _write(self, api: Api, policy: Policy) -> None:
         delivery = self._deliveries.get(policy)
@@ -338,6 +336,16 @@ class PolicyStatusWriter:
         )
 
 
+def gravest_hold(desired: DesiredState, node: str, keys: Set[Key], placed: Set[Key]) -> Hold | None:
+    """With the object and the node in its message. A hold that needs a person comes before one that ends by itself."""
+    holds = [
+        hold._replace(message=f"{key} on {node}: {hold.message}")
+        for key in desired.held_keys(node)
+        if (key in keys or key in placed) and (hold := desired.held_back(node, key))
+    ]
+    return min(holds, key=lambda hold: (not hold.failed, not hold.stalled, hold.message)) if holds else None
+
+
 def _own_counts(
     policy: Policy, delivery: _Delivery, shards: frozenset[int], digests: dict[str, str]
 ) -> PolicyCounts:
@@ -350,4 +358,5 @@ def _own_counts(
         heapq.nsmallest(MAX_REFUSALS_SHOWN, delivery.refusals.values()),
         heapq.nsmallest(MAX_REFUSALS_SHOWN, delivery.status_refusals.values()),
         heapq.nsmallest(1, delivery.holds.values()),
+        heapq.nsmallest(1, delivery.stalled_holds.values()),
     )

@@ -2,7 +2,12 @@
 
 from collections.abc import Sequence, Set
 
-from cloudcore.controllers.sync_conditions import NODES_LAGGING, OBJECT_REFUSED, readiness_from_problems
+from cloudcore.controllers.sync_conditions import (
+    NODES_LAGGING,
+    OBJECT_REFUSED,
+    ROLLOUT_FAILED,
+    readiness_from_problems,
+)
 from cloudcore.controllers.syncpolicy.policy import Policy
 from cloudcore.controllers.syncpolicy.rules import INVALID_DEVICE_STATUS
 from cloudcore.desired.kinds import LOADING, Problem
@@ -90,6 +95,7 @@ def _problems(policy: Policy, counts: PolicyCounts, of_status: list[Problem]) ->
     invalid = [policy.manifest.spec] if isinstance(policy.manifest.spec, Problem) else []
     problems = [*invalid, *policy.problems, *of_status]
     problems += [Problem(OBJECT_REFUSED, cause) for cause in counts.refusals]
+    problems += [Problem(ROLLOUT_FAILED, cause) for cause in counts.stalled_holds]
     if policy.placement.unread:
         problems.append(Problem(LOADING, "reading the nodeField of the selected objects"))
     return sorted(problems, key=lambda problem: problem.reason == LOADING)

@@ -13,6 +13,7 @@ from lab.manifests import condition, config_map, edge_rollout, pin, secret, sync
 from lab.waiting import until, until_equal
 from support.cluster_checks import daemon_set
 from support.commands import BackgroundWait, why
+from support.ha_checks import FAR
 from support.rollouts import CANARY, LONG_SOAK, create_rollout, edit_spec, status_of, wait_rollout
 from support.signer import controller_manager
 from support.sync_checks import object_sync_name, rule, wait_acked, wait_holds, wait_status
@@ -25,6 +26,8 @@ HELD = "held at revision 1 until wave 2"
 CHANGE = "test_wait_ignores_the_previous_revision"
 UNDO = "test_undo_ends_the_waits_for_the_rollout_and_its_policy"
 OFFLINE = "test_wait_ignores_an_earlier_rollback_and_counts_an_offline_node"
+
+CAUGHT_UP = "test_once_all_nodes_have_the_revision_the_policy_is_done_and_the_pins_go"
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +68,14 @@ def stopped(process):
 
 async def wait_end(api, site, kind="edgerollout", name="tills", timeout_seconds=60):
     return await BackgroundWait(api, site, kind, name, timeout_seconds).end
+
+
+def wait_condition(site, kind, name, which, reason):
+    def read():
+        found = condition(site.api.get(kind, name), which)
+        return found if (found["status"], found["reason"]) == ("True", reason) else None
+
+    return until(read, f"the {kind} to be {which} with {reason}")
 
 
 async def hold_of(api, site, name, node="till"):
@@ -147,11 +158,8 @@ def test_a_pin_and_a_policy_are_not_ready_while_held(site, first):
         "on till: held at revision 1"
         in wait_status(site, "tills", laggingNodes=["till"], objects=4)["message"]
     )
-    assert condition(site.api.get("SyncPolicy", "tills"), "Reconciling")["status"] == "True"
-    name = object_sync_name("till", first["notes"])
-    until_equal(
-        lambda: condition(site.api.get("ObjectSync", name), "Reconciling")["reason"], "Held", "the pin"
-    )
+    wait_condition(site, "SyncPolicy", "tills", "Reconciling", "NodesLagging")
+    wait_condition(site, "ObjectSync", object_sync_name("till", first["notes"]), "Reconciling", "Held")
 
 
 @pytest.mark.after(CHANGE)
@@ -180,6 +188,13 @@ async def test_undo_ends_the_waits_for_the_rollout_and_its_policy(api, site):
     of_policy = await wait_end(api, site, "syncpolicy")
     assert of_policy.state is WaitState.FAILED and "held at revision 1 by EdgeRollout" in of_policy.message
     assert "because revision 2 was rolled back" in await hold_of(api, site, "prices", "canary")
+
+
+@pytest.mark.after(CHANGE, UNDO)
+def test_a_pin_and_a_policy_are_stalled_after_a_rollback(site, first):
+    for kind, name in [("SyncPolicy", "tills"), ("ObjectSync", object_sync_name("till", first["notes"]))]:
+        stalled = wait_condition(site, kind, name, "Stalled", "RolloutFailed")
+        assert stalled["message"].endswith("/tills, whose revision 2 was rolled back")
 
 
 @pytest.mark.after(CHANGE, UNDO)
@@ -212,6 +227,7 @@ async def test_wait_ignores_an_earlier_rollback_and_counts_an_offline_node(api, 
     offline = await why(api, site, "prices")
     assert (offline.current, offline.rollout.state) == (False, "Offline")
     assert offline.delivery.endswith("the node is offline")
+    wait_condition(site, "SyncPolicy", "tills", "Reconciling", "NodesLagging")
 
 
 @pytest.mark.after(CHANGE, UNDO, OFFLINE)
@@ -225,6 +241,37 @@ async def test_once_all_nodes_have_the_revision_the_policy_is_done_and_the_pins_
     assert (
         "RolledBack" in rows[1] and rows[2].startswith("3 (stable)") and "ConfigMap prices changed" in rows[2]
     )
+
+
+@pytest.fixture
+def follower(site):
+    """A second replica, which serves a third node."""
+    follower = site.add_replica()
+    far = site.add_edge(FAR, labels={"far": "yes"})
+    follower.wait_for_log(f"{FAR} is connected")
+    yield
+    far.stop()
+    del site.edges[FAR]
+    site.api.delete("Node", FAR)
+    follower.stop()
+
+
+@pytest.mark.after(CHANGE, UNDO, OFFLINE, CAUGHT_UP)
+async def test_undo_to_a_revision_reaches_a_followers_node_and_the_commands_say_so(
+    api, site, first, follower
+):
+    site.api.create(sync_policy("far", rule("ConfigMap", names=["prices"]), node_labels={"far": "yes"}))
+    wait_rollout(site.api, "tills", phase="Complete", healthy=3)
+    said = command(site, "rollout", "undo", "tills", "--to-revision=1")
+    assert said.returncode == 0 and "revision 1" in said.stdout
+    for node in site.edges:
+        wait_acked(site, node, first["prices"])
+    assert json.loads(command(site, "rollout", "history", "tills", "-ojson").stdout)["stableRevision"] == 1
+    assert "because revision 3 was rolled back" in await hold_of(api, site, "prices", FAR)
+    assert (
+        f"on {FAR}: held" in wait_condition(site, "SyncPolicy", "far", "Stalled", "RolloutFailed")["message"]
+    )
+    assert (await wait_end(api, site, "syncpolicy", "far")).state is WaitState.FAILED
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 
 from cloudcore.controllers.rollouts.changes import _is_immutable
 from cloudcore.desired.node_view import NodeView
-from cloudcore.desired.staged import NodeRevisions, StagedObject, Version
+from cloudcore.desired.staged import Hold, NodeRevisions, StagedObject, Version
 from cloudcore.desired.state import Assignment, DesiredState
 from cloudcore.templates.values import NodeValues
 from cloudcore.web.dashboard.objects import SyncRecord, object_rows
@@ -147,9 +147,8 @@ def test_a_node_that_lacks_a_label_keeps_its_version_until_it_is_unassigned(desi
     desired.put(prices(2, "new {{ node.labels.currency }}"))
     assert shop.receive() == 0 and shop.text == "EUR"
     assert desired.held_keys("a") == [KEY] and desired.held_keys("b") == []
-    assert desired.held_back("a", KEY) == (
-        "the template needs the label currency, which the Node lacks",
-        True,
+    assert desired.held_back("a", KEY) == Hold(
+        "the template needs the label currency, which the Node lacks", failed=True
     )
 
     shop.connect(restarted := desired_with(prices(2), a=None))
