@@ -104,7 +104,8 @@ class PolicyController:
 
         changed = policy.rules.keys() != kinds_before
         for key in (old.keys | policy.placement.selected.keys | keys) - placed:
-            hashed = object_hash(self._desired.items[key]) if key in keys else None
+            is_selected = key in keys and not self._is_only_in_a_revision(policy, key)
+            hashed = object_hash(self._desired.items[key]) if is_selected else None
             changed |= policy.selection.set_object(key, hashed)
         added, removed = nodes - old.nodes, old.nodes - nodes
         for node in added:
@@ -180,6 +181,11 @@ class PolicyController:
         staged = self._desired.staged.get(key)
         return staged is not None and any(policy.matches(key, one.labels) for one in staged.known_versions())
 
+    def _is_only_in_a_revision(self, policy: Policy, key: Key) -> bool:
+        """The digests leave such an object out, because a reader compares them with the cluster."""
+        staged = self._desired.staged.get(key)
+        return staged is not None and (staged.is_deleted or not policy.rules_for(key))
+
     def _update_object(self, policy: Policy, key: Key) -> None:
         """Places the object, and updates the digests."""
         exists = key in self._desired.items
@@ -188,10 +194,8 @@ class PolicyController:
             self._placer.place(policy, key, policy.sources[key.kind].resource, placing)
         else:
             self._placer.remove(policy, key)
-        is_selected = exists and (placing or key in policy.assignment.keys)
-        if is_selected and (staged := self._desired.staged.get(key)):
-            # A reader compares the digests with the cluster, so they leave out what only a revision still has.
-            is_selected = not staged.is_deleted and bool(policy.rules_for(key))
+        is_assigned = exists and (placing or key in policy.assignment.keys)
+        is_selected = is_assigned and not self._is_only_in_a_revision(policy, key)
         hashed = object_hash(self._desired.items[key], rules) if is_selected else None
         if policy.selection.set_object(key, hashed):
             self._status.selection_changed(policy)

@@ -53,6 +53,9 @@ class SelectionDigests:
         self._members: dict[Key, int] = {}
         self._digests: dict[str, int] = {}
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self._members
+
     def set_object(self, key: Key, hashed: int | None) -> bool:
         """`hashed` is None for an object that is not selected. Returns whether anything changed."""
         before = self._members.pop(key, None)

@@ -248,8 +248,7 @@ class PolicyStatusWriter:
     def _lookups(self, policy: Policy) -> set[Lookup]:
         """Of the cluster's versions of the policy's templates, which are those that `cloudcore wait` sees."""
         templates, items = self._desired.templates, self._desired.items
-        selected = policy.assignment.keys, policy.placement.selected.keys
-        keys = (key for key in templates.by_key if key in items and any(key in some for some in selected))
+        keys = (key for key in templates.by_key if key in items and key in policy.selection)
         return {lookup for key in keys for lookup in templates.lookups(items[key])}
 
     def _queue_write(self, policy: Policy, writes: WorkQueue[Policy], events: EventRecorder) -> None:

@@ -9,7 +9,7 @@ from cloudcore.kube.api import connect
 from cloudcore.kube.node_metadata import KUBELET_ANNOTATION
 from cloudcore.kube.resources import PODS
 from cloudcore.summaries.wait_status import WaitState
-from lab.manifests import condition, config_map, edge_rollout, pin, secret, sync_policy
+from lab.manifests import condition, config_map, edge_rollout, pin, secret, sync_policy, template
 from lab.waiting import until, until_equal
 from support.cluster_checks import daemon_set
 from support.commands import BackgroundWait, why
@@ -40,7 +40,8 @@ def site(module_site):
 @pytest.fixture(scope="module", autouse=True)
 def first(site):
     """The objects of revision 1, by name. A policy sends all but `notes`, which is pinned."""
-    objects = [config_map(name, {"tea": "1"}, STAGED | SYNCED) for name in ("prices", "offers", "retired")]
+    objects = [config_map(name, {"tea": "1"}, STAGED | SYNCED) for name in ("prices", "offers")]
+    objects.append(template("retired", {"shop": "{{ node.name }}"}, STAGED | SYNCED))
     objects += [config_map("notes", {}, STAGED), secret("key", {}, STAGED)]
     first = {obj["metadata"]["name"]: site.api.create(obj) for obj in objects}
     site.api.create(sync_policy("tills", rule("ConfigMap", selector={"matchLabels": SYNCED})))
@@ -164,9 +165,13 @@ def test_a_pin_and_a_policy_are_not_ready_while_held(site, first):
 
 @pytest.mark.after(CHANGE)
 async def test_a_wait_for_a_policy_names_the_hold_while_a_deletion_is_staged(api, site):
-    wait = BackgroundWait(api, site, "syncpolicy", "tills")
-    await wait.shows(f"on till: held at revision 1 by EdgeRollout {site.namespace}/tills")
-    assert wait.end.cancel()
+    """The later policy selects all its objects at once, as every policy does in a replica that starts."""
+    site.api.create(sync_policy("later", rule("ConfigMap", names=["offers"])))
+    for name in ("later", "tills"):
+        wait = BackgroundWait(api, site, "syncpolicy", name)
+        await wait.shows(f"on till: held at revision 1 by EdgeRollout {site.namespace}/tills")
+        assert wait.end.cancel()
+    site.api.delete("SyncPolicy", "later")
 
 
 @pytest.mark.after(CHANGE)
