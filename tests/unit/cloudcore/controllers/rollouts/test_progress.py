@@ -197,7 +197,9 @@ def test_a_pause_on_failure_keeps_every_node_where_it_is():
     fleet.pods["canary"] = [pod(trouble="it crashed")]
     fleet.run(40).pods["canary"] = [pod()]
     assert (fleet.run(100).state.halted, fleet.given()) == (True, {"canary": 2, "shop": 1})
+    assert fleet.state.failure == "revision 2 is paused by failures"
     transitions.retry_failed(fleet.state, set())
+    assert fleet.state.failure == ""
     assert fleet.run(25).outcome is Outcome.COMPLETE
 
 
