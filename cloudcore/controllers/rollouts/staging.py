@@ -40,9 +40,8 @@ class Rollout:
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # of the revisions in use
     keys: set[Key] = field(default_factory=set)  # those that it stages
     shared: set[Key] = field(default_factory=set)  # those that another rollout selects too
-    outside: set[Key] = field(
-        default_factory=set
-    )  # of its kinds, and seen to exist while it did not stage them
+    # Of its kinds, and seen to exist while it did not stage them.
+    outside: set[Key] = field(default_factory=set)
     holders: frozenset[str] | None = None  # see `Staging.holders`
 
     def claim_on(self, key: Key, labels: Mapping[str, str] | None) -> int | None:
@@ -223,9 +222,15 @@ class Staging:
         )
 
     def _candidates(self, rollout: Rollout) -> set[Key]:
-        sources = filter(None, map(self._sources.watched, rollout.spec_rules | rollout.state_rules))
-        live = (key for source in sources for key, _ in source.objects(rollout.name[0]))
-        return rollout.keys.union(rollout.shared, live, *rollout.snapshots.values())
+        """The objects that it may gain or lose. It only notes the others, since `_stage` asks every rollout."""
+        candidates = rollout.keys.union(rollout.shared, *rollout.snapshots.values())
+        for source in filter(None, map(self._sources.watched, rollout.spec_rules | rollout.state_rules)):
+            for key, labels in source.objects(rollout.name[0]):
+                if key in candidates or rollout.claim_on(key, labels) is not None:
+                    candidates.add(key)
+                elif key.kind in rollout.spec_rules and self.live_labels(key) is not None:
+                    rollout.outside.add(key)
+        return candidates
 
     def _stage(self, key: Key) -> None:
         labels = self.live_labels(key)
