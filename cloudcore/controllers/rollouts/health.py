@@ -83,7 +83,7 @@ def judge_pods(
     refresh_seconds = _REFRESH_SECONDS if report.refreshes_volumes else _KUBELET_SYNC_SECONDS
     mounting = [pod for pod in old if pod.mounts & change.keys]
     causes = [f"pod {pod.key.name} is not Ready: {pod.trouble}" for pod in pods if pod.trouble]
-    causes += filter(None, (_why_unseen(pod, change) for pod in old))
+    causes += filter(None, (_why_unseen(pod, change, record) for pod in old))
     if mounting and on_disk_seconds < refresh_seconds:
         causes.append(f"the files of pod {mounting[0].key.name} may not be updated yet")
     return Verdict(causes[0] if causes else "", allowance_seconds=refresh_seconds if mounting else 0)
@@ -118,10 +118,11 @@ def _next_to_replace(due: Sequence[Pod], pods: Sequence[Pod], change: Change) ->
     return list(chosen.values())
 
 
-def _why_unseen(pod: Pod, change: Change) -> str:
-    if (
-        key := min((pod.reads_at_start | (pod.mounts & change.immutable)) & change.keys, default=None)
-    ) is None:
+def _why_unseen(pod: Pod, change: Change, record: NodeRecord) -> str:
+    unseen = (pod.reads_at_start | pod.mounts) & change.immutable
+    if short_uid(pod) not in record.restarted_pods:
+        unseen |= pod.reads_at_start & change.keys
+    if (key := min(unseen, default=None)) is None:
         return ""
     remedy = "set restartPods, or delete the pod" if pod.controller else "create the pod again"
     return f"pod {pod.key.name} reads the {split_kind(key.kind)[1]} {key.name} only when it starts: {remedy}"

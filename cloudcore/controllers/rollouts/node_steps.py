@@ -177,6 +177,8 @@ class NodeStepper:
         timers.confirmed_at = now
         if record.old_pods is None:
             record.old_pods = frozenset(map(short_uid, pods))
+        starting = {short_uid(pod) for pod in pods if pod.reads_at_start and pod.is_about_to_read}
+        record.restarted_pods |= starting & record.old_pods
         if timers.on_disk_at is None:
             timers.on_disk_at = now
         if timers.terminating_at is None or any(pod.is_terminating for pod in pods):

@@ -31,6 +31,7 @@ class Pod(NamedTuple):
     uses: Set[Key] = frozenset()
     mounts: Set[Key] = frozenset()  # as files that the kubelet updates
     reads_at_start: Set[Key] = frozenset()
+    is_about_to_read: bool = False  # each container that has some of those is yet to start, or to start again
     images: Set[str] = frozenset()
     pull_secrets: tuple[str, ...] = ()
 
@@ -69,12 +70,16 @@ def read_pod(key: Key, pod: Json) -> Pod:
         return references({"metadata": metadata, "spec": part}, lambda _: None).needed
 
     volumes = {volume["name"]: named_by(volumes=[volume]) for volume in spec.get("volumes") or ()}
-    mounts, at_start = set[Key](), named_by(containers=containers_of(spec))
+    mounts, at_start, readers = set[Key](), set[Key](), set[str]()
     for container in containers_of(spec):
+        read_once = named_by(containers=[container])
         keeps_running = container in spec["containers"] or container.get("restartPolicy") == "Always"
         for mount in container.get("volumeMounts") or ():
             is_updated = keeps_running and not (mount.get("subPath") or mount.get("subPathExpr"))
-            (mounts if is_updated else at_start).update(volumes.get(mount["name"], ()))
+            (mounts if is_updated else read_once).update(volumes.get(mount["name"], ()))
+        if read_once:
+            at_start |= read_once
+            readers.add(container["name"])
     owner = _controller_of(pod)
     containers = [*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())]
     return Pod(
@@ -89,9 +94,16 @@ def read_pod(key: Key, pod: Json) -> Pod:
         named_by(**spec),
         mounts,
         at_start,
+        readers <= {one["name"] for one in containers if not _has_read(one)},
         {container["image"] for container in containers_of(spec)},
         pull_secrets_of(spec),
     )
+
+
+def _has_read(container: Json) -> bool:
+    """From its status. An init container that has succeeded does not run again."""
+    state = container.get("state") or {}
+    return "running" in state or (state.get("terminated") or {}).get("exitCode") == 0
 
 
 def _trouble(status: Json, containers: list[Json]) -> str:

@@ -47,12 +47,14 @@ class NodeRecord(msgspec.Struct, omit_defaults=True):
     earlier: tuple[int, ...] = ()  # those that it was given since it was last healthy, and its pods may have
     pull: Pull | None = None
     old_pods: frozenset[str] | None = None  # the pods that it had when `given` reached its disk
+    restarted_pods: frozenset[str] = frozenset()  # those of them whose containers have started since
     awaited: frozenset[str] = frozenset()  # the controllers whose pods were deleted there, as Kind/name
 
     def give(self, revision: int, step: Step) -> None:
         if revision != self.given:
             self.earlier = tuple(dict.fromkeys((*self.earlier, self.given)))
         self.given, self.goal, self.step, self.pull, self.old_pods = revision, revision, step, None, None
+        self.restarted_pods = frozenset()
 
 
 class RolloutState(msgspec.Struct, omit_defaults=True):

@@ -40,6 +40,32 @@ def test_a_pod_sees_a_change_only_through_a_whole_volume_of_a_running_container(
     assert pod.trouble == "it has not started"
 
 
+WAITING, RUNNING = {"waiting": {}}, {"running": {}}
+
+
+@pytest.mark.parametrize(
+    ("init", "main", "expected"),
+    [
+        (WAITING, WAITING, True),
+        ({"terminated": {"exitCode": 1}}, WAITING, True),
+        ({"terminated": {"exitCode": 0}}, WAITING, False),
+        (WAITING, RUNNING, False),
+    ],
+)
+def test_a_pod_is_about_to_read_its_environment_only_if_no_reader_has_started(init, main, expected):
+    reader = {"image": "a", "envFrom": [{"configMapRef": {"name": "env"}}]}
+    spec = {
+        "initContainers": [reader | {"name": "init"}],
+        "containers": [reader | {"name": "main"}, {"name": "other", "image": "a"}],
+    }
+    status = {
+        "initContainerStatuses": [{"name": "init", "state": init}],
+        "containerStatuses": [{"name": "main", "state": main}, {"name": "other", "state": RUNNING}],
+    }
+    obj = {"metadata": {"namespace": "shop", "uid": "u"}, "spec": spec, "status": status}
+    assert read_pod(Key("v1/Pod", "shop", "till"), obj).is_about_to_read is expected
+
+
 OLD = {
     "metadata": {"labels": {"app": "till"}},
     "spec": {

@@ -292,3 +292,12 @@ def test_history_stays_bounded_although_each_revision_is_left_on_an_offline_node
         transitions.prune(fleet.edit(name).run(2).state, 3, [])
     assert [one.number for one in fleet.state.revisions] == [1, 6, 7]
     assert list(fleet.given().values()) == [1, 1, 1, 1, 6, 7]
+
+
+@pytest.mark.parametrize(("was_down", "outcome"), [(True, Outcome.COMPLETE), (False, Outcome.ROLLED_BACK)])
+def test_a_container_that_starts_after_the_change_has_seen_it(was_down, outcome):
+    """It may have waited for the object, or crashed on the old one."""
+    fleet, reader = Fleet("canary"), pod(mounts=set(), reads_at_start={PRICES})
+    fleet.pods["canary"] = [reader._replace(trouble="it is not Ready", is_about_to_read=was_down)]
+    fleet.edit().run(5).pods["canary"] = [reader]
+    assert fleet.run(40).outcome is outcome
