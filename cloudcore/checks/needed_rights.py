@@ -77,7 +77,11 @@ _APPS_WHERE_SERVED = {
     "ingresses.networking.k8s.io": "get list watch create patch delete",
 }
 
-_DAEMON_SETS_WHERE_SERVED = {"daemonsets.apps": "get list watch patch", "controllerrevisions.apps": "list"}
+_DAEMON_SETS_WHERE_SERVED = {
+    "daemonsets.apps": "get list watch patch",
+    "controllerrevisions.apps": "list",
+    "pods": "delete",
+}
 
 
 def basic_rights(system_namespace: str, watched: frozenset[str]) -> list[Right]:
@@ -114,7 +118,7 @@ def app_rights(watched: frozenset[str]) -> list[Right]:
 
 
 def daemon_set_rights(watched: frozenset[str]) -> list[Right]:
-    """For an EdgeRollout. Replacing its pods takes no more than `kubelet_rights`."""
+    """For an EdgeRollout, beside `kubelet_rights`."""
     return rights_in(_DAEMON_SETS_WHERE_SERVED, watched)
 
 

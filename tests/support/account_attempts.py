@@ -114,6 +114,10 @@ def targets(api, *namespaces):
             api.create(manifests.namespace(namespace))
         made += [body("ServiceAccount", "runner", namespace), body("Secret", "login", namespace)]
         made += [pod(f"on-{name}", namespace, name) for name in ("worker", "till")]
+        owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "a", "uid": "1", "controller": True}
+        made.append(
+            changed(pod("replica-on-worker", namespace, "worker"), "metadata ownerReferences", [owner])
+        )
         for kind in ("Deployment", "Service", "Ingress"):
             foreign = changed(child(kind, "theirs", namespace), "metadata ownerReferences", None)
             made += [child(kind, "kiosk", namespace), foreign]

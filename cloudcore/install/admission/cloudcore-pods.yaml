@@ -1,6 +1,6 @@
-# The chart's account patches pods to set their tolerations. With `watchNamespaces` it also writes their status,
-# ends their deletion, replaces them for an EdgeRollout and requests their tokens, which it otherwise does as their
-# node. A write to the status can change a pod's metadata too.
+# The chart's account patches pods to set their tolerations, and deletes a DaemonSet's unscheduled pods for an
+# EdgeRollout. With `watchNamespaces` it also writes their status, ends their deletion, replaces them for an EdgeRollout
+# and requests their tokens, which it otherwise does as their node. A write to the status can change a pod's metadata too.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -37,7 +37,7 @@ spec:
       message: cloudcore may change only the tolerations of a pod
     # A policy cannot look up a pod's Node, but RBAC has the list of edge nodes, unless nothing is impersonated.
     - expression: >-
-        request.operation != 'UPDATE'
+        request.operation == 'CREATE' || (request.operation == 'DELETE' && !has(dyn(oldObject).spec.nodeName))
         || !authorizer.group('').resource('groups').name('system:nodes').check('impersonate').allowed()
         || authorizer.group('').resource('users').name('system:node:' + dyn(oldObject).spec.?nodeName.orValue(''))
           .check('impersonate').allowed()
@@ -46,13 +46,14 @@ spec:
     # A Node owns the mirror of a static pod.
     - expression: >-
         request.operation != 'DELETE' || has(dyn(oldObject).metadata.deletionTimestamp) || (
-          variables.isOrdinaryNamespace && has(dyn(oldObject).spec.nodeName)
+          variables.isOrdinaryNamespace
           && dyn(oldObject).metadata.?ownerReferences.orValue([]).exists(owner,
-            owner.?controller.orValue(false) && owner.kind != 'Node'))
+            owner.?controller.orValue(false)
+            && (has(dyn(oldObject).spec.nodeName) ? owner.kind != 'Node' : owner.kind == 'DaemonSet')))
       reason: Forbidden
       message: >-
-        cloudcore may delete only a pod that is being deleted already, or a bound one that has a controller and is not
-        in its own or a kube-* namespace
+        cloudcore may delete only a pod that is being deleted already, or outside its own or a kube-* namespace a bound
+        one that has a controller, or a DaemonSet's
     - expression: >-
         request.operation != 'CREATE' || (
           dyn(object).spec.?boundObjectRef.?kind.orValue('') == 'Pod' && variables.isOrdinaryNamespace)

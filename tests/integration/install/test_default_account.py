@@ -96,6 +96,7 @@ ATTEMPTS = {
         "a deadline": patch("Pod", "on-till", TEAM, {"spec": {"activeDeadlineSeconds": 1}}),
         "a label": patch("Pod", "on-till", TEAM, {"metadata": {"labels": {"app": "bank"}}}),
         "a worker's pod": patch("Pod", "on-worker", TEAM, MORE_TOLERATIONS),
+        "the deletion of a worker's pod": delete("Pod", "replica-on-worker", TEAM),
     },
     "cloudcore-apps": {
         "no owner": new("Deployment", "metadata ownerReferences", None),

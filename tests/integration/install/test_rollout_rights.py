@@ -191,12 +191,13 @@ def test_it_leaves_the_system_namespaces_alone(outcome, namespace):
     assert "kube-* namespace" in outcome(owned_pod(namespace), delete("Pod", "till", namespace))
 
 
-def test_it_deletes_only_a_bound_pod_that_will_be_replaced(outcome):
+def test_it_deletes_only_a_pod_that_will_be_replaced(outcome):
     attempt = delete("Pod", "till", TEAM)
     assert not outcome(owned_pod(), attempt)
+    assert not outcome(changed(owned_pod(), "spec nodeName", None), attempt)
     for pod in (
         owned_pod(controller=False),
         owned_pod(apiVersion="v1", kind="Node"),
-        changed(owned_pod(), "spec nodeName", None),
+        changed(owned_pod(kind="ReplicaSet"), "spec nodeName", None),
     ):
         assert "cloudcore-pods" in outcome(pod, attempt)

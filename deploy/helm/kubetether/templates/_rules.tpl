@@ -63,6 +63,10 @@
 - apiGroups: [apps]
   resources: [controllerrevisions]
   verbs: [list]
+# To replace a DaemonSet's pod that fits on no node, which no node may delete.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [delete]
 {{- end }}
 {{- if .Values.pods.enabled }}
 # The resources that are synced to a node with a kubelet.
