@@ -32,10 +32,16 @@ pytestmark = [pytest.mark.isolated, pytest.mark.timeout(600)]
 SHOPS = ("canary", "old", "far")
 APPS = ("till", "kiosk", "scale")
 WORKS = "touch /works; sleep 2147483647"
+STOPS_AT_ONCE = ["sh", "-c", f"trap exit TERM; {WORKS} & wait"]
 
 
 class Apps(Shop):
     def add_app(self, name, **container):
+        self.api.create(manifests.config_map(name, {"price": "1"}))
+        self.add_daemon_set(name, **container)
+        self.add_rollout(name)
+
+    def add_daemon_set(self, name, **container):
         probe = {"exec": {"command": ["sh", "-c", "test -e /works && ! grep -q bad /prices/price"]}}
         container = {
             "name": "main",
@@ -50,10 +56,11 @@ class Apps(Shop):
             "updateStrategy": {"type": "OnDelete"},
             "template": {"metadata": {"labels": labels}, "spec": pod},
         }
-        self.api.create(manifests.config_map(name, {"price": "1"}))
         self.api.create(
             {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": spec}
         )
+
+    def add_rollout(self, name):
         resources = rule("ConfigMap", names=[name]), rule("DaemonSet", "apps/v1", names=[name])
         create_rollout(self.api, name, *resources, waves=[CANARY], soakSeconds=LONG_SOAK)
 
@@ -248,3 +255,48 @@ def test_a_pod_that_reads_its_prices_at_the_start_pauses_the_rollout_until_pods_
     wait_rollout(shop.api, "label", 120, phase="Complete", healthy=3)
     assert [price_in(node) for node in ("canary", "far")] == ["2", "2"]
     assert shop.uids("label")["old"] != before["old"]
+
+
+@pytest.fixture(scope="module")
+def new_app(shop):
+    """A DaemonSet that was created under its rollout, and has reached the canary."""
+    shop.api.create(manifests.config_map("new", {"price": "1"}))
+    shop.add_rollout("new")
+    shop.add_daemon_set("new", command=STOPS_AT_ONCE)
+    shop.wait_running("new", canary=shop.first_image)
+    return "new"
+
+
+def test_a_new_daemon_set_that_is_undone_stops_at_the_canary_and_never_ran_elsewhere(shop, new_app):
+    first = shop.uids(new_app)["canary"]
+    request(shop.api, new_app, "undo")
+    until(lambda: shop.uids(new_app)["canary"] != first, "the canary's pod to end")
+    until(lambda: "Reverted" in status_of(shop.api, new_app)["waves"][0]["nodes"], "the canary to be back")
+    assert not any("startTime" in pod["status"] for pod in shop.pods(new_app).values())
+
+
+@pytest.fixture(scope="module")
+def lamp(shop):
+    shop.add_app("lamp", command=STOPS_AT_ONCE)
+    shop.wait_running("lamp", **dict.fromkeys(SHOPS, shop.first_image))
+    return "lamp"
+
+
+def test_a_rollback_replaces_a_pod_that_could_not_be_scheduled(shop, lamp):
+    namespace = f"--namespace={shop.site.namespace}"
+    shop.kubectl("set", "resources", f"daemonset/{lamp}", "--requests=cpu=1000", namespace)
+    until(lambda: "canary" not in shop.pods(lamp) and shop.pods(lamp)[None], "a pod that fits on no node")
+    request(shop.api, lamp, "undo")
+    shop.wait_running(lamp, canary=shop.first_image)
+
+
+def test_pods_still_run_when_kubernetes_gives_the_same_template_another_hash(shop, lamp):
+    """As after an upgrade of Kubernetes, or for a DaemonSet that was restored without its history."""
+    shop.api.patch("DaemonSet", lamp, {"status": {"collisionCount": 1}}, subresource="status")
+    namespace = f"--namespace={shop.site.namespace}"
+    shop.kubectl("delete", "controllerrevisions", f"--selector=app={lamp}", namespace)
+    lost = shop.pods(lamp)["far"]["metadata"]
+    shop.api.delete("Pod", lost["name"])
+    until(lambda: shop.uids(lamp)["far"] != lost["uid"], "the next pod")
+    shop.wait_running(lamp, far=shop.first_image)
+    assert shop.pods(lamp)["far"]["metadata"]["labels"] != lost["labels"]

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Set
 
 from cloudcore.controllers.rollouts.pods import POD_HASH_LABEL
 from cloudcore.controllers.rollouts.snapshots import DAEMON_SET, MAX_BYTES, MAX_OBJECTS, Snapshot, template_of
+from cloudcore.controllers.rollouts.staging import Rules, matches
 from cloudcore.desired.kinds import LOADING, Problem
 from cloudcore.desired.staged import Version, content_digest
 from cloudcore.kube.api import Api
@@ -24,16 +25,22 @@ class CannotCapture(Exception):
         self.problem = problem
 
 
-async def read_objects(api: Api, resources: Mapping[str, Resource], keys: Set[Key]) -> dict[Key, Version]:
-    """Those of the keys that exist, in one namespace. `resources` is by kind."""
+async def read_objects(
+    api: Api, resources: Mapping[str, Resource], keys: Set[Key], rules: Rules
+) -> dict[Key, Version]:
+    """Those of the keys that exist, in one namespace. `resources` is by kind.
+
+    The limits apply to what `rules` select, so that a rollout which is too large can be narrowed.
+    """
     found: dict[Key, Version] = {}
-    size_bytes = 0
+    count = size_bytes = 0
     for kind, resource in resources.items():
         wanted = {key for key in keys if key.kind == kind}
         async for obj in _read(api, resource, wanted):
             if (item := make_item(kind, obj)).key in wanted:
-                size_bytes += len(item.body)
-                if size_bytes > MAX_BYTES or len(found) >= MAX_OBJECTS or not item.body:
+                if matches(rules, item.key, obj["metadata"].get("labels") or {}):
+                    count, size_bytes = count + 1, size_bytes + len(item.body)
+                if size_bytes > MAX_BYTES or count > MAX_OBJECTS or not item.body:
                     raise CannotCapture(_TOO_LARGE)
                 found[item.key] = Version.of(item)
     return found
@@ -50,16 +57,18 @@ async def _read(api: Api, resource: Resource, keys: Set[Key]) -> AsyncIterator[J
 
 
 async def read_pod_hashes(api: Api, snapshot: Snapshot, daemon_sets: Iterable[Key]) -> dict[str, str]:
-    """Only the DaemonSet controller can compute the hash that labels a template's pods."""
+    """Only the DaemonSet controller can compute the hash that labels a template's pods. It uses the latest."""
     wanted = {(snapshot[key].item.object_version.uid, snapshot[key].digest): key for key in daemon_sets}
-    hashes: dict[str, str] = {}
+    recorded: list[tuple[int, str, str]] = []
     for namespace in {key.namespace for key in wanted.values()}:
         async for found in api.list_all(CONTROLLER_REVISIONS.path(namespace), labelSelector=POD_HASH_LABEL):
             for owner in found["metadata"].get("ownerReferences") or ():
                 if owner["kind"] == DAEMON_SETS.kind:
                     found["data"]["spec"]["template"].pop("$patch", None)
                     if key := wanted.get((owner["uid"], content_digest(DAEMON_SET, found["data"]))):
-                        hashes[key.name] = found["metadata"]["labels"][POD_HASH_LABEL]
+                        pod_hash = found["metadata"]["labels"][POD_HASH_LABEL]
+                        recorded.append((found["revision"], key.name, pod_hash))
+    hashes = {name: pod_hash for _, name, pod_hash in sorted(recorded)}
     if missing := sorted(key.name for key in wanted.values() if key.name not in hashes):
         message = f"waiting for kube-controller-manager to record the template of the DaemonSet {missing[0]}"
         raise CannotCapture(Problem(LOADING, message))

@@ -1,6 +1,6 @@
 """The leader's copy of one rollout's state and snapshots, and the changes that the cluster's objects cause in them."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 
 import msgspec
 
@@ -83,6 +83,13 @@ class History:
         revision.changes = transitions.describe_changes(self.snapshots[state.stable], live)
         self.snapshots[revision.number] = live
         transitions.begin(state, revision)
+
+    def set_pod_hashes(self, live: Snapshot, pod_hashes: Mapping[str, str]) -> None:
+        """Kubernetes may give an old template a new hash, as after its upgrade or the loss of a ControllerRevision."""
+        for key in daemon_sets(live):
+            for revision in self.state.revisions:
+                if digest_of(self.snapshots[revision.number], key) == live[key].digest:
+                    revision.pod_hashes = revision.pod_hashes | {key.name: pod_hashes[key.name]}
 
     def agreeing(self, key: Key, live: Snapshot) -> tuple[int, ...]:
         """The revisions in use that agree with the cluster on this object."""

@@ -1,9 +1,9 @@
 """Deletes the pods that a rollout replaces. Their controllers make the new ones."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from cloudcore.controllers.rollouts.pods import Pod
+from cloudcore.controllers.rollouts.pods import POD_HASH_LABEL, Pod, daemon_set_of, pod_hash_of
 from cloudcore.desired.kind_source import FORBIDDEN
 from cloudcore.desired.kinds import UNREADABLE, Problem
 from cloudcore.kube.api import Api
@@ -36,3 +36,25 @@ class PodDeleter:
                 self.problem = Problem(reason, f"cannot replace pod {pod.key.name}: {error.message}")
                 return
         self._deleted.add(pod.uid)
+
+
+async def delete_unscheduled(api: Api, namespace: str, pod_hashes: Mapping[str, str]) -> None:
+    """Deletes the pods of these DaemonSets that have another hash and no node.
+
+    With OnDelete, one that fits nowhere would leave its node without a pod, even after a rollback. No cache has
+    its body, and no node may delete it.
+    """
+    unscheduled = api.list_all(
+        PODS.path(namespace), labelSelector=POD_HASH_LABEL, fieldSelector="spec.nodeName="
+    )
+    outdated = [
+        pod["metadata"]
+        async for pod in unscheduled
+        if pod_hashes.get(daemon_set_of(pod)) not in (None, pod_hash_of(pod))
+    ]
+    for metadata in outdated:
+        try:
+            await api.delete(PODS.path(namespace, metadata["name"]), version=metadata["resourceVersion"])
+        except ApiError as error:
+            if not error.gone:
+                raise  # after a conflict the rollout is reconciled again, since the pod may have a node by now

@@ -120,8 +120,10 @@ class PodTemplates:
         if (live := self._desired.items.get(key)) and live.body and not updates_on_delete(live.body):
             return ""
         revision, own = state.revision_of_pod(name, pod_hash), staged.version_on(node)
-        if revision is None and has_started:
-            return ""  # it is older than the rollout
+        # It is older than the rollout, or the node's revision lacks the DaemonSet. If a rollback took that away,
+        # the leader deletes the pod, and only a kubelet that still has the pod can confirm its end.
+        if has_started and not (revision and own):
+            return ""
         snapshot = self._staging.cache.snapshot(rollout.name, revision.snapshot) if revision else None
         if own and snapshot and key in snapshot:
             return template_of(snapshot[key]), template_of(own)

@@ -4,10 +4,11 @@ import time
 from collections.abc import Collection, Set
 
 from cloudcore.controllers.rollouts import transitions
-from cloudcore.controllers.rollouts.capture import read_objects, set_template
+from cloudcore.controllers.rollouts.capture import read_objects, read_pod_hashes, set_template
 from cloudcore.controllers.rollouts.context import RolloutContext
 from cloudcore.controllers.rollouts.edits import Edits, Observed
 from cloudcore.controllers.rollouts.history import History, new_revision
+from cloudcore.controllers.rollouts.pod_deleter import delete_unscheduled
 from cloudcore.controllers.rollouts.requests import Request, Verb, parse_request
 from cloudcore.controllers.rollouts.selection import Selection, select
 from cloudcore.controllers.rollouts.snapshots import Snapshot, daemon_sets, differences, digest_of
@@ -99,6 +100,16 @@ class Reviser:
         if is_valid and state.current.outcome is Outcome.ROLLED_BACK:
             live = await self._set_templates(live, history.snapshots[state.stable])
         self._on_read(live)
+        if is_valid:
+            await self._follow_templates(rollout, history, live)
+
+    async def _follow_templates(self, rollout: Rollout, history: History, live: Snapshot) -> None:
+        """Catches up with what the DaemonSet controller makes of the cluster's templates."""
+        api = self._context.api
+        if pod_hashes := await read_pod_hashes(api, live, daemon_sets(live)):
+            history.set_pod_hashes(live, pod_hashes)
+            await history.save()
+            await delete_unscheduled(api, rollout.name[0], pod_hashes)
 
     def _on_read(self, live: Snapshot) -> None:
         self.live = live
@@ -108,7 +119,7 @@ class Reviser:
         context, recent = self._context, history.recent() if history else []
         sources = filter(None, map(context.sources.watched, rules))
         resources = {source.kind: source.resource for source in sources}
-        found = await read_objects(context.api, resources, rollout.keys.union(*recent))
+        found = await read_objects(context.api, resources, rollout.keys.union(*recent), rules)
         return select(
             found,
             rules,

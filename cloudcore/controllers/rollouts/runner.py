@@ -69,6 +69,7 @@ class RolloutRunner:
         self._progress = Progress()
         self._read_for: object = None  # what the objects were last read for, apart from their edits
         self._read_problem: Problem | None = None
+        self._failing_since = -math.inf  # when the first of the reads that have failed in a row began
         self._deleter = PodDeleter(context.api)
 
     async def reconcile(self, manifest: Manifest, rollout: Rollout) -> float:
@@ -190,6 +191,8 @@ class RolloutRunner:
     @asynccontextmanager
     async def _reading(self, manifest: Manifest) -> AsyncIterator[None]:
         await self._require_fresh(manifest)
+        if self._read_problem is None:
+            self._failing_since = time.monotonic()
         self._read_problem = None
         try:
             yield
@@ -201,8 +204,11 @@ class RolloutRunner:
             self._read_problem = Problem(FORBIDDEN if error.status == 403 else "WriteFailed", error.message)
 
     def _retry_at(self) -> float:
-        is_brief = self._read_problem and self._read_problem.reason == LOADING
-        return time.monotonic() + (_LAG_SECONDS if is_brief else _RETRY_SECONDS)
+        """What is loading is soon there, unless kube-controller-manager is down. So that wait grows."""
+        now = time.monotonic()
+        if self._read_problem and self._read_problem.reason == LOADING:
+            return now + min(max(now - self._failing_since, _LAG_SECONDS), _RETRY_SECONDS)
+        return now + _RETRY_SECONDS
 
     def _circumstances(self, manifest: Manifest, rollout: Rollout, problems: list[Problem]) -> Circumstances:
         conflicts = sorted(facts.conflicts(self._context, rollout), key=lambda conflict: not conflict[0])
@@ -243,10 +249,13 @@ class RolloutRunner:
         await history.save()
         await self.pulls.assign(state)
         has_more = await self._deleter.delete_some(standing.replace)
-        if before[0] != state.in_progress:
-            self._reviser.edits.request_read(
-                now
-            )  # to restore the templates, or release what has lost its label
+        has_new_hash = any(
+            pod.daemon_set and not (pod.has_started or state.revision_of_pod(pod.daemon_set, pod.pod_hash))
+            for _, pod in standing.replace
+        )
+        # A read restores the templates, releases what has lost its label, and learns the templates' hashes.
+        if before[0] != state.in_progress or has_new_hash:
+            self._reviser.edits.request_read(now)
         if has_more or before != (state.in_progress, state.wave):
             return standing, now
         active = [node for node, record in state.nodes.items() if record.goal and nodes[node].online]
