@@ -92,12 +92,14 @@ class DesiredState:
 
     def assignments_of(self, node: str, key: Key) -> list[Assignment]:
         """The assignments that put the node's version of the object on it."""
-        item, assignments = self.items.get(key), self._pair_assignments(node, key)
+        items, assignments = [self.items.get(key)], self._pair_assignments(node, key)
         if staged := self.staged.get(key):
-            version = staged.version_on(node)
-            item = version.item if version else None
-            assignments = [one for one in assignments if version and one.selects(key, version.labels)]
-        return [one for one in assignments if one.uid in (None, item.object_version.uid)] if item else []
+            if (version := staged.version_on(node)) is None:
+                return []
+            items.append(version.item)  # it has another UID if the object was created again since
+            assignments = [one for one in assignments if one.selects(key, version.labels)]
+        uids = [item.object_version.uid for item in items if item]
+        return [one for one in assignments if one.uid in (None, *uids)] if uids else []
 
     def is_held(self, node: str, key: Key) -> bool:
         """Whether the node is assigned the key and has no version of it, and keeps whatever it stores."""

@@ -37,7 +37,8 @@ class EchoFilter:
     def writing(self, node: str, sync: CloudSync | None, item: Item) -> Iterator[Write]:
         """The block writes the item's status, and sets `written_version`. `sync` must have caught up."""
         key = item.key
-        stored = sync.stored.get(key) if sync and not sync.is_pending(key) else None
+        is_held = self._desired.held_back(node, key) is not None  # its copy differs in more than the status
+        stored = sync.stored.get(key) if sync and not (is_held or sync.is_pending(key)) else None
         write = self._writes[key] = Write(node, sync, stored, _rest(item), item.object_version.version)
         try:
             yield write

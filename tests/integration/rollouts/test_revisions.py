@@ -2,11 +2,14 @@
 
 import base64
 import json
+import random
 
 import pytest
 
 from lab import manifests
 from lab.waiting import until, until_equal
+from proto.limits import KIB
+from support.device_status import chiller_kind, quick_rule, wait_owns, wait_reading, write
 from support.ha_checks import SYSTEM_NAMESPACE
 from support.rollouts import (
     CANARY,
@@ -217,3 +220,68 @@ def test_a_change_of_status_reaches_the_nodes_and_is_no_revision(site, edges):
     site.api.patch("ResourceQuota", "quota", {"status": {"used": {"pods": "1"}}}, subresource="status")
     until(lambda: edges[1].api.get("ResourceQuota", "quota")["status"]["used"], "the status")
     assert request(site.api, "quota", "resume")["message"] == "revision 1 is complete"
+
+
+def test_a_revision_spans_secrets_and_a_rollout_that_is_too_large_can_be_narrowed(site, edges):
+    def add(name, filler):
+        site.api.create(manifests.config_map(name, {"price": "1", "filler": filler}, {"app": "bulk"}))
+
+    for name in ("bulk-a", "bulk-b"):
+        add(name, base64.b64encode(random.Random(name).randbytes(600 * KIB)).decode())
+    add_prices(site, "flour", app="bulk")
+    selected = rule("ConfigMap", selector={"matchLabels": {"app": "bulk"}})
+    create_rollout(site.api, "bulk", selected, waves=[CANARY], soakSeconds=LONG_SOAK)
+    assert len(own_secrets(site, "bulk")) == 3
+    for number in range(16):
+        add(f"bulk-{number}", "x" * 1000 * KIB)
+    set_price(site.api, "flour", "2")
+    wait_rollout(site.api, "bulk", reason="TooLarge", revision=1)
+    assert [price_on(edge, "flour") for edge in edges] == ["1", "1", "1"]
+
+    edit_spec(site.api, "bulk", resources=[rule("ConfigMap", names=["flour"])])
+    wait_rollout(site.api, "bulk", 20, revision=2, updated=1)
+    assert [price_on(edge, "flour") for edge in edges] == ["2", "1", "1"]
+    site.api.delete("EdgeRollout", "bulk")
+    site.api.request("DELETE", f"{site.api.path('ConfigMap')}?labelSelector=app%3Dbulk")
+
+
+def test_a_pin_of_an_object_that_was_created_again_delivers_the_nodes_revision(site, edges):
+    canary, east, _ = edges
+    site.api.create(manifests.config_map("sugar", {"price": "1"}))
+    create_rollout(site.api, "sugar", rule("cm", names=["sugar"]), waves=[CANARY], soakSeconds=LONG_SOAK)
+    site.api.delete("ConfigMap", "sugar")
+    again = site.api.create(manifests.config_map("sugar", {"price": "2"}))
+    for edge in (canary, east):
+        site.api.create(manifests.pin(edge.name, again))
+    wait_rollout(site.api, "sugar", revision=2, updated=1)
+    wait_prices("sugar", {canary: "2", east: "1"})
+    request(site.api, "sugar", "undo")
+    wait_prices("sugar", {canary: "1", east: "1"})
+
+
+def test_a_node_that_is_held_at_a_revision_still_writes_the_status_that_it_owns(site, edges):
+    canary, east, _ = edges
+
+    def targets():
+        return [edge.api.get("Chiller", edge.name)["spec"].get("target") for edge in (canary, east)]
+
+    with chiller_kind(site.api):
+        site.api.create(manifests.sync_policy("chillers", quick_rule()))
+        for edge in (canary, east):
+            site.api.create(manifests.chiller(edge.name, edge.name))
+            wait_owns(edge, edge.name)
+        chillers = rule("Chiller", "lab.example/v1")
+        create_rollout(site.api, "chillers", chillers, waves=[CANARY], soakSeconds=LONG_SOAK)
+        for edge in (canary, east):
+            site.api.patch("Chiller", edge.name, {"spec": {"target": 4}})
+        wait_rollout(site.api, "chillers", revision=2, updated=1)
+        for edge in (canary, east):
+            write(edge.api, edge.name, celsius=5)
+            wait_reading(site.api, edge.name, celsius=5)
+        assert targets() == [4, None]
+        assert east.api.get("Chiller", "east")["status"] == {"celsius": 5}
+        edit_spec(site.api, "chillers", soakSeconds=0)
+        wait_rollout(site.api, "chillers", phase="Complete", revision=2)
+        assert targets() == [4, 4]
+        site.api.delete("EdgeRollout", "chillers")
+        site.api.delete("SyncPolicy", "chillers")
