@@ -27,6 +27,11 @@ spec:
         - name: prices
           image: busybox:1.37
           command: [httpd, -f, -p, "8080", -h, /prices]
+          # A price list without tea makes the pod unready, which is how a rollout notices it.
+          readinessProbe:
+            httpGet: {path: /tea, port: 8080}
+            periodSeconds: 2
+            timeoutSeconds: 5
           volumeMounts:
             - {name: prices, mountPath: /prices}
       volumes:
