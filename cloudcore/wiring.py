@@ -116,6 +116,7 @@ class Replica(Parts):
         self.devices.stored.add(reports.on_device)
         self.changes.applied.add(reports.on_device)
         reports.changed.add(self.follower.on_device, self.policy_status.mark_node)
+        self.follower.probe_requested.add(self.hub.probe, reports.on_probe)
         self.follower.revisions_of = reports.reports_of
 
     def _connect_device_status(self) -> None:

@@ -131,6 +131,10 @@ def pause(
 @app.command()
 def resume(
     name: RolloutName,
+    current: Annotated[
+        bool,
+        typer.Option("--current", help="After a rollback, keep the DaemonSets' templates as they are now."),
+    ] = False,
     timeout: AnswerTimeout = "30s",
     namespace: ObjectNamespace = "",
     output: OutputFlag = Output.table,
@@ -145,7 +149,9 @@ def resume(
     """
     from cloudcore.controllers.rollouts.requests import Request, Verb
 
-    _ask(name, Request(Verb.RESUME), timeout, namespace, output, kubeconfig)
+    _ask(
+        name, Request(Verb.RESUME_CURRENT if current else Verb.RESUME), timeout, namespace, output, kubeconfig
+    )
 
 
 @app.command()

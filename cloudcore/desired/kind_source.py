@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cloudcore.desired.bodies import BodyCache, BodyLoader
 from cloudcore.desired.kinds import LOADING, UNREADABLE, Problem
 from cloudcore.desired.placement import node_names_of
-from cloudcore.desired.staged import StagedObject
+from cloudcore.desired.staged import StagedObject, template_authors
 from cloudcore.desired.state import DesiredState
 from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
@@ -106,6 +106,7 @@ class _Object:
     keeps_body: bool  # even while it is not assigned
     # The item moves to `DesiredState`, unless it is withheld. There, no assignment could deliver it.
     item: Item | None
+    authors: str = ""  # see `template_authors`
 
 
 class InformerSource(KindSource):
@@ -128,6 +129,9 @@ class InformerSource(KindSource):
     def node_names_of(self, key: Key) -> tuple[str, ...]:
         obj = self._find(key)
         return obj.node_names if obj else ()
+
+    def authors_of(self, key: Key) -> str:
+        return obj.authors if (obj := self._find(key)) else ""
 
     def item_of(self, key: Key) -> Item | None:
         """Also that of a withheld pod, which `DesiredState` lacks."""
@@ -173,6 +177,7 @@ class InformerSource(KindSource):
         may_be_on_edge = self.resource == PODS and not self._context.workers >= set(node_names)
         keeps_body = may_be_on_edge or self.kind in _KINDS_WITH_BODIES
         parsed = _Object(item.key, obj["metadata"].get("labels") or {}, node_names, keeps_body, item)
+        parsed.authors = template_authors(self.kind, obj)
         if is_withheld(item.key, self._context.system_namespace):
             parsed.item = item if keeps_body else None
         elif not (self._needs_body(parsed) or self._context.is_selected(parsed.key, parsed.labels)):

@@ -33,6 +33,20 @@ def content_digest(kind: str, obj: Json) -> str:
     return hashlib.sha256(canonical_json(content)).hexdigest()[:32]
 
 
+def template_authors(kind: str, obj: Json) -> str:
+    """Changes when a DaemonSet is applied with another template, even the one that it has. Empty for other kinds."""
+    if kind != DAEMON_SETS.item_kind:
+        return ""
+    metadata = obj["metadata"]
+    owned = {
+        f"{entry.get('manager')}/{entry.get('operation')}": fields
+        for entry in metadata.get("managedFields") or ()
+        if (fields := entry.get("fieldsV1", {}).get("f:spec", {}).get("f:template"))
+    }
+    applied = (metadata.get("annotations") or {}).get(LAST_APPLIED)
+    return hashlib.sha256(canonical_json({"owned": owned, "applied": applied})).hexdigest()[:16]
+
+
 class Hold(NamedTuple):
     """Why a node does not get the version that the cluster has."""
 
@@ -48,6 +62,7 @@ class Version:
     digest: str
     labels: Mapping[str, str]
     item: Item
+    authors: str = ""  # its `template_authors`, which an item does not show
 
     @classmethod
     def of(cls, item: Item) -> "Version":

@@ -15,6 +15,7 @@ from cloudcore.ha.policy_counts import ReplicaCounts
 from cloudcore.ha.work_replication import WorkSubscriber
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.served_shards import ServedShards
+from kubetether.handlers import Handlers
 from proto.items import Key
 from proto.messages import Report
 
@@ -35,6 +36,7 @@ class FollowerState:
         self, devices: DeviceRegistry, served: ServedShards, desired: DesiredState, counts: ReplicaCounts
     ) -> None:
         self.due = asyncio.Event()  # `take` has something
+        self.probe_requested = Handlers[str]()  # by the leader, for this node
         self.revisions_of: Callable[[str], dict[str, RevisionReport]] = lambda _: {}
         self._devices = devices
         self._served = served
@@ -100,6 +102,8 @@ class FollowerState:
         self._update_freeze()
         for name, error in message.errors:
             self._devices.failed.notify(name, error)
+        for name in message.probes:
+            self.probe_requested.notify(name)
 
     def _update_freeze(self) -> None:
         frozen = (

@@ -23,6 +23,7 @@ class RevisionReport(msgspec.Struct, frozen=True, array_like=True):
     refusal: str  # why one of the objects cannot reach it
     has_kubelet: bool  # that is alive
     refreshes_volumes: bool
+    answered_probes: int = 0  # a count that grows when the node answers one of `ToFollower.probes`
 
 
 class Presence(msgspec.Struct, frozen=True, array_like=True):
@@ -61,3 +62,4 @@ class ToFollower(msgspec.Struct, omit_defaults=True):
     work: WorkUpdate | None = None
     errors: list[tuple[str, str]] = []  # (node, text) pairs; each becomes that node's last error
     answer: int = 0
+    probes: list[str] = []  # nodes that seem connected, and must show it before they time out

@@ -58,6 +58,10 @@ class DevicePresence:
         for follower in self._owners[shard_of_name(name)][-1:]:
             follower.send(ToFollower(errors=[(name, error)]))
 
+    def probe(self, name: str) -> None:
+        for follower in self._owners[shard_of_name(name)][-1:]:
+            follower.send(ToFollower(probes=[name]))
+
     def open(self) -> None:
         """Followers can connect from now on, so the time in which their nodes are unseen starts to run."""
         self._unseen_until = dict.fromkeys(range(SHARDS), time.monotonic() + _TAKEOVER_SECONDS)

@@ -89,6 +89,12 @@ class Hub:
         if peer := self._peers.admitted.get(node):
             self._queue.add_delivery(peer)
 
+    def probe(self, node: str) -> None:
+        """Asks the node for an ack."""
+        if peer := self._peers.admitted.get(node):
+            peer.session.pieces.probe(self._loop.time())
+            peer.wake()
+
     def on_sync_failed(self, node: str) -> None:
         if peer := self._peers.admitted.get(node):
             self._peers.restart(peer)

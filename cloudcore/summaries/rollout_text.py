@@ -26,7 +26,7 @@ def reported_progress(rollout: Rollout) -> WaitStatus:
     counts = f"{status.healthy} of {plural(status.nodes, 'node')} healthy" if status.nodes else ""
     counts += f", {status.failed} failed" if status.failed else ""
     counts += f", {status.offline} offline" if status.offline else ""
-    if f"{status.healthy} of {status.nodes} " in readiness.message:
+    if f"{status.healthy} of {status.nodes} " in readiness.message or status.phase == Phase.ROLLED_BACK:
         counts = ""
     return WaitStatus(
         state, readiness.message, status.healthy, status.nodes, "nodes", _failures(status), counts
@@ -99,7 +99,14 @@ def _wave_rows(status: RolloutStatus) -> Iterator[tuple[str, ...]]:
     for number, wave in enumerate(status.waves, 1):
         states = [f"{len(names)} {state} ({_some(names)})" for state, names in wave.nodes.items() if names]
         count = sum(map(len, wave.nodes.values()))
-        yield str(number), "yes" if number <= status.wave else "no", str(count), ", ".join(states) or "-"
+        is_open = (
+            "-"
+            if status.revision == status.stable_revision or status.phase == Phase.ROLLED_BACK
+            else "yes"
+            if number <= status.wave
+            else "no"
+        )
+        yield str(number), is_open, str(count), ", ".join(states) or "-"
 
 
 def _some(names: list[str]) -> str:

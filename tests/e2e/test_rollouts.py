@@ -3,6 +3,7 @@
 Each app is a DaemonSet with a price list and a rollout of its own, so several stories run at the same time.
 """
 
+import json
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -42,6 +43,9 @@ class Apps(Shop):
         self.add_rollout(name)
 
     def add_daemon_set(self, name, **container):
+        self.api.create(self.daemon_set(name, **container))
+
+    def daemon_set(self, name, **container):
         probe = {"exec": {"command": ["sh", "-c", "test -e /works && ! grep -q bad /prices/price"]}}
         container = {
             "name": "main",
@@ -56,9 +60,7 @@ class Apps(Shop):
             "updateStrategy": {"type": "OnDelete"},
             "template": {"metadata": {"labels": labels}, "spec": pod},
         }
-        self.api.create(
-            {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": spec}
-        )
+        return {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": spec}
 
     def add_rollout(self, name):
         resources = rule("ConfigMap", names=[name]), rule("DaemonSet", "apps/v1", names=[name])
@@ -300,3 +302,39 @@ def test_pods_still_run_when_kubernetes_gives_the_same_template_another_hash(sho
     until(lambda: shop.uids(lamp)["far"] != lost["uid"], "the next pod")
     shop.wait_running(lamp, far=shop.first_image)
     assert shop.pods(lamp)["far"]["metadata"]["labels"] != lost["labels"]
+
+
+def test_a_reverted_image_counts_although_the_rollback_has_restored_it_already(shop):
+    """Each app stands for one way of applying. The last rollout has only its DaemonSet."""
+    apps = {"client": ["apply"], "server": ["apply", "--server-side", "--force-conflicts"], "only": ["apply"]}
+    namespace = f"--namespace={shop.site.namespace}"
+
+    def apply(app, image):
+        daemon_set = shop.daemon_set(app, image=image)
+        daemon_set["spec"]["template"]["spec"]["nodeSelector"] = {"ring": "canary"}
+        shop.kubectl(*apps.get(app, ["apply"]), namespace, "-f", "-", stdin=json.dumps(daemon_set))
+
+    everyone, with_prices = [*apps, "unseen"], ["client", "server", "unseen"]
+    for app in everyone:
+        shop.api.create(manifests.config_map(app, {"price": "1"}))
+        apply(app, shop.first_image)
+        prices = [rule("ConfigMap", names=[app])] * (app in with_prices)
+        create_rollout(shop.api, app, *prices, rule("DaemonSet", "apps/v1", names=[app]), soakSeconds=0)
+    for app in everyone:
+        wait_rollout(shop.api, app, 120, nodes=1, updated=1, healthy=1)
+    for app in everyone:
+        set_price(shop.api, app, "2")
+        apply(app, shop.missing_image)
+    for app in everyone:
+        wait_rollout(shop.api, app, 120, phase="RolledBack")
+        until_equal(lambda app=app: shop.template_image(app), shop.first_image, f"the template of {app}")
+
+    for app in apps:
+        apply(app, shop.first_image)
+    shop.site.cloudcore("rollout", "resume", "--current", "unseen", namespace)
+    for app in everyone:
+        shop.site.cloudcore("wait", f"edgerollout/{app}", namespace, "--timeout=2m")
+    canary = shop.devices["canary"]
+    assert [price_on(canary, app) for app in with_prices] == ["2"] * 3
+    assert status_of(shop.api, "only")["revision"] == 1
+    assert {shop.template_image(app) for app in everyone} == {shop.first_image}

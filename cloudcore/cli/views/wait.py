@@ -175,7 +175,10 @@ async def find_target(api: Api, resource: Resource, namespace: str, name: str) -
     found = await api.find(resource.path(namespace, name))
     if found is None:
         place = f" in the namespace {namespace!r}" if resource.namespaced else ""
-        raise UserError(f"there is no {resource.kind} {name!r}{place}", f"see `kubectl get {resource}`")
+        raise UserError(
+            f"there is no {resource.kind} {name!r}{place}",
+            f"see `kubectl get {resource}{' -A' * resource.namespaced}`",
+        )
     return found
 
 

@@ -1,15 +1,16 @@
 """Reads a rollout's objects from the API server, so that no lagging cache can make or split a revision."""
 
 from collections.abc import AsyncIterator, Iterable, Mapping, Set
+from dataclasses import replace
 
 from cloudcore.controllers.rollouts.pods import POD_HASH_LABEL
 from cloudcore.controllers.rollouts.snapshots import DAEMON_SET, MAX_BYTES, MAX_OBJECTS, Snapshot, template_of
 from cloudcore.controllers.rollouts.staging import Rules, matches
 from cloudcore.desired.kinds import LOADING, Problem
-from cloudcore.desired.staged import Version, content_digest
+from cloudcore.desired.staged import Version, content_digest, template_authors
 from cloudcore.kube.api import Api
 from cloudcore.kube.resources import CONTROLLER_REVISIONS, DAEMON_SETS, Resource
-from proto.items import Key, make_item
+from proto.items import Item, Key, make_item
 from proto.json_struct import Json
 from proto.limits import MIB
 
@@ -42,7 +43,7 @@ async def read_objects(
                     count, size_bytes = count + 1, size_bytes + len(item.body)
                 if size_bytes > MAX_BYTES or count > MAX_OBJECTS or not item.body:
                     raise CannotCapture(_TOO_LARGE)
-                found[item.key] = Version.of(item)
+                found[item.key] = _version(item, obj)
     return found
 
 
@@ -83,6 +84,9 @@ async def set_template(api: Api, live: Version, wanted: Version) -> Version:
         "/spec/template": template_of(wanted),
     }
     patch = [{"op": "replace", "path": path, "value": value} for path, value in values.items()]
-    return Version.of(
-        make_item(key.kind, await api.patch(DAEMON_SETS.path(key.namespace, key.name), patch, "json"))
-    )
+    written = await api.patch(DAEMON_SETS.path(key.namespace, key.name), patch, "json")
+    return _version(make_item(key.kind, written), written)
+
+
+def _version(item: Item, obj: Json) -> Version:
+    return replace(Version.of(item), authors=template_authors(item.key.kind, obj))

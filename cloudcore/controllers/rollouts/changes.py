@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
+from cloudcore.controllers.pods.references import CONFIG_MAP, SECRET
 from cloudcore.controllers.rollouts.health import Change
 from cloudcore.controllers.rollouts.pods import Pod, containers_of, pull_secrets_of
 from cloudcore.controllers.rollouts.snapshots import (
@@ -90,8 +91,18 @@ class Changes:
                 if all(digest != digest_of(one, key) for one in self._snapshots.values())
             },
             {key for key in keys for one in before if key in one and _is_immutable(one[key])},
+            {
+                key: _data_keys(snapshot[key])
+                for key in keys
+                if key in snapshot and key.kind in (CONFIG_MAP, SECRET)
+            },
             self._restarts_pods,
         )
+
+
+def _data_keys(version: Version) -> set[str]:
+    obj = msgspec.json.decode(version.item.body)
+    return {"", *(obj.get("data") or ()), *(obj.get("binaryData") or ())}
 
 
 def _is_immutable(version: Version) -> bool:

@@ -10,11 +10,13 @@ from cloudcore.controllers.rollouts.pods import PodIndex
 from cloudcore.controllers.rollouts.pulls import Pulls
 from cloudcore.controllers.rollouts.reviser import observed
 from cloudcore.controllers.rollouts.snapshots import daemon_sets, differences, updates_on_delete
-from cloudcore.controllers.rollouts.spec import Manifest, kind_refusal, title_of
+from cloudcore.controllers.rollouts.spec import Manifest, RolloutSpec, kind_refusal, title_of
 from cloudcore.controllers.rollouts.staging import Rollout
 from cloudcore.desired.kinds import LOADING, Problem
 from proto.items import Key, is_frozen, split_kind
 from proto.sync.status_overlay import POD
+
+_MAX_NAMED = 3
 
 
 def spec_problems(context: RolloutContext, manifest: Manifest, rollout: Rollout) -> list[Problem]:
@@ -47,12 +49,28 @@ def conflicts(context: RolloutContext, rollout: Rollout) -> Iterator[tuple[bool,
                 yield True, f"{what} is staged by {title_of(other.name)}, so this rollout leaves it out"
 
 
+def unmatched(manifest: Manifest, rollout: Rollout, nodes: Mapping[str, NodeFacts]) -> list[str]:
+    """What the spec names and the cluster lacks. It may come later, so it is no problem, but it may be a typo."""
+    selected, notes = rollout.keys | rollout.shared, []
+    for kind, rules in rollout.spec_rules.items():
+        names, short_kind = {key.name for key in selected if key.kind == kind}, split_kind(kind)[1]
+        missing = sorted({name for rule in rules for name in rule.names or ()} - names)
+        notes += [f"it selects no {short_kind} named {name}" for name in missing[:_MAX_NAMED]]
+        notes += [f"it selects no {short_kind}"] if not (names or missing) else []
+    for number, wave in enumerate(manifest.spec.waves if isinstance(manifest.spec, RolloutSpec) else (), 1):
+        if nodes and wave.selector and not any(wave.selector.matches(one.labels) for one in nodes.values()):
+            notes.append(
+                f"the selector of wave {number} matches none of its nodes, so a change would wait there"
+            )
+    return notes
+
+
 def cached_versions(context: RolloutContext, rollout: Rollout) -> Observed:
     desired = context.desired
     return {
-        key: observed(desired.items[key], staged.live_digest)
+        key: observed(desired.items[key], staged.live_digest + source.authors_of(key))
         for key in rollout.keys
-        if (staged := desired.staged[key]).live_digest
+        if (staged := desired.staged[key]).live_digest and (source := context.sources.watched(key.kind))
     }
 
 
@@ -104,5 +122,6 @@ def node_facts(
                 node in affected
                 or any(pod.daemon_set == key.name for pod in own for key in daemon_sets(changed)),
                 pulls.result(state, node),
+                node in holders,
             )
     return facts

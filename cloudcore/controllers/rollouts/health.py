@@ -24,10 +24,9 @@ class Change(NamedTuple):
     pod_hashes: Mapping[str, str]  # of the revision's DaemonSets
     staged_daemon_sets: Set[str]  # with those that the revision lacks
     other_templates: Set[str]  # the DaemonSets that would now make a pod from another template
-    unknown_templates: Set[
-        str
-    ]  # those of them whose template is in no revision, so that pod would be withheld
+    unknown_templates: Set[str]  # those whose template is in no revision, so that pod would be withheld
     immutable: Set[Key]  # a kubelet reads these once
+    data_keys: Mapping[Key, Set[str]]  # of those of `keys` that the revision has, and ""
     restarts_pods: bool
 
 
@@ -70,6 +69,11 @@ def judge_pods(
     ]
     if (pods or missing) and not report.has_kubelet:
         return Verdict("its kubelet is not running")
+    # A running pod keeps its old files, and so would look healthy until its next start.
+    leaving = [pod for pod in due if pod.daemon_set in change.daemon_sets]
+    lacks = [_why_unstartable(pod, change) for pod in pods if not pod.is_terminating and pod not in leaving]
+    if any(lacks) and record.step is not Step.REVERTING:
+        return Verdict(max(lacks))
     if due:
         return Verdict(
             f"pod {due[0].key.name} is being replaced", replace=_next_to_replace(due, pods, change)
@@ -116,6 +120,14 @@ def _next_to_replace(due: Sequence[Pod], pods: Sequence[Pod], change: Change) ->
         if pod.controller not in busy and not is_blocked:
             chosen.setdefault(pod.controller, pod)
     return list(chosen.values())
+
+
+def _why_unstartable(pod: Pod, change: Change) -> str:
+    for key, name in sorted(pod.requires):
+        if key in change.keys and name not in change.data_keys.get(key, ()):
+            part = f"the key {name} of " if key in change.data_keys else ""
+            return f"pod {pod.key.name} needs {part}the {split_kind(key.kind)[1]} {key.name}, which the revision lacks"
+    return ""
 
 
 def _why_unseen(pod: Pod, change: Change, record: NodeRecord) -> str:

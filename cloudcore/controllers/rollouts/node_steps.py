@@ -16,6 +16,7 @@ from cloudcore.controllers.rollouts.pods import Pod
 from cloudcore.controllers.rollouts.spec import RolloutSpec
 from cloudcore.controllers.rollouts.state import NodeRecord, RolloutState, Step
 from cloudcore.ha.messages import RevisionReport
+from proto.transport.session import SILENCE_SECONDS
 
 _MAX_TICK_SECONDS = 5  # a longer gap between two steps is time in which nothing was observed
 _RETURN_SECONDS = 5  # for a node that is back to send the status of its pods
@@ -31,6 +32,7 @@ class NodeFacts(NamedTuple):
     pods: Sequence[Pod] = ()  # those that use one of the objects, or belong to one
     is_affected: bool = True  # by the revision in progress
     pulled: str | None = None  # once its pull has ended: why it failed, or empty
+    holds_objects: bool = True  # if not, it has only pods of a DaemonSet
 
 
 @dataclass(slots=True)
@@ -47,11 +49,13 @@ class Timers:
     restarts: dict[str, int] = field(default_factory=dict)
     failed_pulls: int = 0
     cause: str = ""
+    late_cause: str = ""  # why it fails once it has shown that it is online
+    answered_probes: int = 0  # when it became late
 
     def suspend(self, *, is_offline: bool) -> None:
         self.ticked_at = None
         if is_offline:
-            self.back_at, self.failed_pulls = math.inf, 0
+            self.back_at, self.failed_pulls, self.late_cause = math.inf, 0, ""
 
     def tick(self, now: float) -> float:
         if self.ticked_at is None:
@@ -75,6 +79,7 @@ class NodeStepper:
         is_open: bool,
     ) -> None:
         self.replace: list[tuple[str, Pod]] = []  # to be deleted once the state is saved
+        self.probe: list[str] = []
         self._state = state
         self._spec = spec
         self._changes = changes
@@ -84,8 +89,14 @@ class NodeStepper:
 
     def step(self, node: str, record: NodeRecord, facts: NodeFacts, timers: Timers) -> None:
         """The node must be online, and have a goal."""
+        if timers.back_at == math.inf:  # it was counted as online until its silence was noticed
+            timers.spent_seconds = min(
+                timers.spent_seconds, max(self._spec.timeout_seconds - SILENCE_SECONDS, 0)
+            )
         elapsed = timers.tick(self._now)
-        if record.step is Step.WAITING:
+        if timers.late_cause:
+            self._fail_if_online(node, facts, timers)
+        elif record.step is Step.WAITING:
             self._start(record, facts)
         elif record.step is Step.PULLING:
             self._pull(node, record, facts, timers, elapsed)
@@ -125,7 +136,7 @@ class NodeStepper:
                 state.fail(node, f"the pull failed: {facts.pulled}")
                 timers.spent_seconds = 0
         elif timers.spent_seconds >= self._spec.timeout_seconds:
-            state.fail(node, f"not healthy within {self._spec.timeout_seconds} s: the pull has not ended")
+            self._time_out(node, "the pull has not ended", facts, timers)
 
     def _pull_again(self, record: NodeRecord) -> None:
         if record.pull:
@@ -146,7 +157,7 @@ class NodeStepper:
             if record.step is Step.HEALTHY:
                 record.step, timers.spent_seconds = Step.UPDATING, 0
             if record.step is not Step.REVERTING and node not in state.failures:
-                self._fail_if_late(node, verdict, timers)
+                self._fail_if_late(node, verdict, facts, timers)
             return
         record.awaited = frozenset()
         timers.soaked_seconds = 0 if timers.soaked_seconds is None else timers.soaked_seconds + elapsed
@@ -159,12 +170,24 @@ class NodeStepper:
             if not state.halted:
                 state.failures.pop(node, None)
 
-    def _fail_if_late(self, node: str, verdict: Verdict, timers: Timers) -> None:
-        timeout_seconds = self._spec.timeout_seconds
+    def _fail_if_late(self, node: str, verdict: Verdict, facts: NodeFacts, timers: Timers) -> None:
         if verdict.is_final:
             self._state.fail(node, verdict.cause)
-        elif timers.spent_seconds >= timeout_seconds + timers.allowance_seconds:
-            self._state.fail(node, f"not healthy within {timeout_seconds} s: {verdict.cause}")
+        elif timers.spent_seconds >= self._spec.timeout_seconds + timers.allowance_seconds:
+            self._time_out(node, verdict.cause, facts, timers)
+
+    def _time_out(self, node: str, cause: str, facts: NodeFacts, timers: Timers) -> None:
+        """A link that was cut takes a while to be noticed, so the node fails only if it answers a probe."""
+        timers.late_cause = f"not healthy within {self._spec.timeout_seconds} s: {cause}"
+        timers.answered_probes = facts.report.answered_probes if facts.report else 0
+        self.probe.append(node)
+
+    def _fail_if_online(self, node: str, facts: NodeFacts, timers: Timers) -> None:
+        if facts.report and facts.report.answered_probes != timers.answered_probes:
+            self._state.fail(node, timers.late_cause)
+            timers.late_cause = ""
+        else:
+            self.probe.append(node)
 
     def _judge(self, record: NodeRecord, facts: NodeFacts, timers: Timers) -> Verdict | None:
         """None if there is no news."""

@@ -1,11 +1,11 @@
 """The pods on edge nodes, as far as a rollout cares about them."""
 
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Iterator, Set
 from typing import NamedTuple
 
 import msgspec
 
-from cloudcore.controllers.pods.references import references
+from cloudcore.controllers.pods.references import CONFIG_MAP, SECRET, references
 from cloudcore.controllers.pods.withheld import why_withheld
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.desired.source_manager import SourceManager
@@ -17,6 +17,11 @@ from proto.json_struct import Json
 from proto.sync.status_overlay import POD, has_ended
 
 POD_HASH_LABEL = "controller-revision-hash"
+_REFERENCE_FIELDS = {
+    f"{prefix}{suffix}": kind
+    for prefix, kind in (("configMap", CONFIG_MAP), ("secret", SECRET))
+    for suffix in ("", "Ref", "KeyRef")
+}
 
 
 class Pod(NamedTuple):
@@ -34,6 +39,7 @@ class Pod(NamedTuple):
     is_about_to_read: bool = False  # each container that has some of those is yet to start, or to start again
     images: Set[str] = frozenset()
     pull_secrets: tuple[str, ...] = ()
+    requires: Set[tuple[Key, str]] = frozenset()  # to start: each object with one of its keys, or with ""
 
     @property
     def daemon_set(self) -> str:
@@ -97,7 +103,24 @@ def read_pod(key: Key, pod: Json) -> Pod:
         readers <= {one["name"] for one in containers if not _has_read(one)},
         {container["image"] for container in containers_of(spec)},
         pull_secrets_of(spec),
+        set(_required(key.namespace, spec)),
     )
+
+
+def _required(namespace: str, spec: Json) -> Iterator[tuple[Key, str]]:
+    volumes = spec.get("volumes") or ()
+    sources = [
+        *volumes,
+        *(one for volume in volumes for one in (volume.get("projected") or {}).get("sources") or ()),
+    ]
+    for container in containers_of(spec):
+        sources += container.get("envFrom") or ()
+        sources += (variable.get("valueFrom") or {} for variable in container.get("env") or ())
+    for source in sources:
+        for field, kind in _REFERENCE_FIELDS.items():
+            if (named := source.get(field)) and not named.get("optional"):
+                key = Key(kind, namespace, named.get("name") or named.get("secretName", ""))
+                yield from ((key, item.get("key", "")) for item in named.get("items") or [named])
 
 
 def _has_read(container: Json) -> bool:

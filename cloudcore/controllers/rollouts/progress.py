@@ -23,6 +23,7 @@ class Standing:
     waves: dict[str, int] = field(default_factory=dict)  # of every member
     waits_for: str = ""  # why the open wave cannot pass by itself
     replace: list[tuple[str, Pod]] = field(default_factory=list)  # each pod with its node
+    probe: list[str] = field(default_factory=list)  # the nodes that are about to time out
 
 
 def failed_nodes(state: RolloutState) -> list[str]:
@@ -77,6 +78,7 @@ class Progress:
             self._take_nodes(state, spec, facts, standing.waves)
         stepper = NodeStepper(state, spec, changes, now, is_paused=is_paused, is_open=is_open)
         self._step_nodes(state, facts, stepper)
+        standing.probe = stepper.probe
         standing.replace = [*stepper.replace, *_stray_pods(state, facts, changes)]
         if (
             state.in_progress

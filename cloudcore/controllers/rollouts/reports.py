@@ -1,5 +1,7 @@
 """Works out which revision each node of this replica has on disk, for the leader."""
 
+import time
+from collections import Counter
 from collections.abc import Iterable
 
 from cloudcore.controllers.rollouts.staging import Rollout, Staging
@@ -14,6 +16,7 @@ from proto.capabilities import Capability
 from proto.items import Key, is_frozen
 
 _BATCH_SECONDS = 0.05
+_PROBE_SECONDS = 10  # an earlier probe was for another timeout
 
 
 class RevisionReporter:
@@ -26,6 +29,8 @@ class RevisionReporter:
         self._devices = devices
         self._changes = changes
         self._reports: dict[str, dict[str, RevisionReport]] = {}  # by node, and by the rollout's UID
+        self._probed_at: dict[str, float] = {}
+        self._answered_probes: Counter[str] = Counter()
         self._dirty: set[str] = set()
         self._frozen = desired.frozen
         self._queue: WorkQueue[None] = WorkQueue("revision reports", self._report)
@@ -40,6 +45,15 @@ class RevisionReporter:
         if node not in self._dirty and (node in self._reports or self._staging.has_rollouts):
             self._dirty.add(node)
             self._queue.add(None, _BATCH_SECONDS)
+
+    def on_probe(self, node: str) -> None:
+        """The leader asks again each second until it has the answer, so that is when to look for one."""
+        device, probed_at = self._devices.by_name.get(node), self._probed_at.pop(node, None)
+        if device and probed_at is not None and device.heard_at > probed_at > time.time() - _PROBE_SECONDS:
+            self._answered_probes[node] += 1
+            self.on_device(node)
+        elif device:
+            self._probed_at[node] = time.time()
 
     def on_nodes(self, nodes: Iterable[str]) -> None:
         for node in self._devices.by_name.keys() & nodes:
@@ -64,6 +78,9 @@ class RevisionReporter:
             }
             if reports:
                 self._reports[node] = reports
+            else:
+                del self._answered_probes[node]
+                self._probed_at.pop(node, None)
             if reports != before:
                 self.changed.notify(node)
 
@@ -87,4 +104,5 @@ class RevisionReporter:
             min(refusals, default=""),
             self._devices.has_live_kubelet(node),
             device.terms.has(Capability.VOLUME_REFRESH),
+            self._answered_probes[node],
         )

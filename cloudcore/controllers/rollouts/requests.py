@@ -1,4 +1,4 @@
-"""The one-time requests that a user makes of a rollout, in an annotation: `resume`, `undo` and `undo=REVISION`.
+"""The one-time requests that a user makes of a rollout, in an annotation: see `FORMS`.
 
 Any text may follow a space. A request is carried out once for each value, and `status.request` answers it.
 """
@@ -8,11 +8,13 @@ import secrets
 from enum import StrEnum
 from typing import NamedTuple
 
-_REQUEST = re.compile(r"(resume|undo)(?:(?<=undo)=([1-9][0-9]{0,8}))?(?:\s.*)?", re.DOTALL)
+FORMS = "`resume`, `resume=current`, `undo` or `undo=REVISION`"
+_REQUEST = re.compile(r"(resume=current|resume|undo)(?:(?<=undo)=([1-9][0-9]{0,8}))?(?:\s.*)?", re.DOTALL)
 
 
 class Verb(StrEnum):
     RESUME = "resume"
+    RESUME_CURRENT = "resume=current"  # with the templates that the DaemonSets have now
     UNDO = "undo"
 
 

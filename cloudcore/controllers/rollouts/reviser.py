@@ -9,7 +9,7 @@ from cloudcore.controllers.rollouts.context import RolloutContext
 from cloudcore.controllers.rollouts.edits import Edits, Observed
 from cloudcore.controllers.rollouts.history import History, new_revision
 from cloudcore.controllers.rollouts.pod_deleter import delete_unscheduled
-from cloudcore.controllers.rollouts.requests import Request, Verb, parse_request
+from cloudcore.controllers.rollouts.requests import FORMS, Request, Verb, parse_request
 from cloudcore.controllers.rollouts.selection import Selection, select
 from cloudcore.controllers.rollouts.snapshots import Snapshot, daemon_sets, differences, digest_of
 from cloudcore.controllers.rollouts.spec import Manifest, parse_rules
@@ -19,7 +19,7 @@ from cloudcore.controllers.rollouts.status import Answer, Outcome
 from cloudcore.controllers.rollouts.store import RolloutStore
 from cloudcore.controllers.syncpolicy.rules import rule_entry
 from cloudcore.kube.resources import SECRETS
-from proto.items import Item
+from proto.items import Item, Key
 from proto.json_struct import Json
 
 
@@ -29,7 +29,9 @@ def observed(item: Item, digest: str) -> str:
 
 
 def observed_in(snapshot: Snapshot) -> Observed:
-    return {key: observed(version.item, version.digest) for key, version in snapshot.items()}
+    return {
+        key: observed(version.item, version.digest + version.authors) for key, version in snapshot.items()
+    }
 
 
 def _entries(rules: Rules) -> list[Json]:
@@ -89,16 +91,16 @@ class Reviser:
             if not is_valid:
                 accepted, message = False, "the rollout must be corrected first"
             elif (request := parse_request(manifest.request)) is None:
-                accepted, message = False, "a request is `resume`, `undo` or `undo=REVISION`"
+                accepted, message = False, f"a request is {FORMS}"
             elif request.verb is Verb.UNDO:
-                accepted, message = _undo(history, request, live, members)
+                accepted, message = _undo(history, request, members)
             else:
-                live, message = await self._resume(history, live, offline)
+                live, message = await self._resume(history, request.verb, live, offline)
                 accepted = True
             state.answer = Answer(manifest.request, accepted, message)
         await history.save()
         if is_valid and state.current.outcome is Outcome.ROLLED_BACK:
-            live = await self._set_templates(live, history.snapshots[state.stable])
+            live = await self._restore_templates(history, live)
         self._on_read(live)
         if is_valid:
             await self._follow_templates(rollout, history, live)
@@ -130,7 +132,9 @@ class Reviser:
             outside=rollout.outside,
         )
 
-    async def _resume(self, history: History, live: Snapshot, offline: Set[str]) -> tuple[Snapshot, str]:
+    async def _resume(
+        self, history: History, verb: Verb, live: Snapshot, offline: Set[str]
+    ) -> tuple[Snapshot, str]:
         state = history.state
         if state.current.outcome is not Outcome.ROLLED_BACK:
             failed = len(state.failures)
@@ -142,6 +146,12 @@ class Reviser:
                 live,
                 f"revision {state.revision} {'continues' if state.in_progress else 'is complete'}{retried}",
             )
+        if verb is Verb.RESUME_CURRENT and not differences(live, history.snapshots[state.stable]):
+            transitions.abandon(state, state.stable)
+            return live, f"the cluster has the objects of revision {state.stable}, which is complete"
+        if verb is Verb.RESUME_CURRENT and differences(live, history.snapshots[state.revision]):
+            await history.begin(live)
+            return live, f"revision {state.revision} has the objects as the cluster has them, and starts"
         live = await self._set_templates(live, history.snapshots[state.revision])
         if state.revision > state.stable:
             transitions.begin(state, state.current)
@@ -149,15 +159,26 @@ class Reviser:
             await history.begin(live)
         return live, f"revision {state.revision} is tried again, from the first wave"
 
+    async def _restore_templates(self, history: History, live: Snapshot) -> Snapshot:
+        state, stable = history.state, history.snapshots[history.state.stable]
+        state.is_restoring |= bool(_other_templates(live, stable))
+        await history.save()
+        live = await self._set_templates(live, stable)
+        state.restored = {key.name: live[key].digest + live[key].authors for key in daemon_sets(live)}
+        state.is_restoring = False
+        await history.save()
+        return live
+
     async def _set_templates(self, live: Snapshot, wanted: Snapshot) -> Snapshot:
-        keys = [key for key in daemon_sets(live) if digest_of(wanted, key) not in ("", live[key].digest)]
-        return {
-            **live,
-            **{key: await set_template(self._context.api, live[key], wanted[key]) for key in keys},
-        }
+        api, keys = self._context.api, _other_templates(live, wanted)
+        return {**live, **{key: await set_template(api, live[key], wanted[key]) for key in keys}}
 
 
-def _undo(history: History, request: Request, live: Snapshot, members: Collection[str]) -> tuple[bool, str]:
+def _other_templates(live: Snapshot, wanted: Snapshot) -> list[Key]:
+    return [key for key in daemon_sets(live) if digest_of(wanted, key) not in ("", live[key].digest)]
+
+
+def _undo(history: History, request: Request, members: Collection[str]) -> tuple[bool, str]:
     state, number = history.state, request.revision
     earlier = [
         one.number for one in state.revisions if one.outcome is Outcome.COMPLETE and one.number < state.stable
@@ -166,13 +187,11 @@ def _undo(history: History, request: Request, live: Snapshot, members: Collectio
         transitions.roll_back(state, "it was undone")
         return True, f"revision {state.revision} is rolled back to revision {state.stable}"
     if number in (None, state.stable) and state.revision != state.stable:
-        if differences(live, history.snapshots[state.stable]):
-            return False, (
-                f"revision {state.revision} is rolled back already; correct the objects, "
-                f"or name an earlier revision than {state.stable}"
-            )
-        transitions.abandon(state, state.stable)
-        return True, f"the rollback is accepted, and revision {state.stable} is the current one"
+        choice = f", or name one of the revisions {', '.join(map(str, earlier))}" if earlier else ""
+        return (
+            False,
+            f"revision {state.revision} is rolled back already; correct the objects, or resume{choice}",
+        )
     if (number := number or max(earlier, default=0)) not in earlier:
         choices = f"the choices are {', '.join(map(str, earlier))}" if earlier else "there is none"
         return (

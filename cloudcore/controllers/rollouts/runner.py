@@ -93,6 +93,7 @@ class RolloutRunner:
             await self._revise(manifest, rollout, history, is_valid=not problems)
         problems += filter(None, (self._read_problem, self._deleter.problem))
         waits_for, due_at = _PAUSED if context.pause.active else "", time.monotonic() + _RETRY_SECONDS
+        notes: list[str] = []
         if history is None:
             due_at = self._retry_at()
         elif may_read and isinstance(manifest.spec, RolloutSpec) and facts.can_observe(context, rollout):
@@ -102,7 +103,7 @@ class RolloutRunner:
                 manifest.spec, rollout, history, nodes, around, bool(problems)
             )
             status = status_text.with_nodes(status, history.state, nodes, self._progress.timers, standing)
-            waits_for = standing.waits_for
+            waits_for, notes = standing.waits_for, facts.unmatched(manifest, rollout, nodes)
             problems += facts.unaware_replicas(context, rollout, nodes) if _is_new(history, status) else ()
         else:
             self._progress.suspend()
@@ -113,9 +114,11 @@ class RolloutRunner:
             status = self._with_objects(status, history)
             status = status_text.with_revisions(status, history.state, is_paused=manifest.paused)
         state = history.state if history else None
-        around = self._circumstances(manifest, rollout, problems)
+        around = self._circumstances(manifest, rollout, problems)._replace(notes=notes)
         status = status_text.with_conditions(status, manifest.generation, state, waits_for, around)
         due_at = min(due_at, await self._status_writer.write(manifest, status))
+        for note in notes:
+            context.events.record(manifest.reference, "NothingSelected", note)
         if history and history.is_cached(self._cached_version()):
             await self.store.delete_unused(context.staging.cache.secrets_of(self._name), history.state)
         return due_at
@@ -248,6 +251,8 @@ class RolloutRunner:
         transitions.prune(state, spec.history_limit, (pod for one in nodes.values() for pod in one.pods))
         await history.save()
         await self.pulls.assign(state)
+        for node in standing.probe:
+            self._context.presence.probe(node)
         has_more = await self._deleter.delete_some(standing.replace)
         has_new_hash = any(
             pod.daemon_set and not (pod.has_started or state.revision_of_pod(pod.daemon_set, pod.pod_hash))

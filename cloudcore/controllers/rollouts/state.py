@@ -70,6 +70,9 @@ class RolloutState(msgspec.Struct, omit_defaults=True):
     failures: dict[str, str] = {}  # the cause, by node
     halted: bool = False  # by failures, until a resume
     pull_round: int = 0
+    # After a rollback, by DaemonSet: its digest and authors as cloudcore left it. Any other is the user's doing.
+    restored: dict[str, str] = {}
+    is_restoring: bool = False  # templates may have been restored that `restored` lacks
     answer: Answer = Answer("", False, "")
 
     def find(self, number: int) -> Revision | None:

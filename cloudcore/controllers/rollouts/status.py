@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import msgspec
 
-from cloudcore.desired.staged import content_digest
+from cloudcore.desired.staged import content_digest, template_authors
 from cloudcore.kube.resources import SECRETS
 from proto.json_struct import Json, JsonStruct
 
@@ -109,4 +109,6 @@ def read_status(rollout: Json) -> RolloutStatus:
 
 def observed_version(kind: str, obj: Json) -> str:
     """Changes with every edit that makes a revision. A Secret's hash would help a reader to guess its data."""
-    return str(obj["metadata"]["resourceVersion"]) if kind == SECRETS.item_kind else content_digest(kind, obj)
+    if kind == SECRETS.item_kind:
+        return str(obj["metadata"]["resourceVersion"])
+    return content_digest(kind, obj) + template_authors(kind, obj)

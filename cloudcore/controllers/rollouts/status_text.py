@@ -42,6 +42,7 @@ class Circumstances(NamedTuple):
     is_collecting: bool = False
     is_paused: bool = False
     closed_window: str = ""
+    notes: Sequence[str] = ()  # on what may be a typo
 
 
 def with_nodes(
@@ -66,12 +67,19 @@ def with_nodes(
     causes = dict(state.failures)
     causes |= {node: cause for node, cause in waiting if cause and node not in causes}
     refused = ((node, one.report.refusal) for node, one in facts.items() if one.report and one.online)
-    causes |= {node: cause for node, cause in refused if cause and node not in causes}
+    troubles = (
+        (node, f"pod {pod.key.name} is not Ready: {pod.trouble}")
+        for node, one in facts.items()
+        if states[node] is NodeState.UPDATING
+        for pod in one.pods
+        if pod.trouble
+    )
+    causes |= {node: cause for node, cause in (*troubles, *refused) if cause and node not in causes}
     counts = Counter(states.values())
     return replace(
         status,
         nodes=len(states),
-        updated=sum(_has_on_disk(one, state.revision) for one in facts.values()),
+        updated=sum(_has_on_disk(state, node, one, state.revision) for node, one in facts.items()),
         healthy=counts[NodeState.HEALTHY],
         failed=counts[NodeState.FAILED],
         offline=counts[NodeState.OFFLINE],
@@ -108,6 +116,11 @@ def with_conditions(
         if state and status.phase == Phase.ROLLED_BACK and readiness.type is not StandardCondition.STALLED:
             rolled_back = _readiness(status, state, waits_for, around)
             readiness = rolled_back._replace(message="; ".join([rolled_back.message, *messages]))
+        elif state and readiness.type is StandardCondition.STALLED and readiness.reason != CONFLICT:
+            readiness = readiness._replace(message=f"{readiness.message}; until then no change is rolled out")
+            status = (
+                status if status.phase == Phase.ROLLED_BACK else replace(status, phase=Phase.PAUSED.value)
+            )
     elif state is None:
         readiness = Readiness(StandardCondition.RECONCILING, "Pending", waits_for or "reading the objects")
     elif around.is_collecting:
@@ -115,6 +128,8 @@ def with_conditions(
         readiness = Readiness(StandardCondition.RECONCILING, "Collecting", message)
     else:
         readiness = _readiness(status, state, waits_for, around)
+    if readiness.type is StandardCondition.READY:
+        readiness = readiness._replace(message="; ".join([readiness.message, *around.notes]))
     conditions = set_readiness(status.conditions, readiness, generation)
     reason = CONFLICT if around.conflict else "NoConflict"
     conditions = set_condition(
@@ -171,11 +186,15 @@ def _node_state(state: RolloutState, node: str, facts: NodeFacts, timers: Timers
         return _BY_STEP[record.step]
     if state.revision != state.stable:
         return NodeState.REVERTED if node in state.waves and not state.in_progress else NodeState.WAITING
-    is_healthy = _has_on_disk(facts, state.stable) and not any(pod.trouble for pod in facts.pods)
+    if facts.report and facts.report.refusal:
+        return NodeState.FAILED
+    is_healthy = _has_on_disk(state, node, facts, state.stable) and not any(pod.trouble for pod in facts.pods)
     return NodeState.HEALTHY if is_healthy else NodeState.UPDATING
 
 
-def _has_on_disk(facts: NodeFacts, revision: int) -> bool:
+def _has_on_disk(state: RolloutState, node: str, facts: NodeFacts, revision: int) -> bool:
+    if not facts.holds_objects and node not in state.nodes:
+        return revision == state.stable
     return facts.report is not None and facts.report.revision == revision and facts.report.on_disk
 
 

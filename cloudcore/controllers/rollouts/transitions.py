@@ -31,10 +31,11 @@ def known_revision(state: RolloutState, live: Snapshot, snapshots: Mapping[int, 
     ]
     differing = differences(live, snapshots[state.revision])
     if state.revision in rejected:
-        # A rollback restores the templates of DaemonSets, and a GitOps tool may put the rejected ones back.
-        explained = [snapshots[number] for number in (state.stable, *rejected)]
-        for key in daemon_sets(differing):
-            if any(digest_of(one, key) == digest_of(live, key) for one in explained):
+        for key in daemon_sets(differing & live.keys()):
+            is_stable = live[key].digest == digest_of(snapshots[state.stable], key)
+            if state.restored.get(key.name) == live[key].digest + live[key].authors or (
+                is_stable and state.is_restoring
+            ):
                 differing.remove(key)
     if not differing:
         return state.revision
@@ -60,6 +61,7 @@ def begin(state: RolloutState, revision: Revision) -> None:
             _stop(state, node, record)
     state.revision, state.wave, state.waves, state.failures, state.halted = revision.number, 1, {}, {}, False
     state.pull_round += _ROUNDS_APART
+    state.restored, state.is_restoring = {}, False
 
 
 def retry_failed(state: RolloutState, offline: Set[str]) -> None:
@@ -97,6 +99,7 @@ def abandon(state: RolloutState, number: int) -> None:
         state.current.outcome = Outcome.SUPERSEDED
         _revert(state)
     state.revision, state.wave, state.waves, state.failures, state.halted = number, 0, {}, {}, False
+    state.restored, state.is_restoring = {}, False
 
 
 def undo_to(state: RolloutState, number: int, members: Iterable[str], cause: str) -> None:

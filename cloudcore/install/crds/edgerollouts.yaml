@@ -28,6 +28,7 @@ spec:
         - {name: Healthy, type: integer, jsonPath: .status.healthy}
         - {name: Failed, type: integer, jsonPath: .status.failed}
         - {name: Offline, type: integer, jsonPath: .status.offline}
+        - {name: Reason, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
         - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message', priority: 1}
       schema:

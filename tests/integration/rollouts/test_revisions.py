@@ -176,7 +176,7 @@ def test_a_mistyped_spec_releases_nothing_and_a_new_entry_is_no_revision(site, e
     wait_rollout(site.api, "oil", revision=2, updated=1)
     with Watcher(edges[1], "ConfigMap") as watcher:
         edit_spec(site.api, "oil", resources=[rule("ConfgMap", names=["oil"])])
-        wait_rollout(site.api, "oil", reason="UnknownKind")
+        wait_rollout(site.api, "oil", reason="UnknownKind", phase="Paused")
         edit_spec(
             site.api, "oil", resources=[rule("ConfigMap", names=["oil"]), rule("Deployment", "apps/v1")]
         )
@@ -285,3 +285,12 @@ def test_a_node_that_is_held_at_a_revision_still_writes_the_status_that_it_owns(
         assert targets() == [4, 4]
         site.api.delete("EdgeRollout", "chillers")
         site.api.delete("SyncPolicy", "chillers")
+
+
+def test_a_name_or_a_wave_that_matches_nothing_is_reported(site):
+    add_prices(site, "flour")
+    mistyped = {"selector": {"matchLabels": {"ring": "cannary"}}}
+    created = create_rollout(site.api, "flour", rule("ConfigMap", names=["flour", "suger"]), waves=[mistyped])
+    notes = "it selects no ConfigMap named suger; the selector of wave 1 matches none of its nodes"
+    until(lambda: notes in status_of(site.api, "flour")["message"], "the notes")
+    assert wait_event(site, created, "NothingSelected")

@@ -66,6 +66,30 @@ def test_a_pod_is_about_to_read_its_environment_only_if_no_reader_has_started(in
     assert read_pod(Key("v1/Pod", "shop", "till"), obj).is_about_to_read is expected
 
 
+def test_a_pod_requires_what_is_not_optional():
+    env = [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "login", "key": "user"}}}, {"name": "B"}]
+    spec = {
+        "containers": [
+            {"name": "main", "image": "a", "env": env, "envFrom": [{"configMapRef": {"name": "env"}}]}
+        ],
+        "volumes": [
+            {"name": "a", "secret": {"secretName": "tls", "items": [{"key": "crt", "path": "crt"}]}},
+            {"name": "b", "projected": {"sources": [{"configMap": {"name": "prices"}}]}},
+            {"name": "c", "configMap": {"name": "extra", "optional": True}},
+        ],
+    }
+    pod = read_pod(
+        Key("v1/Pod", "shop", "till"), {"metadata": {"namespace": "shop", "uid": "u"}, "spec": spec}
+    )
+    required = {(key.kind[3:], key.name, name) for key, name in pod.requires}
+    assert required == {
+        ("Secret", "login", "user"),
+        ("Secret", "tls", "crt"),
+        ("ConfigMap", "env", ""),
+        ("ConfigMap", "prices", ""),
+    }
+
+
 OLD = {
     "metadata": {"labels": {"app": "till"}},
     "spec": {

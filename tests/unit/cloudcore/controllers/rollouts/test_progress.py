@@ -1,5 +1,7 @@
 """Waves, soaks, timeouts and rollbacks, with a clock that the test moves."""
 
+from collections import Counter
+
 import pytest
 
 from cloudcore.controllers.rollouts import transitions
@@ -44,6 +46,7 @@ class Fleet:
         self.snapshots = {1: snapshot("1", "till:1")}
         first = Revision(1, "", Outcome.COMPLETE, "", {"till": "till:1"})
         self.state, self.progress, self.now = RolloutState("uid", "", [], [first], 1, 1), Progress(), 0
+        self.silent, self.answers = set(), Counter()
         self.live, self.is_open, self.is_paused = 1, True, False
 
     def edit(self, price="2", image="till:1"):
@@ -67,6 +70,7 @@ class Fleet:
                 is_paused=self.is_paused,
                 is_open=self.is_open,
             )
+            self.answers.update(set(self.standing.probe) - self.silent)
             self.deleted = sorted((node, one.uid) for node, one in self.standing.replace)
         return self
 
@@ -80,7 +84,12 @@ class Fleet:
     def _facts(self, name):
         refusal = self.refusals.get(name, "")
         report = RevisionReport(
-            self.state.given_to(name), not refusal, refusal, True, name not in self.released
+            self.state.given_to(name),
+            not refusal,
+            refusal,
+            True,
+            name not in self.released,
+            self.answers[name],
         )
         labels = {"ring": "canary"} if name.startswith("canary") else {}
         return NodeFacts(labels, self.online[name], report, self.pods[name], pulled=self.pulled.get(name))
@@ -124,13 +133,38 @@ def test_a_canary_that_breaks_during_a_later_wave_stops_the_rollout():
 
 
 def test_the_timeout_counts_only_while_the_node_is_online():
-    fleet = Fleet("canary", "shop").edit()
+    fleet = Fleet("canary", "shop", timeout_seconds=200).edit()
     fleet.pods["canary"] = [pod(trouble="it is starting")]
-    fleet.run(20).online["canary"] = False
+    fleet.run(100).online["canary"] = False
     assert fleet.run(500).standing.waits_for == "all its nodes are offline (canary)"
     fleet.online["canary"] = True
-    assert fleet.run(10).outcome is Outcome.PROGRESSING
-    assert fleet.run(15).outcome is Outcome.ROLLED_BACK
+    assert fleet.run(100).outcome is Outcome.PROGRESSING
+    assert fleet.run(20).outcome is Outcome.ROLLED_BACK
+
+
+def test_a_node_whose_cut_link_is_not_noticed_yet_does_not_time_out():
+    fleet = Fleet("canary", "shop").edit()
+    fleet.pods["canary"], fleet.silent = [pod(trouble="it is starting")], {"canary"}
+    fleet.run(60).online["canary"] = False
+    fleet.run(1).online["canary"], fleet.silent = True, set()
+    fleet.run(20).pods["canary"] = [pod()]
+    assert fleet.run(40).outcome is Outcome.COMPLETE
+
+
+@pytest.mark.parametrize(
+    ("needed", "cause"), [("", "the ConfigMap prices"), ("price", "the key price of the")]
+)
+def test_a_revision_fails_if_a_pod_could_not_start_with_it_and_that_pod_is_not_restarted(needed, cause):
+    fleet = Fleet("canary", "shop", restarts_pods=True).edit()
+    fleet.pods["canary"] = [pod(requires={(PRICES, needed)})]
+    if needed:
+        fleet.snapshots[2][PRICES] = Version.of(
+            make_item(PRICES.kind, {"metadata": {"name": "prices", "uid": "u"}})
+        )
+    else:
+        del fleet.snapshots[2][PRICES]
+    assert fleet.run(20).deleted == []
+    assert f"pod first needs {cause}" in fleet.run(20).state.failures["canary"]
 
 
 def test_an_offline_canary_blocks_nobody_but_one_whose_state_is_unknown_does():
