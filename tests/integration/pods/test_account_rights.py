@@ -242,7 +242,7 @@ async def test_a_replica_that_takes_over_a_shard_first_learns_of_a_revoked_right
         replica = Mock(
             account_rights=controller, nodes=Mock(informer=fresh), pause_watcher=Mock(informer=fresh)
         )
-        replica.sources.informers = list
+        replica.sources.informers = replica.staging.informers = list
         startup = Mock(_replica=replica, _caches=list, _sync_informers=list)
 
         async def may_read_after_a_handover():
