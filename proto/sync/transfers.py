@@ -26,15 +26,13 @@ class _Transfer:
         self.id = _transfer_id(put)
         self.size_bytes = len(put.data)
         self.sent_version = item.object_version  # the one that the put makes
-        self.wanted_version = (
-            item.object_version
-        )  # the latest for which the transfer was found worth finishing
+        # The latest for which the transfer was found worth finishing.
+        self.wanted_version = item.object_version
         self.stored = stored  # by the edge meanwhile
         self.offset = 0
         self._repack = packer.repacker(item, stored, put)
-        self.put = put  # its data may be only a stretch
+        self.put = replace(put, data=b"") if self._repack else put  # its data may be only a stretch
         self._start = 0  # of that stretch
-        self._keep_stretch(put, 0)
 
     def read(self, size_bytes: int) -> bytes | None:
         """The data at `offset`. None if the base of its delta has been forgotten, so that it cannot be packed again."""
@@ -43,13 +41,11 @@ class _Transfer:
             return self.put.data[start - self._start : end - self._start]
         if _transfer_id(put := self._repack()) != self.id:
             return None
-        self._keep_stretch(put, end)
+        stretch_bytes = self.size_bytes // _MAX_STRETCHES
+        # One that is shorter than a part would save no packing.
+        stretch = put.data[end : end + stretch_bytes] if stretch_bytes >= size_bytes else b""
+        self.put, self._start = replace(put, data=stretch), end
         return put.data[start:end]
-
-    def _keep_stretch(self, put: Put, start: int) -> None:
-        if self._repack:
-            stretch = put.data[start : start + self.size_bytes // _MAX_STRETCHES]
-            self.put, self._start = replace(put, data=stretch), start
 
 
 def _transfer_id(put: Put) -> bytes:
