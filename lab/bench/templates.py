@@ -18,6 +18,7 @@ from proto.limits import KIB, MIB
 
 _SIZE_BYTES = 64 * KIB
 _MAX_EDIT_BYTES = 600  # as for any ConfigMap
+_PLAIN_ROUNDS = 3  # cloudcore's peak rises in the first few deliveries of any large object
 _MAX_SHARE = 0.1  # of what a copy for each node would take
 
 
@@ -77,14 +78,16 @@ def fleet(fixture: Fixture, node_count: int = NODES) -> Iterator[Figure]:
     fixture.add_policy(receipts=False)
     with NodePool(fixture, math.ceil(node_count / NODES_PER_PROCESS)) as pool:
         pool.grow_to(node_count)
-        plain, filled = (_deliver(fixture, pool, is_template=one) for one in (False, True))
+        memory = PeakMemoryMeter({"cloudcore": fixture.site.cloud})
+        *_, plain = [_deliver(fixture, pool, memory, is_template=False) for _ in range(_PLAIN_ROUNDS)]
+        filled = _deliver(fixture, pool, memory, is_template=True)
     copies = node_count * _SIZE_BYTES / MIB
     yield Figure(
         f"Further memory at cloudcore's peak, for a 64 KiB template that differs on {node_count:,} nodes",
-        filled.added_mebibytes,
+        filled.added_mebibytes - plain.added_mebibytes,
         _MAX_SHARE * copies if node_count >= NODES else None,
         MEBIBYTES,
-        f"just before, without the annotation: {plain.added_mebibytes:.1f} MiB; "
+        f"in all {filled.added_mebibytes:.1f} MiB, and without the annotation {plain.added_mebibytes:.1f} MiB; "
         f"a copy for each node: {copies:.0f} MiB",
     )
     yield Figure(
@@ -104,9 +107,9 @@ def fleet(fixture: Fixture, node_count: int = NODES) -> Iterator[Figure]:
     )
 
 
-def _deliver(fixture: Fixture, pool: NodePool, *, is_template: bool) -> _Cost:
+def _deliver(fixture: Fixture, pool: NodePool, memory: PeakMemoryMeter, *, is_template: bool) -> _Cost:
     cloud = fixture.site.cloud
-    memory, ticks = PeakMemoryMeter({"cloudcore": cloud}), read_ticks([cloud])
+    ticks = read_ticks([cloud])
     pool.wait_for(_create(fixture, "prices", "{{ node.name }}", is_template=is_template))
     cpu = CpuMeter({"cloudcore": cloud})
     with cpu.running():
