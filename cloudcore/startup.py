@@ -221,7 +221,7 @@ class Startup:
     def _why_not_ready(self) -> str | None:
         replica = self._replica
         loading = None if all(cache.is_set() for cache in self._caches()) else "the caches are not loaded"
-        awaited = (*self._sync_informers(), *replica.staging.informers())
+        awaited = (replica.nodes.informer, *self._sync_informers(), *replica.staging.informers())
         if loading and (error := next(filter(None, (one.problem for one in awaited)), None)):
             loading += f": {error.message}"
         problems = replica.member.problem, replica.election.problem, loading, replica.transport.problem
