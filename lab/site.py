@@ -22,7 +22,7 @@ from lab.servers.certificates import unverified_context
 from lab.servers.cluster import Cluster, kubectl
 from lab.servers.nats import NatsCluster
 from lab.servers.relay import RateLimitedRelay, Relay
-from lab.waiting import LabError, until
+from lab.waiting import LabError, until, until_equal
 
 # -P keeps a folder named like one of our packages, in the caller's directory, from being imported instead.
 CLOUDCORE: Command = (sys.executable, "-P", "-m", "cloudcore")
@@ -85,6 +85,17 @@ class Cloudcore(Daemon):
     def is_ready(self) -> bool:
         self.get("/readyz")
         return True
+
+    def wait_not_ready(self, cause: str) -> None:
+        """Waits until /readyz names the cause. The log may name it earlier, since other parts meet it too."""
+
+        def read() -> str:
+            try:
+                return self.get("/readyz")
+            except OSError as error:
+                return cause if cause in str(error).partition("503 to /readyz: ")[2] else str(error)
+
+        until_equal(read, cause, "/readyz to name a cause")
 
     def get(self, path: str, token: str = "") -> str:
         """The body of a 200 answer. The server is the lab's own, on loopback, so its certificate is not checked."""

@@ -20,14 +20,7 @@ FILES = {"acl", "broker.crt", "broker.key", "ca.crt", "mosquitto.conf"}
 
 
 def wait_not_ready(cloud, cause):
-    def says_so():
-        try:
-            cloud.get("/readyz")
-        except OSError as error:
-            return cause in str(error)
-        return False
-
-    until(says_so, f"/readyz to say {cause!r}")
+    cloud.wait_not_ready(cause)
     cloud.wait_for_log(f"WARNING.*{cause}")
 
 

@@ -8,19 +8,11 @@ from support.metric_pages import edge_metric
 JSON = ["--log-format=json"]
 
 
-def why_not_ready(cloud):
-    try:
-        cloud.get("/readyz")
-    except OSError as error:
-        return str(error).partition("503 to /readyz: ")[2]
-    return ""
-
-
 def test_both_programs_report_a_lost_broker(make_site):
     with make_site(cloudcore_flags=JSON) as site:
         cloud, edge = site.cloud, site.add_edge("till-1", flags=JSON)
         site.broker.kill()
-        until(lambda: "broker" in why_not_ready(cloud), "cloudcore to miss the broker")
+        cloud.wait_not_ready("broker")
         until(lambda: cloud.metric("kubetether_broker_failures_total", cause="unreachable") >= 2, "retries")
         until_equal(
             lambda: edge_metric(edge, "kubetether_broker_connected"), 0, "the edge to miss the broker"
@@ -50,7 +42,7 @@ def test_cloudcore_is_not_ready_while_a_cache_cannot_load(site):
         cloud.command.append(f"--kubeconfig={site.cluster.kubeconfig_for('nodeless')}")
         cloud.restart(wait=False)
         cloud.wait_for_log("cannot follow nodes")
-        until_equal(lambda: why_not_ready(cloud), "the caches are not loaded\n", "the cause")
+        cloud.wait_not_ready("the caches are not loaded: nodes is forbidden")
     finally:
         for kind in ("ClusterRoleBinding", "ClusterRole"):
             site.cluster.api.delete(kind, "lab-nodeless")

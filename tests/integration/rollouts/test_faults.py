@@ -76,13 +76,6 @@ def assert_completes(site, name, price):
     wait_prices(name, dict.fromkeys(site.edges.values(), price))
 
 
-def why_not_ready(replica):
-    try:
-        return replica.get("/readyz") and ""
-    except OSError as error:
-        return str(error)
-
-
 def test_an_edit_and_a_deletion_made_while_cloudcore_is_down_go_only_to_the_canary(site):
     for name in ("tea", "jam"):
         stage(site, name)
@@ -101,7 +94,7 @@ def test_nothing_is_sent_until_the_rollouts_and_their_states_are_listed_and_read
     """A CRD that exists and is not served is no evidence that there are no rollouts."""
 
     def wait_not_ready(words):
-        until(lambda: words in why_not_ready(site.cloud), f"/readyz to say `{words}`")
+        site.cloud.wait_not_ready(words)
         assert site.cloud.metric("kubetether_sessions") == 0
 
     stage(site, "oil")

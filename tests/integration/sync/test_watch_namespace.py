@@ -225,12 +225,13 @@ def test_without_rights_outside_cloudcore_works_and_is_refused_nothing(shop):
     assert shop.site.cloud.metric("kubetether_api_errors_total", status="403") == 0
 
 
+@pytest.mark.after("test_without_rights_outside_cloudcore_works_and_is_refused_nothing")
 def test_a_forbidden_namespace_is_named_and_deletes_nothing(shop):
     before = stored(shop, shop.inside), stored(shop, shop.outside)
     shop.restart(shop.inside.namespace, shop.outside.namespace, wait=False)
-    shop.site.cloud.wait_for_log(f'in the namespace "{shop.outside.namespace}"')
-    with pytest.raises(OSError, match=shop.outside.namespace):
-        shop.site.cloud.get("/readyz")
+    cause = f'in the namespace "{shop.outside.namespace}"'
+    shop.site.cloud.wait_for_log(cause)
+    shop.site.cloud.wait_not_ready(cause)
     assert (stored(shop, shop.inside), stored(shop, shop.outside)) == before
 
 
