@@ -216,11 +216,14 @@ def test_a_good_revision_passes_an_offline_shop_which_catches_up(shop):
     second = shop.world.push_busybox("app:2", f"{WORKS} ")
     far.machine.link.cut()
     far.stop()
+    shop.api.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "kiosk"}})
     set_price(shop.api, "kiosk", "2")
-    shop.set_image("kiosk", second)
+    changed = shop.daemon_set("kiosk", image=second)
+    changed["spec"]["template"]["spec"]["serviceAccountName"] = "kiosk"
+    shop.api.patch("DaemonSet", "kiosk", changed)
     shop.wait_running("kiosk", canary=second)
 
-    # A shop that loses its pod before its wave gets one of the stable template.
+    # A shop that loses its pod before its wave gets one of the stable template, and a token for it.
     lost = shop.pods("kiosk")["old"]["metadata"]
     shop.api.delete("Pod", lost["name"])
     until(lambda: shop.uids("kiosk")["old"] != lost["uid"], "the next pod")

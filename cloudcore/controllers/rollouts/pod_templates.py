@@ -17,7 +17,8 @@ from proto.json_struct import Json
 from proto.sync.status_overlay import POD
 
 _MERGE_KEYS = ("mountPath", "name")  # the first that all members of a list have identifies them
-_PLACEMENT = ("affinity", "nodeSelector", "tolerations")  # the pod is bound already, and keeps its own
+# The pod keeps its own: it is bound already, and the API server issues its tokens only for the account that it names.
+_FIXED_FIELDS = ("affinity", "nodeSelector", "tolerations", "serviceAccount", "serviceAccountName")
 
 
 def rebase(value: Any, made_from: Any, wanted: Any) -> Any:
@@ -51,8 +52,10 @@ def _merge_key(lists: list[list[Any]]) -> str | None:
 
 def with_template(pod: Json, made_from: Json, wanted: Json) -> Json:
     revised = _rebase_members(pod, made_from, wanted)
-    spec = {name: value for name, value in revised["spec"].items() if name not in _PLACEMENT}
-    return revised | {"spec": spec | {name: pod["spec"][name] for name in _PLACEMENT if name in pod["spec"]}}
+    spec = {name: value for name, value in revised["spec"].items() if name not in _FIXED_FIELDS}
+    return revised | {
+        "spec": spec | {name: pod["spec"][name] for name in _FIXED_FIELDS if name in pod["spec"]}
+    }
 
 
 class _DaemonPod(NamedTuple):
