@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Set
 
 from cloudcore.controllers.rollouts import transitions
-from cloudcore.controllers.rollouts.capture import read_objects, read_pod_hashes, set_template
+from cloudcore.controllers.rollouts.capture import CannotCapture, read_objects, read_pod_hashes, set_template
 from cloudcore.controllers.rollouts.context import RolloutContext
 from cloudcore.controllers.rollouts.edits import Edits, Observed
 from cloudcore.controllers.rollouts.history import History, new_revision
@@ -21,6 +21,8 @@ from cloudcore.controllers.syncpolicy.rules import rule_entry
 from cloudcore.kube.resources import SECRETS
 from proto.items import Item, Key
 from proto.json_struct import Json
+
+_CORRECT_FIRST = "the rollout must be corrected first"
 
 
 def observed(item: Item, digest: str) -> str:
@@ -76,7 +78,13 @@ class Reviser:
             rules = by_exact_kind(
                 [*parse_rules(state.rules), *(rule for some in rules.values() for rule in some)]
             )
-        live, adopted, released = await self._select(rollout, rules, history)
+        is_requested = manifest.request not in ("", state.answer.text)
+        try:
+            live, adopted, released = await self._select(rollout, rules, history)
+        except CannotCapture:
+            if is_requested:  # it would otherwise be carried out much later, on another revision
+                state.answer = Answer(manifest.request, False, _CORRECT_FIRST)
+            raise
         await history.reselect(adopted, released)
         state.rules = _entries(rules)
         if is_valid:
@@ -87,9 +95,9 @@ class Reviser:
                 await history.begin(live)
             elif known != state.revision:
                 transitions.abandon(state, known)
-        if manifest.request not in ("", state.answer.text):
+        if is_requested:
             if not is_valid:
-                accepted, message = False, "the rollout must be corrected first"
+                accepted, message = False, _CORRECT_FIRST
             elif (request := parse_request(manifest.request)) is None:
                 accepted, message = False, f"a request is {FORMS}"
             elif request.verb is Verb.UNDO:

@@ -237,6 +237,8 @@ def test_a_revision_spans_secrets_and_a_rollout_that_is_too_large_can_be_narrowe
     set_price(site.api, "flour", "2")
     wait_rollout(site.api, "bulk", reason="TooLarge", revision=1)
     assert [price_on(edge, "flour") for edge in edges] == ["1", "1", "1"]
+    answer = request(site.api, "bulk", "undo")  # if it waited, it would take back the next revision
+    assert (answer["accepted"], answer["message"]) == (False, "the rollout must be corrected first")
 
     edit_spec(site.api, "bulk", resources=[rule("ConfigMap", names=["flour"])])
     wait_rollout(site.api, "bulk", 20, revision=2, updated=1)
