@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 
 from cloudcore.cli.views.explanation import BY_RECEIPT, KUBELET, OWN_NODE, WOULD_ASSIGN, Explanation
+from cloudcore.kube.resources import DAEMON_SETS
 from proto.items import Key
 
+_NO_REASON = "no pin, policy or pod selects this object for this node"
+_ONLY_PODS = "a node needs only a DaemonSet's pod, and no pin or policy selects the DaemonSet itself"
 _REASONS = {
     KUBELET: "the node's kubelet needs it",
     OWN_NODE: "every edge node stores its own Node object",
@@ -25,7 +28,7 @@ def explanation_lines(key: Key, node: str, explanation: Explanation) -> Iterator
         yield from (f"  {_reason(reason, key)}" for reason in explanation.reasons)
     else:
         yield f"{key} is not assigned to {node}:"
-        causes = explanation.obstacles or ["no pin, policy or pod selects this object for this node"]
+        causes = explanation.obstacles or [_ONLY_PODS if key.kind == DAEMON_SETS.item_kind else _NO_REASON]
         yield from (f"  {cause}" for cause in causes)
     if explanation.frozen:
         yield "Frozen, so the node keeps whatever version it has, and gets no update:"

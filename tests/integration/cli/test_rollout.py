@@ -333,6 +333,8 @@ async def test_a_failure_a_withheld_pod_and_a_held_template_have_their_causes(ap
     assert said.startswith("it is withheld") and f"the DaemonSet agent is {HELD}" in said
     (warning,) = (await why(api, site, loggers["till"], PODS)).warnings
     assert "the template of its own revision" in warning and f"the DaemonSet logger is {HELD}" in warning
+    said = command(site, "why", "daemonset/logger", "--node=till").stdout
+    assert "a node needs only a DaemonSet's pod" in said and f"The change is {HELD}" in said
 
 
 async def test_a_rollout_without_its_object_fails_unless_the_other_is_deleted_meanwhile(api, site):
