@@ -8,10 +8,10 @@ from cloudcore.controllers.rollouts.history import History
 from cloudcore.controllers.rollouts.node_steps import NodeFacts
 from cloudcore.controllers.rollouts.pods import PodIndex
 from cloudcore.controllers.rollouts.pulls import Pulls
-from cloudcore.controllers.rollouts.reviser import observed
 from cloudcore.controllers.rollouts.snapshots import daemon_sets, differences, updates_on_delete
 from cloudcore.controllers.rollouts.spec import Manifest, RolloutSpec, kind_refusal, title_of
 from cloudcore.controllers.rollouts.staging import Rollout
+from cloudcore.controllers.rollouts.status import observed_from
 from cloudcore.desired.kinds import LOADING, Problem
 from proto.items import Key, is_frozen, split_kind
 from proto.sync.status_overlay import POD
@@ -58,7 +58,7 @@ def unmatched(manifest: Manifest, rollout: Rollout, nodes: Mapping[str, NodeFact
         notes += [f"it selects no {short_kind} named {name}" for name in missing[:_MAX_NAMED]]
         notes += [f"it selects no {short_kind}"] if not (names or missing) else []
     for number, wave in enumerate(manifest.spec.waves if isinstance(manifest.spec, RolloutSpec) else (), 1):
-        if nodes and wave.selector and not any(wave.selector.matches(one.labels) for one in nodes.values()):
+        if nodes and not any(wave.selects(one.labels) for one in nodes.values()):
             notes.append(
                 f"the selector of wave {number} matches none of its nodes, so a change would wait there"
             )
@@ -68,7 +68,9 @@ def unmatched(manifest: Manifest, rollout: Rollout, nodes: Mapping[str, NodeFact
 def cached_versions(context: RolloutContext, rollout: Rollout) -> Observed:
     desired = context.desired
     return {
-        key: observed(desired.items[key], staged.live_digest + source.authors_of(key))
+        key: observed_from(
+            key.kind, desired.items[key].object_version.version, staged.live_digest + source.authors_of(key)
+        )
         for key in rollout.keys
         if (staged := desired.staged[key]).live_digest and (source := context.sources.watched(key.kind))
     }
@@ -105,6 +107,7 @@ def node_facts(
     changed = differences(history.snapshots[state.stable], history.snapshots[state.revision])
     assignments = {one for key in changed for one in context.desired.assignments_with(key)}
     affected = set[str]().union(*(one.nodes for one in assignments))
+    changed_names = {key.name for key in daemon_sets(changed)}
     facts = {}
     for node in context.nodes.edges.keys() & holders.union(pods.nodes_in(namespace), state.nodes):
         own = [
@@ -119,8 +122,7 @@ def node_facts(
                 device.connected if device else None if presence.is_unseen(node) else False,
                 device.revisions.get(state.uid) if device else None,
                 own,
-                node in affected
-                or any(pod.daemon_set == key.name for pod in own for key in daemon_sets(changed)),
+                node in affected or any(pod.daemon_set in changed_names for pod in own),
                 pulls.result(state, node),
                 node in holders,
             )

@@ -153,10 +153,9 @@ class Progress:
         ):
             return ""
         own, is_last = [node for node in opened if waves[node] == state.wave], len(opened) == len(waves)
-        if not own and not is_last:
-            selector = spec.waves[state.wave - 1].selector
-            if selector and not any(selector.matches(one.labels) for one in facts.values()):
-                return "its selector matches no node that holds the objects"
+        wave = spec.waves[state.wave - 1]
+        if not (own or is_last or any(wave.selects(one.labels) for one in facts.values())):
+            return "its selector matches no node that holds the objects"
         # While the broker is down, every node is offline, and none may count as having passed.
         witnesses = own if own and not is_last else opened
         if not any(facts[node].online and _is_healthy(state, node) for node in witnesses):

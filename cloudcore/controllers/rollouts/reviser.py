@@ -15,24 +15,19 @@ from cloudcore.controllers.rollouts.snapshots import Snapshot, daemon_sets, diff
 from cloudcore.controllers.rollouts.spec import Manifest, parse_rules
 from cloudcore.controllers.rollouts.staging import Rollout, Rules, by_exact_kind
 from cloudcore.controllers.rollouts.state import RolloutState
-from cloudcore.controllers.rollouts.status import Answer, Outcome
+from cloudcore.controllers.rollouts.status import Answer, Outcome, observed_from
 from cloudcore.controllers.rollouts.store import RolloutStore
 from cloudcore.controllers.syncpolicy.rules import rule_entry
-from cloudcore.kube.resources import SECRETS
-from proto.items import Item, Key
+from proto.items import Key
 from proto.json_struct import Json
 
 _CORRECT_FIRST = "the rollout must be corrected first"
 
 
-def observed(item: Item, digest: str) -> str:
-    """As `observed_version`."""
-    return item.object_version.version if item.key.kind == SECRETS.item_kind else digest
-
-
 def observed_in(snapshot: Snapshot) -> Observed:
     return {
-        key: observed(version.item, version.digest + version.authors) for key, version in snapshot.items()
+        key: observed_from(key.kind, one.item.object_version.version, one.digest + one.authors)
+        for key, one in snapshot.items()
     }
 
 

@@ -1,6 +1,7 @@
 """Parses an EdgeRollout. No I/O."""
 
 import math
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ _UNSTAGED_CORE_KINDS = ("Pod", "ReplicationController", "Service", "Endpoints", 
 class Wave(NamedTuple):
     selector: Selector | None = None
     limit: str = ""  # a number, or a percentage
+
+    def selects(self, labels: Mapping[str, str]) -> bool:
+        return self.selector is None or self.selector.matches(labels)
 
     def size_among(self, nodes: int) -> int:
         """How many of the nodes that the selector matches are in this wave or an earlier one."""

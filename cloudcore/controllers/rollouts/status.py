@@ -108,7 +108,11 @@ def read_status(rollout: Json) -> RolloutStatus:
 
 
 def observed_version(kind: str, obj: Json) -> str:
-    """Changes with every edit that makes a revision. A Secret's hash would help a reader to guess its data."""
-    if kind == SECRETS.item_kind:
-        return str(obj["metadata"]["resourceVersion"])
-    return content_digest(kind, obj) + template_authors(kind, obj)
+    """Changes with every edit that makes a revision."""
+    digest = content_digest(kind, obj) + template_authors(kind, obj)
+    return observed_from(kind, obj["metadata"]["resourceVersion"], digest)
+
+
+def observed_from(kind: str, resource_version: str, digest: str) -> str:
+    """A Secret's digest would help a reader of the status to guess its data."""
+    return resource_version if kind == SECRETS.item_kind else digest

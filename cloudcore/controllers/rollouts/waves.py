@@ -18,7 +18,7 @@ def assign_waves(
     for number, wave in enumerate(waves, 1):
         if wave.limit and number in filled:
             continue
-        pool = [node for node in labels if wave.selector is None or wave.selector.matches(labels[node])]
+        pool = [node for node in labels if wave.selects(labels[node])]
         room = wave.size_among(len(pool)) - sum(result.get(node, number + 1) <= number for node in pool)
         result |= dict.fromkeys([node for node in pool if node not in result][: max(room, 0)], number)
     return result
