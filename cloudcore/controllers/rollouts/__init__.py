@@ -14,6 +14,7 @@ On every replica, from the stored state alone:
 On the leader:
 
     controller, runner          start-up and deletion; one reconcile, with its inputs from `facts` and `pods`
+    loader                      loads the history, and decides when the objects are read
     reviser                     makes revisions and answers requests, with `edits`, `capture`, `selection` and `history`
     progress                    the waves, with `waves` and `transitions`
     node_steps                  one node's way to a revision, with `changes` and `health`

@@ -3,12 +3,21 @@
 import math
 from collections.abc import Mapping
 
+from cloudcore.controllers.rollouts.snapshots import Snapshot
+from cloudcore.controllers.rollouts.status import observed_from
 from proto.items import Key
 
 _QUIET_SECONDS = 3
 _MAX_COLLECT_SECONDS = 30  # from the first edit, so that a stream of edits still makes revisions
 
 Observed = Mapping[Key, str]  # the `observed_version` of each object that exists
+
+
+def observed_in(snapshot: Snapshot) -> Observed:
+    return {
+        key: observed_from(key.kind, one.item.object_version.version, one.digest + one.authors)
+        for key, one in snapshot.items()
+    }
 
 
 class Edits:

@@ -49,7 +49,7 @@ def conflicts(context: RolloutContext, rollout: Rollout) -> Iterator[tuple[bool,
                 yield True, f"{what} is staged by {title_of(other.name)}, so this rollout leaves it out"
 
 
-def unmatched(manifest: Manifest, rollout: Rollout, nodes: Mapping[str, NodeFacts]) -> list[str]:
+def unmatched(spec: RolloutSpec, rollout: Rollout, nodes: Mapping[str, NodeFacts]) -> list[str]:
     """What the spec names and the cluster lacks. It may come later, so it is no problem, but it may be a typo."""
     selected, notes = rollout.keys | rollout.shared, []
     for kind, rules in rollout.spec_rules.items():
@@ -57,7 +57,7 @@ def unmatched(manifest: Manifest, rollout: Rollout, nodes: Mapping[str, NodeFact
         missing = sorted({name for rule in rules for name in rule.names or ()} - names)
         notes += [f"it selects no {short_kind} named {name}" for name in missing[:_MAX_NAMED]]
         notes += [f"it selects no {short_kind}"] if not (names or missing) else []
-    for number, wave in enumerate(manifest.spec.waves if isinstance(manifest.spec, RolloutSpec) else (), 1):
+    for number, wave in enumerate(spec.waves, 1):
         if nodes and not any(wave.selects(one.labels) for one in nodes.values()):
             notes.append(
                 f"the selector of wave {number} matches none of its nodes, so a change would wait there"
@@ -88,12 +88,11 @@ def can_observe(context: RolloutContext, rollout: Rollout) -> bool:
     return is_loaded and not any((context.nodes.informer.problem, *problems))
 
 
-def unaware_replicas(
-    context: RolloutContext, rollout: Rollout, nodes: Mapping[str, NodeFacts]
-) -> list[Problem]:
+def unaware_replicas(nodes: Mapping[str, NodeFacts]) -> list[Problem]:
     """A replica that has not loaded a new rollout would send an edit to its nodes, so the user must not edit yet."""
-    holders = context.staging.holders(rollout)
-    silent = (n for n, one in nodes.items() if n in holders and one.online is not False and not one.report)
+    silent = (
+        n for n, one in nodes.items() if one.holds_objects and one.online is not False and not one.report
+    )
     node = min(silent, default="")
     return [Problem(LOADING, f"the replica that serves {node} has not loaded this rollout")] if node else []
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Set
 from cloudcore.controllers.rollouts import transitions
 from cloudcore.controllers.rollouts.capture import CannotCapture, read_objects, read_pod_hashes, set_template
 from cloudcore.controllers.rollouts.context import RolloutContext
-from cloudcore.controllers.rollouts.edits import Edits, Observed
+from cloudcore.controllers.rollouts.edits import Edits, observed_in
 from cloudcore.controllers.rollouts.history import History, new_revision
 from cloudcore.controllers.rollouts.pod_deleter import delete_unscheduled
 from cloudcore.controllers.rollouts.requests import FORMS, Request, Verb, parse_request
@@ -15,20 +15,13 @@ from cloudcore.controllers.rollouts.snapshots import Snapshot, daemon_sets, diff
 from cloudcore.controllers.rollouts.spec import Manifest, parse_rules
 from cloudcore.controllers.rollouts.staging import Rollout, Rules, by_exact_kind
 from cloudcore.controllers.rollouts.state import RolloutState
-from cloudcore.controllers.rollouts.status import Answer, Outcome, observed_from
+from cloudcore.controllers.rollouts.status import Answer, Outcome
 from cloudcore.controllers.rollouts.store import RolloutStore
 from cloudcore.controllers.syncpolicy.rules import rule_entry
 from proto.items import Key
 from proto.json_struct import Json
 
 _CORRECT_FIRST = "the rollout must be corrected first"
-
-
-def observed_in(snapshot: Snapshot) -> Observed:
-    return {
-        key: observed_from(key.kind, one.item.object_version.version, one.digest + one.authors)
-        for key, one in snapshot.items()
-    }
 
 
 def _entries(rules: Rules) -> list[Json]:

@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from cloudcore.controllers.rollouts.edits import observed_in
+from cloudcore.controllers.rollouts.history import History
 from cloudcore.controllers.rollouts.node_steps import NodeFacts, Timers
 from cloudcore.controllers.rollouts.progress import Standing, describe_failures
+from cloudcore.controllers.rollouts.snapshots import Snapshot
 from cloudcore.controllers.rollouts.state import MAX_CAUSES, RolloutState, Step
 from cloudcore.controllers.rollouts.status import (
     CONFLICT,
     HistoryEntry,
     NodeState,
+    ObjectStatus,
     Outcome,
     Phase,
     RolloutStatus,
@@ -88,6 +92,17 @@ def with_nodes(
         causes=dict(islice(causes.items(), MAX_CAUSES)),
         truncated=len(listed) < len(states) or len(listed_moved) < len(moved),
     )
+
+
+def with_objects(status: RolloutStatus, history: History, live: Snapshot) -> RolloutStatus:
+    versions = observed_in(live)
+    objects = (
+        ObjectStatus(
+            key.kind, key.name, versions.get(key, ""), history.agreeing(key, live), history.agreeing(key, {})
+        )
+        for key in sorted(set(live).union(*history.recent()))
+    )
+    return replace(status, objects=tuple(objects))
 
 
 def with_revisions(status: RolloutStatus, state: RolloutState, *, is_paused: bool) -> RolloutStatus:
