@@ -12,6 +12,7 @@ from proto.items import Key
 
 KEY = Key("v1/ConfigMap", "shop", "prices")
 PRICES = config_map("prices", {"tea": "2"})
+PRICES["metadata"]["resourceVersion"] = "7"
 ENTRY = {"kind": KEY.kind, "name": "prices", "observed": observed_version(KEY.kind, PRICES), "revisions": [4]}
 
 
