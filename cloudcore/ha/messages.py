@@ -24,6 +24,7 @@ class RevisionReport(msgspec.Struct, frozen=True, array_like=True):
     has_kubelet: bool  # that is alive
     refreshes_volumes: bool
     answered_probes: int = 0  # a count that grows when the node answers one of `ToFollower.probes`
+    rules_hash: str = ""  # of the stored state that its replica has loaded
 
 
 class Presence(msgspec.Struct, frozen=True, array_like=True):

@@ -88,10 +88,14 @@ def can_observe(context: RolloutContext, rollout: Rollout) -> bool:
     return is_loaded and not any((context.nodes.informer.problem, *problems))
 
 
-def unaware_replicas(nodes: Mapping[str, NodeFacts]) -> list[Problem]:
-    """A replica that has not loaded a new rollout would send an edit to its nodes, so the user must not edit yet."""
+def unaware_replicas(nodes: Mapping[str, NodeFacts], rules_hash: str) -> list[Problem]:
+    """A replica that lacks a rollout's rules would send an edit to its nodes, so the user must not edit yet."""
     silent = (
-        n for n, one in nodes.items() if one.holds_objects and one.online is not False and not one.report
+        name
+        for name, one in nodes.items()
+        if one.holds_objects
+        and one.online is not False
+        and not (one.report and one.report.rules_hash == rules_hash)
     )
     node = min(silent, default="")
     return [Problem(LOADING, f"the replica that serves {node} has not loaded this rollout")] if node else []

@@ -105,4 +105,5 @@ class RevisionReporter:
             self._devices.has_live_kubelet(node),
             device.terms.has(Capability.VOLUME_REFRESH),
             self._answered_probes[node],
+            rollout.state.rules_hash if rollout.state else "",
         )

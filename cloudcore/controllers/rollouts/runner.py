@@ -41,10 +41,13 @@ class _Result(NamedTuple):
     due_at: float
 
 
-def _is_new(history: History, status: RolloutStatus) -> bool:
-    """Whether it has only its first revision, and is not Ready yet."""
+def _last_loaded_rules(manifest: Manifest, history: History, status: RolloutStatus) -> str:
+    """For a new leader. Empty if the spec has changed, or the rollout has only its first revision and is not Ready."""
     readiness = read_readiness({"conditions": status.conditions})
-    return len(history.state.revisions) == 1 and not (readiness and readiness.type is StandardCondition.READY)
+    is_new = len(history.state.revisions) == 1 and not (
+        readiness and readiness.type is StandardCondition.READY
+    )
+    return "" if is_new or status.observed_generation != manifest.generation else history.state.rules_hash
 
 
 class RolloutRunner:
@@ -59,6 +62,7 @@ class RolloutRunner:
         self._status_writer = RolloutStatusWriter(context)
         self._progress = Progress()
         self._deleter = PodDeleter(context.api)
+        self._loaded_rules: str | None = None  # the hash of the last rules that every replica had
 
     async def reconcile(self, manifest: Manifest, rollout: Rollout) -> float:
         """Returns the monotonic time at which it is due again."""
@@ -77,6 +81,8 @@ class RolloutRunner:
         may_read = not (is_unread or context.pause.active)
         edits.on_cache(facts.cached_versions(context, rollout), time.monotonic())
         history = await self._loader.load(manifest, status, rollout if may_read else None)
+        if history and self._loaded_rules is None:
+            self._loaded_rules = _last_loaded_rules(manifest, history, status)
         if history and may_read:
             await self._revise(manifest, rollout, history, is_valid=not problems)
         problems += [*self._loader.problems, *filter(None, [self._deleter.problem])]
@@ -113,7 +119,10 @@ class RolloutRunner:
         nodes = facts.node_facts(self._context, rollout, history, self._pods, self.pulls)
         standing, due_at = await self._step(spec, rollout, history, nodes, around)
         status = status_text.with_nodes(status, history.state, nodes, self._progress.timers, standing)
-        unaware = facts.unaware_replicas(nodes) if _is_new(history, status) else []
+        rules_hash = history.state.rules_hash
+        unaware = facts.unaware_replicas(nodes, rules_hash) if rules_hash != self._loaded_rules else []
+        if not unaware:
+            self._loaded_rules = rules_hash
         around = around._replace(
             problems=[*around.problems, *unaware], notes=facts.unmatched(spec, rollout, nodes)
         )
@@ -122,7 +131,7 @@ class RolloutRunner:
     def _hold_nodes(self, history: History, status: RolloutStatus, around: Circumstances) -> _Result:
         self._progress.suspend()
         waits_for = _PAUSED if self._context.pause.active else _UNOBSERVED
-        if _is_new(history, status) and not around.problems:
+        if history.state.rules_hash != self._loaded_rules and not around.problems:
             around = around._replace(problems=[Problem(LOADING, waits_for)])
         return _Result(status, around, waits_for, time.monotonic() + RETRY_SECONDS)
 

@@ -168,11 +168,11 @@ class Staging:
         rollout = self.find(name) or Rollout(name, NodeRevisions(title_of(name)))
         self._by_namespace.setdefault(name[0], {})[name[1]] = rollout
         before, kinds_before = replace(rollout.revisions), rollout.kind_refs
-        uid_before = rollout.state and rollout.state.uid
+        state_before = rollout.state and (rollout.state.uid, rollout.state.rules)
         selection_before = rollout.spec_rules, rollout.state_rules, rollout.snapshots
         self._load(rollout, manifest, stored.state if stored else None)
         is_reselected = selection_before != (rollout.spec_rules, rollout.state_rules, rollout.snapshots)
-        is_reselected |= uid_before != (rollout.state and rollout.state.uid)
+        is_reselected |= state_before != (rollout.state and (rollout.state.uid, rollout.state.rules))
         holders_before = self.holders(rollout) if is_reselected else ()
         for key in self._candidates(rollout) if is_reselected else ():
             self._stage(key)

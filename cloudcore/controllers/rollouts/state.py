@@ -3,6 +3,7 @@
 It is stored, and every replica delivers from the stored copy. So fields may only be added, each with a default.
 """
 
+import hashlib
 from enum import StrEnum
 
 import msgspec
@@ -89,6 +90,10 @@ class RolloutState(msgspec.Struct, omit_defaults=True):
     @property
     def in_progress(self) -> bool:
         return self.current.outcome is Outcome.PROGRESSING
+
+    @property
+    def rules_hash(self) -> str:
+        return hashlib.sha256(msgspec.json.encode(self.rules, order="deterministic")).hexdigest()[:12]
 
     @property
     def failure(self) -> str:

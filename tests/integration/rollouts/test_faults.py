@@ -246,6 +246,16 @@ class TestTwoReplicas:
             assert status["reason"] == "Loading" and "has not loaded this rollout" in status["message"]
         wait_rollout(site.api, "unknown", reason="Complete")
 
+    def test_a_rollout_is_not_ready_while_a_follower_lacks_its_new_entry(self, site, relay):
+        stage(site, "narrow")
+        add_prices(site, "added")
+        with relay.delaying(f"{ROLLOUTS}|{OWN_SECRETS}"):
+            edit_spec(site.api, "narrow", resources=[rule("ConfigMap", names=["narrow", "added"])])
+            until(lambda: len(status_of(site.api, "narrow")["objects"]) == 2, "the leader to stage both")
+            status = status_of(site.api, "narrow")
+            assert status["reason"] == "Loading" and "has not loaded this rollout" in status["message"]
+        wait_rollout(site.api, "narrow", reason="Complete", revision=1)
+
     def test_a_follower_whose_watches_lag_takes_over_without_releasing_or_forgetting(
         self, site, relay, leader
     ):
