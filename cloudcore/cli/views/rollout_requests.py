@@ -47,7 +47,7 @@ async def send(api: Api, rollout: Rollout, request: Request, timeout_seconds: fl
         return None
 
     annotations: dict[str, str | None] = {REQUEST_ANNOTATION: text}
-    if request.verb is Verb.RESUME:
+    if request.verb is not Verb.UNDO:
         annotations[PAUSE_ANNOTATION] = None
     return await _annotate(api, rollout, annotations, answer, timeout_seconds)
 

@@ -175,12 +175,15 @@ async def test_a_wait_for_a_policy_names_the_hold_while_a_deletion_is_staged(api
 
 
 @pytest.mark.after(CHANGE)
-async def test_pause_and_resume_wait_for_cloudcore(api, site):
+@pytest.mark.parametrize("flags", [[], ["--current"]])
+async def test_pause_and_resume_wait_for_cloudcore(api, site, flags):
     assert "revision 2 is paused in wave 1" in command(site, "rollout", "pause", "tills").stdout
     assert await hold_of(api, site, "prices") == f"{HELD}; the rollout is paused"
     status = command(site, "rollout", "status", "tills")
     assert status.returncode == 4 and "1 Healthy (canary)" in status.stdout
-    assert json.loads(command(site, "rollout", "resume", "tills", "-ojson").stdout)["accepted"] is True
+    assert (
+        json.loads(command(site, "rollout", "resume", "tills", "-ojson", *flags).stdout)["accepted"] is True
+    )
     assert status_of(site.api, "tills")["phase"] == "Progressing"
 
 
