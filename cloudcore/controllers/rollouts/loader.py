@@ -13,7 +13,7 @@ from cloudcore.controllers.rollouts.requests import Verb, parse_request
 from cloudcore.controllers.rollouts.reviser import Reviser
 from cloudcore.controllers.rollouts.spec import Manifest, parse_manifest
 from cloudcore.controllers.rollouts.staging import Rollout
-from cloudcore.controllers.rollouts.status import RolloutStatus
+from cloudcore.controllers.rollouts.status import Answer, RolloutStatus
 from cloudcore.controllers.rollouts.store import RolloutStore
 from cloudcore.desired.kind_source import FORBIDDEN
 from cloudcore.desired.kinds import LOADING, Problem
@@ -88,16 +88,24 @@ class HistoryLoader:
                 self._history = History(context.api, self._store, state, snapshots, version)
                 state.revisions = [one for one in state.revisions if one.number in snapshots]
                 state.uid = manifest.reference.uid  # it differs only after a restore
+                if manifest.request == status.request.text != "":  # a restored state may lack that answer
+                    state.answer = status.request
                 await self._history.save()
                 return self._history
         if stored or status.revision:
             request = parse_request(manifest.request) if manifest.request != status.request.text else None
-            self._is_lost = request is None or request.verb is not Verb.RESUME
+            self._is_lost = request is None or request.verb is Verb.UNDO
         if rollout and not self._is_lost:
             number = max((one.revision for one in status.history), default=0) + 1
             async with self._reading(manifest):
                 self._history = await self._reviser.start(manifest, rollout, number, version)
         return self._history
+
+    def answer_without_history(self, manifest: Manifest, last: Answer) -> Answer:
+        """A request that waited for a lost state would be carried out by surprise, once that is restored."""
+        if self._is_lost and manifest.request not in ("", last.text):
+            return Answer(manifest.request, False, "its state is lost, so it can only be resumed")
+        return last
 
     def is_read_due(self, manifest: Manifest, rollout: Rollout, *, is_valid: bool) -> bool:
         edits, now = self._reviser.edits, time.monotonic()

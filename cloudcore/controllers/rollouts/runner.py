@@ -4,6 +4,8 @@ import math
 import time
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from cloudcore.controllers.rollouts import facts, status_text, transitions
 from cloudcore.controllers.rollouts.changes import Changes
 from cloudcore.controllers.rollouts.context import RolloutContext
@@ -89,6 +91,7 @@ class RolloutRunner:
 
         around = self._circumstances(manifest, rollout, problems)
         if history is None:
+            status = replace(status, request=self._loader.answer_without_history(manifest, status.request))
             result = _Result(status, around, _PAUSED if context.pause.active else "", self._loader.retry_at)
         elif may_read and isinstance(manifest.spec, RolloutSpec) and facts.can_observe(context, rollout):
             result = await self._move_nodes(manifest.spec, rollout, history, status, around)

@@ -191,15 +191,26 @@ def test_a_mistyped_spec_releases_nothing_and_a_new_entry_is_no_revision(site, e
     site.api.delete("EdgeRollout", "oil")
 
 
-def test_a_lost_state_keeps_the_objects_frozen_until_a_resume(site, edges):
-    canary, east, west = edges
-    stage(site, "rice")
-    set_price(site.api, "rice", "2")
-    wait_rollout(site.api, "rice", revision=2, updated=1)
-    with Watcher(east, "ConfigMap") as watcher:
+def test_a_lost_state_keeps_the_objects_frozen_until_it_is_restored_or_resumed(site, edges):
+    def lose_state():
         for secret in own_secrets(site, "rice"):
             site.api.delete("Secret", secret["metadata"]["name"], SYSTEM_NAMESPACE)
         wait_rollout(site.api, "rice", reason="StateLost")
+
+    canary, east, west = edges
+    stage(site, "rice")
+    set_price(site.api, "rice", "2")
+    wait_rollout(site.api, "rice", revision=2, updated=1, healthy=1)
+    backup = own_secrets(site, "rice")
+    with Watcher(east, "ConfigMap") as watcher:
+        lose_state()
+        assert request(site.api, "rice", "undo")["accepted"] is False
+        for secret in backup:
+            metadata = secret["metadata"] | {"uid": None, "resourceVersion": None}
+            site.api.create(secret | {"apiVersion": "v1", "kind": "Secret", "metadata": metadata})
+        # The refused request is not carried out now.
+        assert wait_rollout(site.api, "rice", reason="Progressing")["request"]["accepted"] is False
+        lose_state()
         add_prices(site, "after-rice")
     assert watcher.prices("rice") == ["1"]
     request(site.api, "rice", "resume")
