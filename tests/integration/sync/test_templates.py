@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from cloudcore.summaries.wait_status import WaitState
 from lab import manifests
 from lab.bench.fixture import random_text
 from lab.waiting import until, until_equal
+from support.commands import BackgroundWait
 from support.sync_checks import object_sync_name, restart_cloudcore, rule, wait_event, wait_status
 from support.templates import set_labels, wait_text
 
@@ -120,7 +122,7 @@ def test_a_pin_is_ready_only_with_the_present_values(site, edges):
     wait_text(south, "pinned", "3 GBP")
 
 
-def test_wait_does_not_trust_a_status_from_before_a_label_changed(site):
+async def test_wait_does_not_trust_a_status_from_before_a_label_changed(api, site):
     set_labels(site, "south", currency="CHF")
     send(site, manifests.template("stale", {"text": PRICE}))
     assert command(site, "wait", "syncpolicy/stale").returncode == 0
@@ -129,16 +131,20 @@ def test_wait_does_not_trust_a_status_from_before_a_label_changed(site):
         set_labels(site, "south", unused="x")
         assert command(site, "wait", "syncpolicy/stale").returncode == 0
         set_labels(site, "south", currency="GBP")
-        waited = command(site, "wait", "syncpolicy/stale", "--timeout=2s", "-o", "json")
-        assert json.loads(waited.stdout)["message"] == "cloudcore has not reported on the latest change yet"
+        wait = BackgroundWait(api, site, "syncpolicy", "stale")
+        await wait.shows("cloudcore has not reported on the latest change yet")
+        assert not wait.end.done()
     finally:
         site.cloud.start()
+    assert (await wait.end).state is WaitState.DONE
+    assert site.edges["south"].api.get("ConfigMap", "stale")["data"] == {"text": "3 GBP"}
 
 
 def test_an_invalid_edit_reaches_no_node(site, edges):
     north, _ = edges
     created = send(site, manifests.template("typo", {"text": "{{ node.name }}"}))
-    wait_text(north, "typo", "north")
+    for edge in edges:  # the Event names only the nodes that cloudcore serves by then
+        wait_text(edge, "typo", edge.name)
     edit(site, "typo", "{{ node.nmae }}")
     message = wait_event(site, created, "TemplateInvalid")
     assert "north, south" in message and "the key text, line 1: {{ node.nmae }} is not a valid" in message
@@ -161,6 +167,8 @@ def test_a_rollout_fails_a_node_that_lacks_a_label_and_fills_in_the_stable_revis
     set_labels(site, "north", vat="19")
     set_labels(site, "south", currency="CHF")
     send(site, manifests.template("staged", {"text": PRICE, "filler": random_text(200_000)}))
+    wait_text(north, "staged", "3 EUR")
+    wait_text(south, "staged", "3 CHF")
     waves = [{"selector": {"matchLabels": {"currency": "EUR"}}}]
     site.api.create(
         manifests.edge_rollout("tills", rule("ConfigMap", names=["staged"]), waves=waves, soakSeconds=0)
@@ -171,7 +179,6 @@ def test_a_rollout_fails_a_node_that_lacks_a_label_and_fills_in_the_stable_revis
         return site.api.get("EdgeRollout", "tills")["status"]
 
     wait_phase("Complete")
-    wait_text(north, "staged", "3 EUR")
     before = north.link.bytes_total
     edit(site, "staged", "{{ node.labels.vat }}%")
     assert "the template needs the label vat" in wait_phase("RolledBack")["causes"]["south"]
