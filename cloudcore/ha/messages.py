@@ -63,4 +63,4 @@ class ToFollower(msgspec.Struct, omit_defaults=True):
     work: WorkUpdate | None = None
     errors: list[tuple[str, str]] = []  # (node, text) pairs; each becomes that node's last error
     answer: int = 0
-    probes: list[str] = []  # nodes that seem connected, and must show it before they time out
+    probes: list[str] = []  # nodes that seem connected, and must show it before a rollout judges them

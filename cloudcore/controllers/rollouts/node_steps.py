@@ -34,6 +34,10 @@ class NodeFacts(NamedTuple):
     pulled: str | None = None  # once its pull has ended: why it failed, or empty
     holds_objects: bool = True  # if not, it has only pods of a DaemonSet
 
+    @property
+    def answered_probes(self) -> int:
+        return self.report.answered_probes if self.report else 0
+
 
 @dataclass(slots=True)
 class Timers:
@@ -50,12 +54,14 @@ class Timers:
     failed_pulls: int = 0
     cause: str = ""
     late_cause: str = ""  # why it fails once it has shown that it is online
-    answered_probes: int = 0  # when it became late
+    answered_probes: int = 0  # when it became late, or its soak ended
+    soaked_at: float | None = None  # when its soak ended
+    healthy_at: float = math.inf  # known once it has answered a probe after that
 
     def suspend(self, *, is_offline: bool) -> None:
         self.ticked_at = None
         if is_offline:
-            self.back_at, self.failed_pulls, self.late_cause = math.inf, 0, ""
+            self.back_at, self.failed_pulls, self.late_cause, self.soaked_at = math.inf, 0, "", None
 
     def tick(self, now: float) -> float:
         if self.ticked_at is None:
@@ -153,7 +159,7 @@ class NodeStepper:
         self.replace += [(node, pod) for pod in verdict.replace]
         record.awaited |= {pod.controller for pod in verdict.replace}
         if verdict.cause:
-            timers.soaked_seconds = None
+            timers.soaked_seconds = timers.soaked_at = None
             if record.step is Step.HEALTHY:
                 record.step, timers.spent_seconds = Step.UPDATING, 0
             if record.step is not Step.REVERTING and node not in state.failures:
@@ -165,10 +171,28 @@ class NodeStepper:
             del state.nodes[node]
             if record.step is not Step.REVERTING:
                 state.failures.pop(node, None)
-        elif timers.soaked_seconds >= self._spec.soak_seconds:
+        elif timers.soaked_seconds >= self._spec.soak_seconds and (
+            record.step is Step.HEALTHY or self._has_answered(node, facts, timers)
+        ):
             record.step, record.earlier, record.old_pods = Step.HEALTHY, (), frozenset()
             if not state.halted:
                 state.failures.pop(node, None)
+
+    def _has_answered(self, node: str, facts: NodeFacts, timers: Timers) -> bool:
+        """The pods of a node whose link was cut still look Ready, so a soak ends only once it answers a probe."""
+        if not (facts.pods or self._spec.soak_seconds):
+            return True
+        now = self._now
+        if timers.soaked_at is None:
+            timers.soaked_at, timers.healthy_at, timers.answered_probes = now, math.inf, facts.answered_probes
+        if timers.healthy_at == math.inf:
+            is_slow = now > timers.soaked_at + _RETURN_SECONDS
+            if facts.answered_probes == timers.answered_probes:
+                self.probe.append(node)
+                timers.cause = "it does not answer" if is_slow else ""
+            else:
+                timers.healthy_at = now + _RETURN_SECONDS if is_slow and facts.pods else now
+        return now >= timers.healthy_at
 
     def _fail_if_late(self, node: str, verdict: Verdict, facts: NodeFacts, timers: Timers) -> None:
         if verdict.is_final:
@@ -179,7 +203,7 @@ class NodeStepper:
     def _time_out(self, node: str, cause: str, facts: NodeFacts, timers: Timers) -> None:
         """A link that was cut takes a while to be noticed, so the node fails only if it answers a probe."""
         timers.late_cause = f"not healthy within {self._spec.timeout_seconds} s: {cause}"
-        timers.answered_probes = facts.report.answered_probes if facts.report else 0
+        timers.answered_probes = facts.answered_probes
         self.probe.append(node)
 
     def _fail_if_online(self, node: str, facts: NodeFacts, timers: Timers) -> None:

@@ -23,7 +23,7 @@ class Standing:
     waves: dict[str, int] = field(default_factory=dict)  # of every member
     waits_for: str = ""  # why the open wave cannot pass by itself
     replace: list[tuple[str, Pod]] = field(default_factory=list)  # each pod with its node
-    probe: list[str] = field(default_factory=list)  # the nodes that are about to time out
+    probe: list[str] = field(default_factory=list)  # the nodes that are about to time out or end their soak
 
 
 def failed_nodes(state: RolloutState) -> list[str]:

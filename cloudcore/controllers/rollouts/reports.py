@@ -16,7 +16,7 @@ from proto.capabilities import Capability
 from proto.items import Key, is_frozen
 
 _BATCH_SECONDS = 0.05
-_PROBE_SECONDS = 10  # an earlier probe was for another timeout
+_PROBE_SECONDS = 10  # an earlier probe was for another timeout or soak
 
 
 class RevisionReporter:

@@ -197,7 +197,7 @@ def _node_state(state: RolloutState, node: str, facts: NodeFacts, timers: Timers
         return NodeState.OFFLINE
     if record and (is_current or not state.in_progress):
         if record.step is Step.UPDATING and timers and timers.soaked_seconds is not None:
-            return NodeState.SOAKING if facts.pods else NodeState.HEALTHY
+            return NodeState.SOAKING if facts.pods or timers.cause else NodeState.HEALTHY
         return _BY_STEP[record.step]
     if state.revision != state.stable:
         return NodeState.REVERTED if node in state.waves and not state.in_progress else NodeState.WAITING

@@ -151,6 +151,17 @@ def test_a_node_whose_cut_link_is_not_noticed_yet_does_not_time_out():
     assert fleet.run(40).outcome is Outcome.COMPLETE
 
 
+@pytest.mark.parametrize(("trouble", "given"), [("", 2), ("it crashed", 1)])
+def test_a_node_whose_cut_link_is_not_noticed_yet_does_not_end_its_soak(trouble, given):
+    """Once the link is back, its pods' status may come after its answer."""
+    fleet = Fleet("canary", "shop", timeout_seconds=600).edit()
+    fleet.silent = {"canary"}
+    assert fleet.run(200).given() == {"canary": 2, "shop": 1}
+    fleet.silent = set()
+    fleet.run(4).pods["canary"] = [pod(trouble=trouble)]
+    assert fleet.run(10).given() == {"canary": 2, "shop": given}
+
+
 @pytest.mark.parametrize(
     ("needed", "cause"), [("", "the ConfigMap prices"), ("price", "the key price of the")]
 )
