@@ -9,9 +9,9 @@ from cloudcore.controllers.rollouts.node_steps import NodeFacts
 from cloudcore.controllers.rollouts.pods import PodIndex
 from cloudcore.controllers.rollouts.pulls import Pulls
 from cloudcore.controllers.rollouts.snapshots import daemon_sets, differences, updates_on_delete
-from cloudcore.controllers.rollouts.spec import Manifest, RolloutSpec, kind_refusal, title_of
-from cloudcore.controllers.rollouts.staging import Rollout
-from cloudcore.controllers.rollouts.status import observed_from
+from cloudcore.controllers.rollouts.spec import Manifest, RolloutSpec, kind_refusal, title_of, title_of_object
+from cloudcore.controllers.rollouts.staging import Rollout, matches
+from cloudcore.controllers.rollouts.status import NOTHING_SELECTED, observed_from
 from cloudcore.desired.kinds import LOADING, Problem
 from proto.items import Key, is_frozen, split_kind
 from proto.sync.status_overlay import POD
@@ -34,14 +34,50 @@ def spec_problems(context: RolloutContext, manifest: Manifest, rollout: Rollout)
                 f"the DaemonSet {key.name} updates all its pods by itself: set its updateStrategy to OnDelete"
             )
             problems.append(Problem("NeedsOnDelete", message))
+    problems = problems or _mistyped_entries(context, rollout)
     return sorted(dict.fromkeys(problems), key=lambda problem: problem.reason == LOADING)
+
+
+def _mistyped_entries(context: RolloutContext, rollout: Rollout) -> list[Problem]:
+    """A typo in a name must not release the object that it was meant to select."""
+    dropped = (
+        key
+        for key in sorted(rollout.keys)
+        if matches(rollout.state_rules, key, labels := _labels(context, key))
+        and not matches(rollout.spec_rules, key, labels)
+    )
+    if (key := next(dropped, None)) and (entries := _unmatched_entries(context, rollout)):
+        message = (
+            f"it no longer selects {title_of_object(key)}, and {entries[0]}: correct or remove that entry"
+        )
+        return [Problem(NOTHING_SELECTED, message)]
+    return []
+
+
+def _labels(context: RolloutContext, key: Key) -> Mapping[str, str]:
+    source = context.sources.watched(key.kind)
+    return (source.labels_of(key) if source else None) or {}
+
+
+def _unmatched_entries(context: RolloutContext, rollout: Rollout) -> list[str]:
+    notes, candidates = [], rollout.keys | rollout.shared
+    for kind, rules in rollout.spec_rules.items():
+        labels = {key: _labels(context, key) for key in candidates if key.kind == kind}
+        for rule in rules:
+            names = {key.name for key in labels if rule.matches(key, labels[key])}
+            missing, note = (
+                sorted(set(rule.names or ()) - names),
+                f"an entry selects no {split_kind(kind)[1]}",
+            )
+            notes += [f"{note} named {name}" for name in missing] or ([] if names else [note])
+    return notes[:_MAX_NAMED]
 
 
 def conflicts(context: RolloutContext, rollout: Rollout) -> Iterator[tuple[bool, str]]:
     """For each object that another rollout selects too: whether the other has it, and that in words."""
     for key in sorted(rollout.shared):
         claimants = context.staging.claimants(key, context.staging.live_labels(key))
-        what = f"the {split_kind(key.kind)[1]} {key.name}"
+        what = title_of_object(key)
         for other in [one for one in claimants if one is not rollout][:1]:
             if key in rollout.keys:
                 yield False, f"{title_of(other.name)} selects {what} too, which this rollout keeps"
@@ -49,14 +85,11 @@ def conflicts(context: RolloutContext, rollout: Rollout) -> Iterator[tuple[bool,
                 yield True, f"{what} is staged by {title_of(other.name)}, so this rollout leaves it out"
 
 
-def unmatched(spec: RolloutSpec, rollout: Rollout, nodes: Mapping[str, NodeFacts]) -> list[str]:
+def unmatched(
+    context: RolloutContext, spec: RolloutSpec, rollout: Rollout, nodes: Mapping[str, NodeFacts]
+) -> list[str]:
     """What the spec names and the cluster lacks. It may come later, so it is no problem, but it may be a typo."""
-    selected, notes = rollout.keys | rollout.shared, []
-    for kind, rules in rollout.spec_rules.items():
-        names, short_kind = {key.name for key in selected if key.kind == kind}, split_kind(kind)[1]
-        missing = sorted({name for rule in rules for name in rule.names or ()} - names)
-        notes += [f"it selects no {short_kind} named {name}" for name in missing[:_MAX_NAMED]]
-        notes += [f"it selects no {short_kind}"] if not (names or missing) else []
+    notes = _unmatched_entries(context, rollout)
     for number, wave in enumerate(spec.waves, 1):
         if nodes and not any(wave.selects(one.labels) for one in nodes.values()):
             notes.append(

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from cloudcore.controllers.rollouts.pods import Pod
+from cloudcore.controllers.rollouts.spec import title_of_object
 from cloudcore.controllers.rollouts.state import NodeRecord, Step
 from cloudcore.ha.messages import RevisionReport
-from proto.items import Key, split_kind
+from proto.items import Key
 
 # How long after an object is on disk its mounted files have it. Without edgecore's help, that takes until the
 # kubelet's next sync of the pod, which by default comes every 60 to 90 s.
@@ -126,7 +127,7 @@ def _why_unstartable(pod: Pod, change: Change) -> str:
     for key, name in sorted(pod.requires):
         if key in change.keys and name not in change.data_keys.get(key, ()):
             part = f"the key {name} of " if key in change.data_keys else ""
-            return f"pod {pod.key.name} needs {part}the {split_kind(key.kind)[1]} {key.name}, which the revision lacks"
+            return f"pod {pod.key.name} needs {part}{title_of_object(key)}, which the revision lacks"
     return ""
 
 
@@ -137,4 +138,4 @@ def _why_unseen(pod: Pod, change: Change, record: NodeRecord) -> str:
     if (key := min(unseen, default=None)) is None:
         return ""
     remedy = "set restartPods, or delete the pod" if pod.controller else "create the pod again"
-    return f"pod {pod.key.name} reads the {split_kind(key.kind)[1]} {key.name} only when it starts: {remedy}"
+    return f"pod {pod.key.name} reads {title_of_object(key)} only when it starts: {remedy}"

@@ -20,7 +20,7 @@ from cloudcore.controllers.rollouts.reviser import Reviser
 from cloudcore.controllers.rollouts.spec import Manifest, RolloutSpec
 from cloudcore.controllers.rollouts.staging import Rollout
 from cloudcore.controllers.rollouts.state import Step
-from cloudcore.controllers.rollouts.status import CONFLICT, RolloutStatus
+from cloudcore.controllers.rollouts.status import CONFLICT, NOTHING_SELECTED, RolloutStatus
 from cloudcore.controllers.rollouts.status_text import Circumstances
 from cloudcore.controllers.rollouts.status_writer import RolloutStatusWriter
 from cloudcore.controllers.rollouts.store import RolloutStore
@@ -127,7 +127,7 @@ class RolloutRunner:
         if not unaware:
             self._loaded_rules = rules_hash
         around = around._replace(
-            problems=[*around.problems, *unaware], notes=facts.unmatched(spec, rollout, nodes)
+            problems=[*around.problems, *unaware], notes=facts.unmatched(self._context, spec, rollout, nodes)
         )
         return _Result(status, around, standing.waits_for, due_at)
 
@@ -150,7 +150,7 @@ class RolloutRunner:
         )
         write_at = await self._status_writer.write(manifest, status)
         for note in result.around.notes:
-            self._context.events.record(manifest.reference, "NothingSelected", note)
+            self._context.events.record(manifest.reference, NOTHING_SELECTED, note)
         return write_at
 
     def _circumstances(self, manifest: Manifest, rollout: Rollout, problems: list[Problem]) -> Circumstances:

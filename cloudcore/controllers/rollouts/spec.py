@@ -12,6 +12,7 @@ from cloudcore.desired.kinds import Problem
 from cloudcore.kube.events import ObjectReference
 from cloudcore.kube.informer import Name
 from cloudcore.kube.resources import DAEMON_SETS, EDGE_ROLLOUTS, Resource, own_crd_at
+from proto.items import Key, split_kind
 from proto.json_struct import Json
 from proto.selectors import Selector
 
@@ -71,6 +72,10 @@ class Manifest(NamedTuple):
 
 def title_of(name: Name) -> str:
     return f"{EDGE_ROLLOUTS.kind} {'/'.join(name)}"
+
+
+def title_of_object(key: Key) -> str:
+    return f"the {split_kind(key.kind)[1]} {key.name}"
 
 
 def parse_manifest(obj: Json) -> Manifest:

@@ -31,6 +31,8 @@ def known_revision(state: RolloutState, live: Snapshot, snapshots: Mapping[int, 
     ]
     differing = differences(live, snapshots[state.revision])
     if state.revision in rejected:
+        if not (differing or differences(live, snapshots[state.stable])):
+            return state.stable  # all that it changed has left the rollout
         for key in daemon_sets(differing & live.keys()):
             is_stable = live[key].digest == digest_of(snapshots[state.stable], key)
             if state.restored.get(key.name) == live[key].digest + live[key].authors or (
