@@ -11,6 +11,7 @@ from cloudcore.controllers.rollouts.pulls import Pulls
 from cloudcore.controllers.rollouts.snapshots import daemon_sets, differences, updates_on_delete
 from cloudcore.controllers.rollouts.spec import Manifest, RolloutSpec, kind_refusal, title_of, title_of_object
 from cloudcore.controllers.rollouts.staging import Rollout, matches
+from cloudcore.controllers.rollouts.state import RolloutState
 from cloudcore.controllers.rollouts.status import NOTHING_SELECTED, observed_from
 from cloudcore.desired.kinds import LOADING, Problem
 from proto.items import Key, is_frozen, split_kind
@@ -96,6 +97,20 @@ def unmatched(
                 f"the selector of wave {number} matches none of its nodes, so a change would wait there"
             )
     return notes
+
+
+def outdated_pods(state: RolloutState, nodes: Mapping[str, NodeFacts]) -> list[str]:
+    """Those from before the rollout's first revision. With OnDelete, nothing replaces them."""
+    hashes, found = state.get(state.stable).pod_hashes, dict[str, list[str]]()
+    for node, one in nodes.items():
+        for pod in one.pods if node not in state.nodes else ():
+            if hashes.get(pod.daemon_set) not in (None, pod.pod_hash) and pod.has_started:
+                found.setdefault(pod.daemon_set, []).append(node)
+    return [
+        f"the pod of the DaemonSet {name} is out of date on {min(some)}{f' and {len(some) - 1} more' * (len(some) > 1)}"
+        " until it is deleted, or the template changes"
+        for name, some in sorted(found.items())[:_MAX_NAMED]
+    ]
 
 
 def cached_versions(context: RolloutContext, rollout: Rollout) -> Observed:

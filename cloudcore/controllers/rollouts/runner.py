@@ -127,7 +127,10 @@ class RolloutRunner:
         if not unaware:
             self._loaded_rules = rules_hash
         around = around._replace(
-            problems=[*around.problems, *unaware], notes=facts.unmatched(self._context, spec, rollout, nodes)
+            problems=[*around.problems, *unaware],
+            tolerance=spec.tolerance,
+            notes=facts.unmatched(self._context, spec, rollout, nodes),
+            outdated_pods=facts.outdated_pods(history.state, nodes),
         )
         return _Result(status, around, standing.waits_for, due_at)
 

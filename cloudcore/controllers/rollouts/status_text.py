@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from cloudcore.controllers.jobs.conditions import PAST_TOLERANCE
+from cloudcore.controllers.jobs.options import is_tolerated
 from cloudcore.controllers.rollouts.edits import observed_in
 from cloudcore.controllers.rollouts.history import History
 from cloudcore.controllers.rollouts.node_steps import NodeFacts, Timers
@@ -29,6 +31,7 @@ from cloudcore.kube.conditions import Readiness, StandardCondition, set_conditio
 from proto.limits import KIB
 
 _MAX_NAMES_BYTES = 256 * KIB  # for each of the two lists of nodes
+_NOT_BACK = "nodes that are not back yet"
 _BY_STEP = {
     Step.WAITING: NodeState.WAITING,
     Step.PULLING: NodeState.PULLING,
@@ -46,7 +49,9 @@ class Circumstances(NamedTuple):
     is_collecting: bool = False
     is_paused: bool = False
     closed_window: str = ""
+    tolerance: str = "1"
     notes: Sequence[str] = ()  # on what may be a typo
+    outdated_pods: Sequence[str] = ()  # notes on pods that no revision will replace
 
 
 def with_nodes(
@@ -144,7 +149,9 @@ def with_conditions(
     else:
         readiness = _readiness(status, state, waits_for, around)
     if readiness.type is StandardCondition.READY:
-        readiness = readiness._replace(message="; ".join([readiness.message, *around.notes]))
+        readiness = readiness._replace(
+            message="; ".join([readiness.message, *around.notes, *around.outdated_pods])
+        )
     conditions = set_readiness(status.conditions, readiness, generation)
     reason = CONFLICT if around.conflict else "NoConflict"
     conditions = set_condition(
@@ -164,11 +171,16 @@ def _readiness(
         if count
     )
     if status.phase == Phase.COMPLETE:
-        return Readiness(StandardCondition.READY, Phase.COMPLETE.value, f"{revision} is stable: {counts}")
+        message = f"{revision} is stable: {counts}"
+        if not is_tolerated(around.tolerance, status.failed, status.nodes):
+            return Readiness(StandardCondition.STALLED, "NodesFailed", f"{message}, {PAST_TOLERANCE}")
+        if reverting := sum(len(wave.nodes.get(NodeState.REVERTING, ())) for wave in status.waves):
+            return Readiness(reconciling, NodeState.REVERTING.value, f"{message}; {_NOT_BACK}: {reverting}")
+        return Readiness(StandardCondition.READY, Phase.COMPLETE.value, message)
     if status.phase == Phase.ROLLED_BACK:
         message = f"{revision} is rolled back to revision {state.stable}: {state.current.message}"
         if reverting := sum(record.step is Step.REVERTING for record in state.nodes.values()):
-            message += f"; nodes that are not back yet: {reverting}"
+            message += f"; {_NOT_BACK}: {reverting}"
         return Readiness(StandardCondition.STALLED, Phase.ROLLED_BACK.value, message)
     if state.halted:
         return Readiness(

@@ -181,6 +181,10 @@ def test_a_mistyped_spec_releases_nothing_and_a_new_entry_is_no_revision(site, e
             site.api, "oil", resources=[rule("ConfigMap", names=["oil"]), rule("Deployment", "apps/v1")]
         )
         assert "use a DaemonSet" in wait_rollout(site.api, "oil", reason="UnsupportedKind")["message"]
+        for typo in ({"names": ["oyl"]}, {"selector": {"matchLabels": {"app": "oyl"}}}):
+            edit_spec(site.api, "oil", resources=[rule("ConfigMap", **typo)])
+            status = wait_rollout(site.api, "oil", reason="NothingSelected")
+            assert "no longer selects the ConfigMap oil" in status["message"]
         edit_spec(site.api, "oil", resources=[rule("ConfigMap", names=["oil", "salt"])])
         until_equal(lambda: len(status_of(site.api, "oil")["objects"]), 2, "both objects")
         wait_rollout(site.api, "oil", revision=2, reason="Progressing")
@@ -189,6 +193,30 @@ def test_a_mistyped_spec_releases_nothing_and_a_new_entry_is_no_revision(site, e
     assert watcher.prices("oil") == watcher.prices("salt") == ["1"]
     assert price_on(edges[0], "salt") == "1"
     site.api.delete("EdgeRollout", "oil")
+
+
+def test_an_object_that_leaves_the_spec_is_released_with_an_event_and_ends_its_rollback(site, edges):
+    for name in ("lard", "suet"):
+        add_prices(site, name)
+    both = rule("ConfigMap", names=["lard", "suet"])
+    created = create_rollout(site.api, "fats", both, waves=[CANARY], soakSeconds=LONG_SOAK)
+    set_price(site.api, "lard", "2")
+    wait_rollout(site.api, "fats", revision=2)
+    request(site.api, "fats", "undo")
+    edit_spec(site.api, "fats", resources=[rule("ConfigMap", names=["suet"])])
+    wait_prices("lard", dict.fromkeys(edges, "2"))
+    wait_rollout(site.api, "fats", reason="Complete", revision=1)
+    assert "the ConfigMap lard" in wait_event(site, created, "Released")
+
+
+def test_failures_between_revisions_stall_a_rollout_past_its_tolerance(site):
+    site.api.create(manifests.template("rings", {"price": "{{ node.labels.ring }}"}, SYNCED))
+    site.api.create(manifests.edge_rollout("rings", rule("ConfigMap", names=["rings"])))
+    wait_rollout(site.api, "rings", phase="Complete", reason="NodesFailed", failed=2)
+    edit_spec(site.api, "rings", failureTolerate="70%")
+    wait_rollout(site.api, "rings", reason="Complete", failed=2)
+    site.api.delete("EdgeRollout", "rings")
+    site.api.delete("ConfigMap", "rings")
 
 
 def test_a_lost_state_keeps_the_objects_frozen_until_it_is_restored_or_resumed(site, edges):
@@ -304,6 +332,6 @@ def test_a_name_or_a_wave_that_matches_nothing_is_reported(site):
     add_prices(site, "flour")
     mistyped = {"selector": {"matchLabels": {"ring": "cannary"}}}
     created = create_rollout(site.api, "flour", rule("ConfigMap", names=["flour", "suger"]), waves=[mistyped])
-    notes = "it selects no ConfigMap named suger; the selector of wave 1 matches none of its nodes"
+    notes = "an entry selects no ConfigMap named suger; the selector of wave 1 matches none of its nodes"
     until(lambda: notes in status_of(site.api, "flour")["message"], "the notes")
     assert wait_event(site, created, "NothingSelected")

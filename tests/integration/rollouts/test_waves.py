@@ -108,6 +108,28 @@ class TestWhileTheCanaryIsOffline:
         wait_prices("nightly", {edges[0]: "2"})
 
 
+def test_a_canary_that_has_fallen_silent_passes_no_wave_and_is_not_taken_as_reverted(site, edges):
+    """Its connection stays open, as after a cut link."""
+    names = ("soaking", "reverting")
+    for name in names:
+        stage(site, name)
+        set_price(site.api, name, "2")
+    for name in names:
+        wait_rollout(site.api, name, revision=2, updated=1)
+    edges[0].pause()
+    try:
+        edit_spec(site.api, "soaking", soakSeconds=1)
+        set_price(site.api, "reverting", "1")
+        wait_rollout(site.api, "reverting", revision=1, reason="Reverting")
+        wait_rollout(site.api, "soaking", wave=1, healthy=0, causes={"canary": "it does not answer"})
+        assert [price_on(edge, "soaking") for edge in edges[1:]] == ["1", "1"]
+    finally:
+        edges[0].resume()
+    wait_rollout(site.api, "reverting", reason="Complete", healthy=3)
+    edit_spec(site.api, "soaking", soakSeconds=0)
+    wait_prices("soaking", dict.fromkeys(edges, "2"))
+
+
 class TestWhileRevisionsAreHeld:
     @pytest.fixture(scope="class", autouse=True)
     def edited(self, site, edges):
