@@ -26,7 +26,7 @@ from support.rollouts import (
     wait_prices,
     wait_rollout,
 )
-from support.sync_checks import rule
+from support.sync_checks import rule, wait_event
 
 pytestmark = [pytest.mark.isolated, pytest.mark.timeout(600)]
 
@@ -262,6 +262,18 @@ def test_a_pod_that_reads_its_prices_at_the_start_pauses_the_rollout_until_pods_
     assert shop.uids("label")["old"] != before["old"]
 
 
+def test_a_rollout_that_is_created_over_outdated_pods_names_them(shop):
+    daemon_set = shop.daemon_set("late", command=STOPS_AT_ONCE)
+    daemon_set["spec"]["template"]["spec"]["nodeSelector"] = {"ring": "canary"}
+    shop.api.create(manifests.config_map("late", {"price": "1"}))
+    shop.api.create(daemon_set)
+    shop.wait_running("late", canary=shop.first_image)
+    shop.kubectl("set", "env", "daemonset/late", "A=1", f"--namespace={shop.site.namespace}")
+    shop.add_rollout("late")
+    note = "the pod of the DaemonSet late is out of date on canary"
+    until(lambda: note in status_of(shop.api, "late")["message"], "the note")
+
+
 @pytest.fixture(scope="module")
 def new_app(shop):
     """A DaemonSet that was created under its rollout, and has reached the canary."""
@@ -309,13 +321,13 @@ def test_pods_still_run_when_kubernetes_gives_the_same_template_another_hash(sho
 
 def test_a_reverted_image_counts_although_the_rollback_has_restored_it_already(shop):
     """Each app stands for one way of applying. The last rollout has only its DaemonSet."""
-    apps = {"client": ["apply"], "server": ["apply", "--server-side", "--force-conflicts"], "only": ["apply"]}
+    apps = {"client": ["apply"], "server": ["apply", "--server-side"], "only": ["apply"]}
     namespace = f"--namespace={shop.site.namespace}"
 
-    def apply(app, image):
+    def apply(app, image, *flags):
         daemon_set = shop.daemon_set(app, image=image)
         daemon_set["spec"]["template"]["spec"]["nodeSelector"] = {"ring": "canary"}
-        shop.kubectl(*apps.get(app, ["apply"]), namespace, "-f", "-", stdin=json.dumps(daemon_set))
+        shop.kubectl(*apps.get(app, ["apply"]), *flags, namespace, "-f", "-", stdin=json.dumps(daemon_set))
 
     everyone, with_prices = [*apps, "unseen"], ["client", "server", "unseen"]
     for app in everyone:
@@ -332,6 +344,8 @@ def test_a_reverted_image_counts_although_the_rollback_has_restored_it_already(s
         wait_rollout(shop.api, app, 120, phase="RolledBack")
         until_equal(lambda app=app: shop.template_image(app), shop.first_image, f"the template of {app}")
 
+    wait_event(shop.site, shop.api.get("EdgeRollout", "server"), "TemplateRestored")
+    apply("server", shop.broken_image, "--dry-run=server")  # cloudcore owns no field that it has restored
     for app in apps:
         apply(app, shop.first_image)
     shop.site.cloudcore("rollout", "resume", "--current", "unseen", namespace)

@@ -6,15 +6,18 @@ from dataclasses import replace
 from cloudcore.controllers.rollouts.pods import POD_HASH_LABEL
 from cloudcore.controllers.rollouts.snapshots import DAEMON_SET, MAX_BYTES, MAX_OBJECTS, Snapshot, template_of
 from cloudcore.controllers.rollouts.staging import Rules, matches
+from cloudcore.controllers.rollouts.status import observed_version
 from cloudcore.desired.kinds import LOADING, Problem
 from cloudcore.desired.staged import Version, content_digest, template_authors
-from cloudcore.kube.api import Api
+from cloudcore.kube.api import FIELD_MANAGER, Api
+from cloudcore.kube.errors import ApiError
 from cloudcore.kube.resources import CONTROLLER_REVISIONS, DAEMON_SETS, Resource
 from proto.items import Item, Key, make_item
 from proto.json_struct import Json
 from proto.limits import MIB
 
 _MAX_SINGLE_READS = 20  # of one kind; for more, one list is cheaper
+_MAX_ATTEMPTS = 10
 _TOO_LARGE = Problem(
     "TooLarge", f"a rollout stages at most {MAX_OBJECTS:,} objects, of {MAX_BYTES // MIB} MiB in all"
 )
@@ -84,8 +87,33 @@ async def set_template(api: Api, live: Version, wanted: Version) -> Version:
         "/spec/template": template_of(wanted),
     }
     patch = [{"op": "replace", "path": path, "value": value} for path, value in values.items()]
-    written = await api.patch(DAEMON_SETS.path(key.namespace, key.name), patch, "json")
+    path = DAEMON_SETS.path(key.namespace, key.name)
+    written = await _give_up_fields(api, path, await api.patch(path, patch, "json"))
     return _version(make_item(key.kind, written), written)
+
+
+async def _give_up_fields(api: Api, path: str, written: Json) -> Json:
+    """While we own a field, a server-side apply of its correction fails with a conflict.
+
+    Returns the DaemonSet as we left it. Its controller writes the status at this moment, so a conflict is likely.
+    """
+    current = written
+    for _ in range(_MAX_ATTEMPTS):
+        metadata = current["metadata"]
+        entries = metadata.get("managedFields") or []
+        others = [entry for entry in entries if entry.get("manager") != FIELD_MANAGER]
+        if not others or others == entries:
+            break
+        try:
+            fields = {"resourceVersion": metadata["resourceVersion"], "managedFields": others}
+            return await api.patch(path, {"metadata": fields})
+        except ApiError as error:
+            if error.status != 409:
+                raise
+        current = await api.get(path)
+        if observed_version(DAEMON_SET, current) != observed_version(DAEMON_SET, written):
+            break  # someone else has written the template
+    return written
 
 
 def _version(item: Item, obj: Json) -> Version:

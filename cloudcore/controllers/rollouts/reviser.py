@@ -97,7 +97,7 @@ class Reviser:
             state.answer = Answer(manifest.request, accepted, message)
         await history.save()
         if is_valid and state.current.outcome is Outcome.ROLLED_BACK:
-            live = await self._restore_templates(history, live)
+            live = await self._restore_templates(manifest, history, live)
         self._on_read(live)
         if is_valid:
             await self._follow_templates(rollout, history, live)
@@ -171,11 +171,15 @@ class Reviser:
             await history.begin(live)
         return live, f"revision {state.revision} is tried again, from the first wave"
 
-    async def _restore_templates(self, history: History, live: Snapshot) -> Snapshot:
+    async def _restore_templates(self, manifest: Manifest, history: History, live: Snapshot) -> Snapshot:
         state, stable = history.state, history.snapshots[history.state.stable]
-        state.is_restoring |= bool(_other_templates(live, stable))
+        keys = _other_templates(live, stable)
+        state.is_restoring |= bool(keys)
         await history.save()
         live = await self._set_templates(live, stable)
+        for key in keys:
+            message = f"{title_of_object(key)} has the template of revision {state.stable} again"
+            self._context.events.record(manifest.reference, "TemplateRestored", message)
         state.restored = {key.name: live[key].digest + live[key].authors for key in daemon_sets(live)}
         state.is_restoring = False
         await history.save()
