@@ -34,6 +34,12 @@ async def pause(api: Api, rollout: Rollout, timeout_seconds: float) -> Answer | 
 
 async def send(api: Api, rollout: Rollout, request: Request, timeout_seconds: float) -> Answer | None:
     """None if cloudcore has not answered in time."""
+    if request.verb is Verb.RESUME and rollout.manifest.paused and rollout.status.phase == Phase.ROLLED_BACK:
+        # Whoever ends the pause after an undo does not want that revision back.
+        message = f"resumed; revision {rollout.status.revision} stays rolled back, unless you resume again"
+        return await _annotate(
+            api, rollout, {PAUSE_ANNOTATION: None}, lambda _: Answer("", True, message), timeout_seconds
+        )
     text = request.as_annotation()
 
     def answer(now: Rollout) -> Answer | None:

@@ -199,6 +199,15 @@ async def test_undo_ends_the_waits_for_the_rollout_and_its_policy(api, site):
 
 
 @pytest.mark.after(CHANGE, UNDO)
+def test_resume_ends_a_pause_without_trying_the_undone_revision_again(site):
+    command(site, "rollout", "pause", "tills")
+    said = command(site, "rollout", "resume", "tills")
+    assert said.returncode == 0 and "revision 2 stays rolled back" in said.stdout
+    status = json.loads(command(site, "rollout", "status", "tills", "-ojson").stdout)
+    assert (status["phase"], status["paused"]) == ("RolledBack", False)
+
+
+@pytest.mark.after(CHANGE, UNDO)
 def test_a_pin_and_a_policy_are_stalled_after_a_rollback(site, first):
     for kind, name in [("SyncPolicy", "tills"), ("ObjectSync", object_sync_name("till", first["notes"]))]:
         stalled = wait_condition(site, kind, name, "Stalled", "RolloutFailed")
