@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from cloudcore.controllers.rollouts.status import CONFLICT, NodeState, Phase, RolloutStatus
+from cloudcore.controllers.rollouts.status import COLLECTING, CONFLICT, NodeState, Phase, RolloutStatus
 from cloudcore.kube.conditions import StandardCondition, find_condition
 from cloudcore.summaries.job_status import NodeFailure
 from cloudcore.summaries.node_row import NodeRow
@@ -28,9 +28,8 @@ def reported_progress(rollout: Rollout) -> WaitStatus:
     counts += f", {status.offline} offline" if status.offline else ""
     if f"{status.healthy} of {status.nodes} " in readiness.message or status.phase == Phase.ROLLED_BACK:
         counts = ""
-    return WaitStatus(
-        state, readiness.message, status.healthy, status.nodes, "nodes", _failures(status), counts
-    )
+    failures = () if readiness.reason == COLLECTING else _failures(status)  # those are of the last revision
+    return WaitStatus(state, readiness.message, status.healthy, status.nodes, "nodes", failures, counts)
 
 
 def status_lines(rollout: Rollout, progress: WaitStatus) -> Iterator[str]:

@@ -43,9 +43,11 @@ def explanation_lines(key: Key, node: str, explanation: Explanation) -> Iterator
         state = "Held" if rollout and rollout.held and explanation.reasons else state
         yield f"{state}: {explanation.delivery.replace(BY_RECEIPT, 'the ObjectSync shows that', 1)}"
     yield from (f"Warning: {warning}" for warning in explanation.warnings)
-    if explanation.near_misses:
+    misses = explanation.near_misses
+    yield from (f"Warning: {source}: {cause}" for source, cause in misses if source in explanation.reasons)
+    if others := [miss for miss in misses if miss.source not in explanation.reasons]:
         yield "Candidates that do not assign it:"
-        for source, cause in explanation.near_misses:
+        for source, cause in others:
             subject = "the node's kubelet" if source == KUBELET else source
             text = (
                 "it would assign the object, except for the problem above" if cause == WOULD_ASSIGN else cause

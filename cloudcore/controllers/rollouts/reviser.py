@@ -21,6 +21,7 @@ from cloudcore.controllers.syncpolicy.rules import rule_entry
 from proto.items import Key
 from proto.json_struct import Json
 
+_UNDONE = "it was undone"
 _CORRECT_FIRST = "the rollout must be corrected first"
 
 
@@ -200,7 +201,7 @@ def _undo(history: History, request: Request, members: Collection[str]) -> tuple
         one.number for one in state.revisions if one.outcome is Outcome.COMPLETE and one.number < state.stable
     ]
     if number in (None, state.stable) and state.in_progress:
-        transitions.roll_back(state, "it was undone")
+        transitions.roll_back(state, _UNDONE)
         return True, f"revision {state.revision} is rolled back to revision {state.stable}"
     if number in (None, state.stable) and state.revision != state.stable:
         choice = f", or name one of the revisions {', '.join(map(str, earlier))}" if earlier else ""
@@ -214,5 +215,5 @@ def _undo(history: History, request: Request, members: Collection[str]) -> tuple
             False,
             f"only a revision that was complete before revision {state.stable} can be restored, and {choices}",
         )
-    transitions.undo_to(state, number, members, f"it was undone to revision {number}")
+    transitions.undo_to(state, number, members, _UNDONE)
     return True, f"all nodes go back to revision {number}"

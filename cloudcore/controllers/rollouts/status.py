@@ -9,6 +9,7 @@ from cloudcore.kube.resources import SECRETS
 from proto.json_struct import Json, JsonStruct
 
 CONFLICT = "Conflict"  # a condition, and the reason of the rollout that does not get the object
+COLLECTING = "Collecting"
 NOTHING_SELECTED = "NothingSelected"
 
 

@@ -16,6 +16,7 @@ from cloudcore.controllers.rollouts.progress import Standing, describe_failures
 from cloudcore.controllers.rollouts.snapshots import Snapshot
 from cloudcore.controllers.rollouts.state import MAX_CAUSES, RolloutState, Step
 from cloudcore.controllers.rollouts.status import (
+    COLLECTING,
     CONFLICT,
     HistoryEntry,
     NodeState,
@@ -145,7 +146,7 @@ def with_conditions(
         readiness = Readiness(StandardCondition.RECONCILING, "Pending", waits_for or "reading the objects")
     elif around.is_collecting:
         message = "an object was edited, and the next revision is not made yet"
-        readiness = Readiness(StandardCondition.RECONCILING, "Collecting", message)
+        readiness = Readiness(StandardCondition.RECONCILING, COLLECTING, message)
     else:
         readiness = _readiness(status, state, waits_for, around)
     if readiness.type is StandardCondition.READY:

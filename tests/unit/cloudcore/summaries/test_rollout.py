@@ -92,6 +92,15 @@ def test_a_status_that_is_behind_the_manifest_or_malformed_is_not_done(behind):
     assert reported_progress(rollout(condition="Ready", phase="Complete", **behind)) is NOT_OBSERVED
 
 
+@pytest.mark.parametrize(
+    ("reason", "failures"), [("Progressing", (("canary", "not ready"),)), ("Collecting", ())]
+)
+def test_a_wait_after_an_edit_does_not_show_the_failures_of_the_last_revision(reason, failures):
+    conditions = [{"type": "Reconciling", "status": "True", "reason": reason}]
+    one = rollout(states=("Failed", "Waiting"), causes={"canary": "not ready"}, conditions=conditions)
+    assert reported_progress(one).failures == failures
+
+
 def test_the_status_tells_failures_from_waits():
     one = rollout(states=("Failed", "Waiting"), causes={"canary": "not ready", "till": "the window"})
     text = "\n".join(status_lines(one, reported_progress(one)))

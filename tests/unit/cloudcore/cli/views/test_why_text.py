@@ -35,3 +35,11 @@ def test_an_obstacle_comes_before_what_it_blocks():
         "Candidates that do not assign it:",
         "  the node's kubelet: it would assign the object, except for the problem above",
     ]
+
+
+def test_a_problem_of_a_policy_that_assigns_the_object_is_a_warning():
+    policy = "SyncPolicy shop/tills"
+    explanation = Explanation(reasons=[policy], near_misses=[NearMiss(policy, "it has a problem: too large")])
+    assert list(explanation_lines(PRICES, "till", explanation))[2:] == [
+        f"Warning: {policy}: it has a problem: too large"
+    ]
