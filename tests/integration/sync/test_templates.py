@@ -9,6 +9,7 @@ from lab import manifests
 from lab.bench.fixture import random_text
 from lab.waiting import until, until_equal
 from support.commands import BackgroundWait
+from support.deletion_checks import flush
 from support.sync_checks import object_sync_name, restart_cloudcore, rule, wait_event, wait_status
 from support.templates import set_labels, wait_text
 
@@ -23,8 +24,9 @@ def edges(module_site):
 
 @pytest.fixture
 def site(module_site, edges):
-    set_labels(module_site, "north", currency="EUR")
-    set_labels(module_site, "south", currency=None)
+    for edge, currency in zip(edges, ("EUR", None), strict=True):
+        set_labels(module_site, edge.name, currency=currency)
+        flush(module_site, edge)  # or a new template could be filled in with the last test's value
     yield module_site
     for kind in ("EdgeRollout", "SyncPolicy", "ConfigMap"):
         module_site.api.delete_all(kind)
