@@ -1,20 +1,18 @@
 """Reads EdgeRollouts, and decides whether a rollout's status is about the objects that the cluster has now."""
 
 import math
-from collections.abc import AsyncIterator
 
 from cloudcore.cli.views.resolve_rules import RuleResolver
+from cloudcore.controllers.rollouts.candidates import read_candidates
 from cloudcore.controllers.rollouts.status import observed_version
-from cloudcore.controllers.syncpolicy.rules import ResourceRule
 from cloudcore.desired.kinds import Problem
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
-from cloudcore.kube.resources import EDGE_ROLLOUTS, Resource
+from cloudcore.kube.resources import EDGE_ROLLOUTS
 from cloudcore.summaries.rollout import Rollout, find_hold
 from cloudcore.summaries.rollout_text import reported_progress
 from cloudcore.summaries.wait_status import NOT_OBSERVED, WaitState, WaitStatus
 from proto.items import Key
-from proto.json_struct import Json
 
 _CORRECTION_SECONDS = 7  # a stalled rollout reads its objects again within 5 s
 
@@ -82,7 +80,7 @@ async def _describes_cluster(api: Api, rollout: Rollout, resolver: RuleResolver)
     for rule in rollout.manifest.rules:
         if isinstance(resource := await resolver.resource(rule.kind_ref), Problem):
             return False
-        async for obj in _candidates(api, resource, namespace, rule):
+        async for obj in read_candidates(api, resource, namespace, rule):
             key = Key(resource.item_kind, namespace, obj["metadata"]["name"])
             if key in reported or rule.matches(key, obj["metadata"].get("labels") or {}):
                 live[key] = observed_version(key.kind, obj)
@@ -92,14 +90,3 @@ async def _describes_cluster(api: Api, rollout: Rollout, resolver: RuleResolver)
     others = await list_rollouts(api, namespace) if unreported else []
     others = [one for one in others if one.manifest.name != rollout.manifest.name]
     return all(any(other.entry_of(key) for other in others) for key in unreported)
-
-
-async def _candidates(
-    api: Api, resource: Resource, namespace: str, rule: ResourceRule
-) -> AsyncIterator[Json]:
-    if rule.names is None:
-        async for obj in api.list_all(resource.path(namespace)):
-            yield obj
-    for name in rule.names or ():
-        if found := await api.find(resource.path(namespace, name)):
-            yield found

@@ -15,7 +15,8 @@ On the leader:
 
     controller, runner          start-up and deletion; one reconcile, with its inputs from `facts` and `pods`
     loader                      loads the history, and decides when the objects are read
-    reviser                     makes revisions and answers requests, with `edits`, `capture`, `selection` and `history`
+    reviser                     makes revisions and answers requests, with `edits`, `capture`, `candidates`,
+                                `selection` and `history`
     progress                    the waves, with `waves` and `transitions`
     node_steps                  one node's way to a revision, with `changes` and `health`
     pulls, pod_deleter          what a saved state asks of the nodes and the cluster

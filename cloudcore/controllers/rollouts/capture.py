@@ -3,9 +3,10 @@
 from collections.abc import AsyncIterator, Iterable, Mapping, Set
 from dataclasses import replace
 
+from cloudcore.controllers.rollouts.candidates import read_candidates
 from cloudcore.controllers.rollouts.pods import POD_HASH_LABEL
 from cloudcore.controllers.rollouts.snapshots import DAEMON_SET, MAX_BYTES, MAX_OBJECTS, Snapshot, template_of
-from cloudcore.controllers.rollouts.staging import Rules, matches
+from cloudcore.controllers.rollouts.staging import Rollout, Rules, matches
 from cloudcore.controllers.rollouts.status import observed_version
 from cloudcore.desired.kinds import LOADING, Problem
 from cloudcore.desired.staged import Version, content_digest, template_authors
@@ -27,6 +28,18 @@ class CannotCapture(Exception):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.message)
         self.problem = problem
+
+
+async def require_cached(api: Api, resource: Resource, rollout: Rollout) -> None:
+    """A first revision that lacked an object of this kind would stage it as a creation, which an undo deletes."""
+    namespace = rollout.name[0]
+    for rule in rollout.spec_rules.get(resource.item_kind, ()):
+        async for obj in read_candidates(api, resource, namespace, rule):
+            key = Key(resource.item_kind, namespace, obj["metadata"]["name"])
+            is_cached = key in rollout.keys or key in rollout.shared
+            if not is_cached and rule.matches(key, obj["metadata"].get("labels") or {}):
+                message = f"cloudcore has not loaded the {resource.kind} {key.name} yet"
+                raise CannotCapture(Problem(LOADING, message))
 
 
 async def read_objects(

@@ -4,7 +4,13 @@ import time
 from collections.abc import Collection, Set
 
 from cloudcore.controllers.rollouts import transitions
-from cloudcore.controllers.rollouts.capture import CannotCapture, read_objects, read_pod_hashes, set_template
+from cloudcore.controllers.rollouts.capture import (
+    CannotCapture,
+    read_objects,
+    read_pod_hashes,
+    require_cached,
+    set_template,
+)
 from cloudcore.controllers.rollouts.context import RolloutContext
 from cloudcore.controllers.rollouts.edits import Edits, observed_in
 from cloudcore.controllers.rollouts.history import History, new_revision
@@ -39,6 +45,8 @@ class Reviser:
     async def start(self, manifest: Manifest, rollout: Rollout, number: int, version: str) -> History:
         """What it finds is the stable revision. `version` is that of a Secret to replace."""
         api, rules = self._context.api, rollout.spec_rules
+        for source in filter(None, map(self._context.sources.watched, rules)):
+            await require_cached(api, source.resource, rollout)
         live = (await self._select(rollout, rules, None)).live
         revision = await new_revision(api, self._store, number, live)
         answer = Answer(manifest.request, True, f"revision {number} is what the cluster has")
