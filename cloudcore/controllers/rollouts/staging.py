@@ -43,6 +43,7 @@ class Rollout:
     # Of its kinds, and seen to exist while it did not stage them.
     outside: set[Key] = field(default_factory=set)
     holders: frozenset[str] | None = None  # see `Staging.holders`
+    held_uids: dict[Key, str] = field(default_factory=dict)  # that its objects had when those were found
 
     def claim_on(self, key: Key, labels: Mapping[str, str] | None) -> int | None:
         """0 if a revision in use has the object, 1 if it is only selected, and otherwise None."""
@@ -129,6 +130,7 @@ class Staging:
         if rollout.holders is None:
             assignments = {one for key in rollout.keys for one in self._desired.assignments_with(key)}
             rollout.holders = frozenset[str]().union(*(one.nodes for one in assignments))
+            rollout.held_uids = {key: self._uid_of(key) for key in rollout.keys}
         return rollout.holders
 
     def on_lookup(self, kind_ref: KindRef) -> None:
@@ -143,6 +145,9 @@ class Staging:
         if rollouts or key in self._owners:
             self._stage(key)
             if owner := self._owners.get(key):
+                if owner.held_uids.get(key) not in (None, self._uid_of(key)):  # so other pins count
+                    before, owner.holders = owner.holders or frozenset(), None
+                    self.nodes_changed.notify(before | self.holders(owner))
                 self.changed.notify(owner.name)
 
     def on_coverage(self, _assignment: Assignment, nodes: Collection[str], keys: Collection[Key]) -> None:
@@ -150,6 +155,9 @@ class Staging:
             rollout.holders = None
             self.nodes_changed.notify(nodes)
             self.changed.notify(rollout.name)
+
+    def _uid_of(self, key: Key) -> str:
+        return item.object_version.uid if (item := self._desired.items.get(key)) else ""
 
     def _on_informer_state(self) -> None:
         if self.manifests.loaded.is_set() or not self.informers():

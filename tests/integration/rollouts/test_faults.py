@@ -17,9 +17,11 @@ from support.job_checks import run_job
 from support.rollouts import (
     CANARY,
     LONG_SOAK,
+    SYNCED,
     Watcher,
     add_fleet,
     add_prices,
+    create_rollout,
     edit_spec,
     own_secrets,
     price_on,
@@ -35,6 +37,7 @@ from support.sync_checks import restart_cloudcore, rule
 pytestmark = pytest.mark.staged
 
 ROLLOUTS = r"^GET \S*/edgerollouts\?"  # lists and watches
+CONFIG_MAP_WATCH = r"/configmaps\?.*watch"
 OWN_SECRETS = r"^GET \S*/secrets\?\S*edgerollout"
 
 
@@ -66,9 +69,11 @@ def only_on_the_canary(site, *names):
         assert [watcher.prices(name) for watcher in watchers] == [["1"], ["1"]], name
 
 
-def wait_at_canary(site, name, price):
+def wait_at_canary(site, name, price, revision=2):
+    """The canary can have the price before the status has its revision."""
     wait_prices(name, {site.edges["canary"]: price})
-    return wait_rollout(site.api, name, phase="Progressing", stableRevision=1, wave=1, updated=1)
+    expected = {"phase": "Progressing", "stableRevision": 1, "wave": 1, "updated": 1}
+    return wait_rollout(site.api, name, revision=revision, **expected)
 
 
 def assert_completes(site, name, price):
@@ -104,7 +109,7 @@ def test_nothing_is_sent_until_the_rollouts_and_their_states_are_listed_and_read
         relay.requests.clear()
         with relay.delaying(ROLLOUTS), relay.forbidding(OWN_SECRETS):
             site.cloud.start(wait=False)
-            until(lambda: relay.has_seen(r"/configmaps\?.*watch"), "the edit to be listed")
+            until(lambda: relay.has_seen(CONFIG_MAP_WATCH), "the edit to be listed")
             wait_not_ready("secrets is forbidden")
             site.cloud.kill()
         with site.cluster.not_serving("edgerollouts.kubetether.io"):
@@ -125,7 +130,7 @@ def test_rollouts_that_cannot_be_read_hold_their_objects_and_nothing_else(site, 
             add_prices(site, f"beside-{fault}")
             assert run_job(site, fault, [registry.push("till:1")], NEAR)["phase"] == "Completed"
             assert price_on(site.edges["canary"], fault) == "1"
-        assert wait_at_canary(site, fault, "2")["revision"] == 2
+        wait_at_canary(site, fault, "2")
 
 
 def test_a_leader_whose_watch_lags_does_not_release_an_edit_by_an_old_spec(site, relay):
@@ -141,6 +146,40 @@ def test_a_leader_whose_watch_lags_does_not_release_an_edit_by_an_old_spec(site,
             wait_prices("unchanged", dict.fromkeys(site.edges.values(), "2"))
         wait_at_canary(site, "slowed", "2")
         wait_rollout(site.api, "paused", phase="Paused", revision=2, updated=0)
+
+
+def test_the_first_revision_waits_for_objects_that_the_leaders_watch_has_not_shown(site, relay):
+    rules = {
+        "named": rule("ConfigMap", names=["named"]),
+        "labelled": rule("ConfigMap", selector={"matchLabels": {"app": "labelled"}}),
+    }
+    add_prices(site, "listed")  # a list that came later would show the objects
+    with relay.delaying(CONFIG_MAP_WATCH):
+        for name, selected in rules.items():
+            site.api.create(manifests.config_map(name, {"price": "1"}, SYNCED | {"app": name}))
+            site.api.create(manifests.edge_rollout(name, selected, waves=[CANARY], soakSeconds=LONG_SOAK))
+            wait_rollout(site.api, name, message=f"cloudcore has not loaded the ConfigMap {name} yet")
+    for name in rules:
+        wait_prices(name, dict.fromkeys(site.edges.values(), "1"))
+        wait_rollout(site.api, name, reason="Complete", revision=1)
+
+
+def test_a_pin_that_is_seen_before_its_recreated_object_makes_its_node_a_member(site, relay):
+    api = site.api
+    api.create(manifests.config_map("repinned", {"price": "1"}))
+    create_rollout(api, "repinned", rule("ConfigMap", names=["repinned"]), soakSeconds=0)
+    with relay.delaying(CONFIG_MAP_WATCH):
+        api.delete("ConfigMap", "repinned")
+        again = api.create(manifests.config_map("repinned", {"price": "2"}))
+        pin = api.create(manifests.pin("canary", again))["metadata"]["name"]
+        until(
+            lambda: manifests.condition(api.get("ObjectSync", pin), "Ready")["reason"] == "ObjectMissing",
+            "cloudcore to see the pin",
+        )
+        edit_spec(api, "repinned", timeoutSeconds=599)  # its answer follows a count of the members
+        wait_rollout(api, "repinned", nodes=0)
+    wait_rollout(api, "repinned", phase="Complete", revision=2, healthy=1)
+    assert price_on(site.edges["canary"], "repinned") == "2"
 
 
 def restore(api, *backup):
@@ -224,16 +263,19 @@ class TestTwoReplicas:
         )
         return leader
 
-    @pytest.mark.parametrize(("name", "watch"), [("no-spec", ROLLOUTS), ("no-state", OWN_SECRETS)])
+    @pytest.mark.parametrize(
+        ("name", "watch", "reason"), [("no-spec", ROLLOUTS, "Complete"), ("no-state", OWN_SECRETS, "Loading")]
+    )
     def test_a_follower_that_has_seen_only_half_of_a_new_rollout_holds_its_objects(
-        self, site, relay, name, watch
+        self, site, relay, name, watch, reason
     ):
+        """The rollout is Complete once the follower has seen its state."""
         add_prices(site, name)
         with only_on_the_canary(site, name):
             with relay.delaying(watch):
                 staged = rule("ConfigMap", names=[name])
                 site.api.create(manifests.edge_rollout(name, staged, waves=[CANARY], soakSeconds=LONG_SOAK))
-                wait_rollout(site.api, name, revision=1)
+                wait_rollout(site.api, name, revision=1, reason=reason)
                 set_price(site.api, name, "2")
                 add_prices(site, f"after-{name}")
             wait_at_canary(site, name, "2")
@@ -272,7 +314,7 @@ class TestTwoReplicas:
                 kill_leader(site, leader)
                 set_price(site.api, "salt", "3")
                 wait_sessions([site.cloud], [3])
-            status = wait_at_canary(site, "salt", "3")
+            status = wait_at_canary(site, "salt", "3", revision=3)
             assert [one["outcome"] for one in status["history"]] == ["Complete", "Superseded", "Progressing"]
             wait_rollout(site.api, "rice", phase="Paused", revision=2, updated=0)
         assert_completes(site, "salt", "3")
