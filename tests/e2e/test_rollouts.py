@@ -142,9 +142,15 @@ def other_shops_see_nothing(shop):
     assert images == {shop.first_image}
 
 
-def fail_and_roll_back(shop, after_each_step=lambda: None):
-    """Three bad revisions are on their way: a price list, an image that cannot be pulled, and one that is broken."""
-    before = {app: shop.uids(app) for app in APPS}
+def all_uids(shop):
+    return {app: shop.uids(app) for app in APPS}
+
+
+def fail_and_roll_back(shop, before, after_each_step=lambda: None):
+    """Three bad revisions are on their way: a price list, an image that cannot be pulled, and one that is broken.
+
+    `before` is `all_uids` from before they started.
+    """
     after_each_step()
     for app in APPS:
         until(lambda app=app: status_of(shop.api, app)["history"][1], f"the second revision of {app}")
@@ -169,16 +175,17 @@ def fail_and_roll_back(shop, after_each_step=lambda: None):
         edit_spec(shop.api, app, timeoutSeconds=600)
         wait_rollout(shop.api, app, phase="RolledBack", reason="RolledBack", stableRevision=1, updated=0)
     # Only the pod that ran the broken image was ever replaced.
-    after = {app: shop.uids(app) for app in APPS}
+    after = all_uids(shop)
     assert after == before | {"scale": before["scale"] | {"canary": after["scale"]["canary"]}}
 
 
 def test_a_bad_price_list_and_bad_images_stop_at_the_canary_and_are_taken_back(shop):
+    before = all_uids(shop)
     with other_shops_see_nothing(shop):
         set_price(shop.api, "till", "bad")
         shop.set_image("kiosk", shop.missing_image)
         shop.set_image("scale", shop.broken_image)
-        fail_and_roll_back(shop)
+        fail_and_roll_back(shop, before)
 
 
 @pytest.mark.after("test_a_bad_price_list_and_bad_images_stop_at_the_canary_and_are_taken_back")
@@ -205,10 +212,11 @@ def test_a_rejected_template_that_is_applied_again_is_restored_and_reaches_no_no
 def test_the_same_with_three_replicas_whose_leader_is_killed_at_each_step(shop):
     for _ in range(2):
         shop.site.add_replica()
+    before = all_uids(shop)
     with other_shops_see_nothing(shop):
         for app in APPS:
             assert "tried again" in request(shop.api, app, "resume")["message"]
-        fail_and_roll_back(shop, shop.kill_and_restart_leader)
+        fail_and_roll_back(shop, before, shop.kill_and_restart_leader)
 
 
 def test_a_good_revision_passes_an_offline_shop_which_catches_up(shop):
@@ -316,7 +324,8 @@ def test_pods_still_run_when_kubernetes_gives_the_same_template_another_hash(sho
     shop.api.delete("Pod", lost["name"])
     until(lambda: shop.uids(lamp)["far"] != lost["uid"], "the next pod")
     shop.wait_running(lamp, far=shop.first_image)
-    assert shop.pods(lamp)["far"]["metadata"]["labels"] != lost["labels"]
+    label = "controller-revision-hash"
+    assert shop.pods(lamp)["far"]["metadata"]["labels"][label] != lost["labels"][label]
 
 
 def test_a_reverted_image_counts_although_the_rollback_has_restored_it_already(shop):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from cloudcore.controllers.nodes.vitals import LEASE_NAMESPACE, read_vitals
 from cloudcore.kube.api import connect
 from cloudcore.kube.node_metadata import KUBELET_ANNOTATION
 from cloudcore.kube.resources import PODS
@@ -13,6 +14,7 @@ from lab.manifests import condition, config_map, edge_rollout, pin, secret, sync
 from lab.waiting import until, until_equal
 from support.cluster_checks import daemon_set
 from support.commands import BackgroundWait, why
+from support.edge_nodes import wait_allowed
 from support.ha_checks import FAR
 from support.rollouts import CANARY, LONG_SOAK, create_rollout, edit_spec, status_of, wait_rollout
 from support.signer import controller_manager
@@ -226,9 +228,11 @@ async def test_a_wait_for_a_policy_needs_no_right_to_its_rollout(site):
     site.cluster.grant(
         "deployer", [{"apiGroups": ["*"], "resources": resources, "verbs": ["get", "list", "watch"]}]
     )
+    wait_allowed(site.cluster, "deployer", "list", "nodes")
     async with connect(site.cluster.kubeconfig_for("deployer")) as limited:
-        end = await wait_end(limited, site, "syncpolicy", timeout_seconds=1.5)
-    assert end.state is WaitState.TIMED_OUT and "held at revision 1" in end.message
+        wait = BackgroundWait(limited, site, "syncpolicy", "tills")
+        await wait.shows("held at revision 1")  # which follows the refused read of the rollout
+        assert wait.end.cancel()
 
 
 @pytest.mark.after(CHANGE, UNDO)
@@ -241,6 +245,7 @@ async def test_wait_ignores_an_earlier_rollback_and_counts_an_offline_node(api, 
     assert end.state is WaitState.DONE
     assert end.as_text() == "revision 3 is stable: 1 of 2 nodes are healthy, 1 offline"
     assert site.edges["canary"].api.get("ConfigMap", "prices")["data"] == {"tea": "3"}
+    until(lambda: not read_vitals(site.api.get("Lease", "till", LEASE_NAMESPACE)).connected, "till's vitals")
     offline = await why(api, site, "prices")
     assert (offline.current, offline.rollout.state) == (False, "Offline")
     assert offline.delivery.endswith("the node is offline")

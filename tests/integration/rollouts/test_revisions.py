@@ -329,9 +329,9 @@ def test_a_node_that_is_held_at_a_revision_still_writes_the_status_that_it_owns(
 
 
 def test_a_name_or_a_wave_that_matches_nothing_is_reported(site):
-    add_prices(site, "flour")
+    add_prices(site, "yeast")
     mistyped = {"selector": {"matchLabels": {"ring": "cannary"}}}
-    created = create_rollout(site.api, "flour", rule("ConfigMap", names=["flour", "suger"]), waves=[mistyped])
+    created = create_rollout(site.api, "yeast", rule("ConfigMap", names=["yeast", "suger"]), waves=[mistyped])
     notes = "an entry selects no ConfigMap named suger; the selector of wave 1 matches none of its nodes"
-    until(lambda: notes in status_of(site.api, "flour")["message"], "the notes")
+    until(lambda: notes in status_of(site.api, "yeast")["message"], "the notes")
     assert wait_event(site, created, "NothingSelected")

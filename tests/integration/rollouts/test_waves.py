@@ -98,7 +98,8 @@ class TestWhileTheCanaryIsOffline:
         wait_rollout(site.api, "nightly", phase="Complete", revision=2)
         edit_spec(site.api, "nightly", window=window(2, 3))
         edit_spec(site.api, "alone", timeoutSeconds=600)
-        wait_rollout(site.api, "nightly", offline=1)
+        for name in ("nightly", "alone"):  # until cloudcore has both specs
+            wait_rollout(site.api, name, offline=1)
         edges[0].start()
         for name in ("alone", "later", "last"):
             wait_rollout(site.api, name, phase="Complete", stableRevision=2, healthy=3, offline=0)
