@@ -90,8 +90,8 @@ class Hub:
             self._queue.add_delivery(peer)
 
     def probe(self, node: str) -> None:
-        """Asks the node for an ack."""
-        if peer := self._peers.admitted.get(node):
+        """Asks the node for an ack. While one is due, the session asks again by itself, at the link's pace."""
+        if (peer := self._peers.admitted.get(node)) and peer.session.pieces.waiting_since == NEVER:
             peer.session.pieces.probe(self._loop.time())
             peer.wake()
 
