@@ -128,7 +128,6 @@ class RolloutRunner:
             self._loaded_rules = rules_hash
         around = around._replace(
             problems=[*around.problems, *unaware],
-            tolerance=spec.tolerance,
             notes=facts.unmatched(self._context, spec, rollout, nodes),
             outdated_pods=facts.outdated_pods(history.state, nodes),
         )
@@ -159,13 +158,14 @@ class RolloutRunner:
     def _circumstances(self, manifest: Manifest, rollout: Rollout, problems: list[Problem]) -> Circumstances:
         conflicts = sorted(facts.conflicts(self._context, rollout), key=lambda conflict: not conflict[0])
         is_lost, conflict = conflicts[0] if conflicts else (False, "")
-        window = manifest.spec.window if isinstance(manifest.spec, RolloutSpec) else None
+        spec = manifest.spec if isinstance(manifest.spec, RolloutSpec) else RolloutSpec(())
         return Circumstances(
             [*problems, *([Problem(CONFLICT, conflict)] if is_lost else ())],
             conflict,
             self._reviser.edits.is_collecting,
             manifest.paused,
-            window.text if window and not window.is_open(time.time()) else "",
+            spec.window.text if spec.window and not spec.window.is_open(time.time()) else "",
+            spec.tolerance,
         )
 
     async def _step(

@@ -213,6 +213,12 @@ def test_failures_between_revisions_stall_a_rollout_past_its_tolerance(site):
     site.api.create(manifests.template("rings", {"price": "{{ node.labels.ring }}"}, SYNCED))
     site.api.create(manifests.edge_rollout("rings", rule("ConfigMap", names=["rings"])))
     wait_rollout(site.api, "rings", phase="Complete", reason="NodesFailed", failed=2)
+    site.cloudcore("pause")  # so that it cannot look at its nodes
+    try:
+        edit_spec(site.api, "rings", failureTolerate="10%")
+        assert wait_rollout(site.api, "rings", failed=2)["reason"] == "NodesFailed"
+    finally:
+        site.cloudcore("resume")
     edit_spec(site.api, "rings", failureTolerate="70%")
     wait_rollout(site.api, "rings", reason="Complete", failed=2)
     site.api.delete("EdgeRollout", "rings")
