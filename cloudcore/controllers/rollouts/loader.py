@@ -83,12 +83,16 @@ class HistoryLoader:
             found = {one.number: cache.snapshot(self._name, one.snapshot) for one in state.revisions}
             snapshots = {number: one for number, one in found.items() if one is not None}
             if snapshots.keys() >= state.in_use() | {state.revision}:
-                if state.uid != manifest.reference.uid:
+                # A restored state may lack the last answer. A lagging cache shows an earlier one, and looks the same.
+                lacks_answer = (
+                    manifest.request == status.request.text != "" and state.answer != status.request
+                )
+                if lacks_answer or state.uid != manifest.reference.uid:
                     await self._require_fresh(manifest)
                 self._history = History(context.api, self._store, state, snapshots, version)
                 state.revisions = [one for one in state.revisions if one.number in snapshots]
                 state.uid = manifest.reference.uid  # it differs only after a restore
-                if manifest.request == status.request.text != "":  # a restored state may lack that answer
+                if lacks_answer:
                     state.answer = status.request
                 await self._history.save()
                 return self._history

@@ -12,7 +12,7 @@ from lab.servers.registry import Registry
 from lab.waiting import until
 from support.api_relay import ApiRelay
 from support.deletion_checks import flush
-from support.ha_checks import FAR, NEAR, kill_leader, wait_sessions
+from support.ha_checks import FAR, NEAR, SYSTEM_NAMESPACE, kill_leader, wait_sessions
 from support.job_checks import run_job
 from support.rollouts import (
     CANARY,
@@ -25,6 +25,7 @@ from support.rollouts import (
     edit_spec,
     own_secrets,
     price_on,
+    request,
     set_paused,
     set_price,
     stage,
@@ -318,3 +319,22 @@ class TestTwoReplicas:
             assert [one["outcome"] for one in status["history"]] == ["Complete", "Superseded", "Progressing"]
             wait_rollout(site.api, "rice", phase="Paused", revision=2, updated=0)
         assert_completes(site, "salt", "3")
+
+
+def test_a_new_leader_whose_cache_shows_an_earlier_request_does_not_repeat_the_last(site, relay):
+    """Only the leader's Lease is freed, since a replica lists the rollouts again before it takes shards."""
+    stage(site, "lard")
+    request(site.api, "lard", "resume")
+    set_price(site.api, "lard", "2")
+    assert site.cloud.stop() == 0
+    leader = site.add_replica()
+    site.cloud.start()
+    wait_rollout(site.api, "lard", revision=2)
+    with relay.delaying(f"{ROLLOUTS}.*watch"):
+        answer = request(site.api, "lard", "undo")
+        leader.kill()
+        relay.requests.clear()
+        site.api.within(SYSTEM_NAMESPACE).patch("Lease", "cloudcore", {"spec": {"holderIdentity": ""}})
+        until(lambda: relay.has_seen("^GET .*/edgerollouts/lard"), "the new leader to load the state")
+    edit_spec(site.api, "lard", soakSeconds=0)
+    assert wait_rollout(site.api, "lard", phase="RolledBack")["request"] == answer
