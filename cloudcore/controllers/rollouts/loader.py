@@ -147,7 +147,9 @@ class HistoryLoader:
     async def _require_fresh(self, manifest: Manifest) -> None:
         """An old spec or pause would release objects, and an old request would be carried out again."""
         found = await self._context.api.find(EDGE_ROLLOUTS.path(*self._name))
-        if not found or parse_manifest(found).intent != manifest.intent:
+        # `Rollout` follows the cache, and a spec that came during this reconcile has not been checked.
+        cached = self._context.staging.manifests.objects.get(self._name)
+        if not (found and cached and parse_manifest(found).intent == cached.intent == manifest.intent):
             raise CacheLags
 
     @asynccontextmanager

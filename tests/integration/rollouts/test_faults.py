@@ -251,6 +251,22 @@ def test_with_watch_namespace_a_rollout_inside_runs_and_one_outside_keeps_its_st
         assert prices_outside() == ["2", "1", "1"]
 
 
+def test_a_typo_that_arrives_while_the_rollout_is_being_read_releases_nothing(site, relay):
+    stage(site, "malt")
+    with only_on_the_canary(site, "malt"):
+        set_price(site.api, "malt", "2")
+        wait_at_canary(site, "malt", "2")
+        relay.requests.clear()
+        with relay.delaying(own_read := "^GET .*/edgerollouts/malt"):
+            edit_spec(site.api, "malt", resources=[rule("ConfigMap", names=["malt", "hops"])])
+            until(lambda: relay.has_seen(own_read), "the read to begin")
+            flush(site, site.edges[NEAR])  # time for the API server to answer
+            edit_spec(site.api, "malt", resources=[rule("ConfigMap", names=["mallt", "hops"])])
+            flush(site, site.edges[NEAR])  # and for the watch to bring the typo
+        wait_rollout(site.api, "malt", revision=2, reason="NothingSelected")
+    site.api.delete("EdgeRollout", "malt")
+
+
 class TestTwoReplicas:
     """The replica behind the relay follows the other, and serves one of the watched nodes."""
 
