@@ -13,7 +13,7 @@ On every replica, from the stored state alone:
 
 On the leader:
 
-    controller, runner          start-up and deletion; one reconcile, with its inputs from `facts` and `pods`
+    controller, runner          start-up and deletion; one reconcile, with `spec_checks`, `facts` and `pods`
     loader                      loads the history, and decides when the objects are read
     reviser                     makes revisions and answers requests, with `edits`, `capture`, `candidates`,
                                 `selection` and `history`

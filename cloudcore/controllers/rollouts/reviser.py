@@ -19,7 +19,7 @@ from cloudcore.controllers.rollouts.requests import FORMS, Request, Verb, parse_
 from cloudcore.controllers.rollouts.selection import Selection, select
 from cloudcore.controllers.rollouts.snapshots import Snapshot, daemon_sets, differences, digest_of
 from cloudcore.controllers.rollouts.spec import Manifest, parse_rules, title_of_object
-from cloudcore.controllers.rollouts.staging import Rollout, Rules, by_exact_kind, matches
+from cloudcore.controllers.rollouts.staging import Rollout, Rules, by_exact_kind
 from cloudcore.controllers.rollouts.state import RolloutState
 from cloudcore.controllers.rollouts.status import Answer, Outcome
 from cloudcore.controllers.rollouts.store import RolloutStore
@@ -83,7 +83,7 @@ class Reviser:
                 state.answer = Answer(manifest.request, False, _CORRECT_FIRST)
             raise
         await history.reselect(adopted, released)
-        self._record_releases(manifest, rollout, rules, released)
+        self._record_releases(manifest, rollout, released)
         state.rules = _entries(rules)
         if is_valid:
             known = transitions.known_revision(state, live, history.snapshots)
@@ -111,16 +111,10 @@ class Reviser:
         if is_valid:
             await self._follow_templates(rollout, history, live)
 
-    def _record_releases(
-        self, manifest: Manifest, rollout: Rollout, rules: Rules, released: Set[Key]
-    ) -> None:
+    def _record_releases(self, manifest: Manifest, rollout: Rollout, released: Set[Key]) -> None:
         """Of the objects that the spec has ceased to select, while some node had another version."""
-        staged, live_labels = self._context.desired.staged, self._context.staging.live_labels
-        held = sorted(
-            key
-            for key in released & rollout.keys
-            if not (staged[key].is_settled or matches(rules, key, live_labels(key) or {}))
-        )
+        staged, deselected = self._context.desired.staged, self._context.staging.deselected(rollout)
+        held = [key for key in deselected if key in released and not staged[key].is_settled]
         if held:
             what = title_of_object(held[0]) + (f" and {len(held) - 1} more" if held[1:] else "")
             message = f"the rollout no longer selects {what}, so all nodes get what the cluster has"

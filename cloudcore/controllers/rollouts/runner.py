@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from cloudcore.controllers.rollouts import facts, status_text, transitions
+from cloudcore.controllers.rollouts import facts, spec_checks, status_text, transitions
 from cloudcore.controllers.rollouts.changes import Changes
 from cloudcore.controllers.rollouts.context import RolloutContext
 from cloudcore.controllers.rollouts.history import History
@@ -78,7 +78,7 @@ class RolloutRunner:
 
     async def _reconcile(self, manifest: Manifest, rollout: Rollout) -> float:
         context, edits, status = self._context, self._reviser.edits, self._status_writer.last(manifest)
-        problems = facts.spec_problems(context, manifest, rollout)
+        problems = spec_checks.spec_problems(context, manifest, rollout)
         is_unread = any(one.reason in (LOADING, UNREADABLE, FORBIDDEN) for one in problems)
         may_read = not (is_unread or context.pause.active)
         edits.on_cache(facts.cached_versions(context, rollout), time.monotonic())
@@ -128,7 +128,7 @@ class RolloutRunner:
             self._loaded_rules = rules_hash
         around = around._replace(
             problems=[*around.problems, *unaware],
-            notes=facts.unmatched(self._context, spec, rollout, nodes),
+            notes=spec_checks.unmatched(self._context, spec, rollout, nodes),
             outdated_pods=facts.outdated_pods(history.state, nodes),
         )
         return _Result(status, around, standing.waits_for, due_at)
@@ -156,7 +156,9 @@ class RolloutRunner:
         return write_at
 
     def _circumstances(self, manifest: Manifest, rollout: Rollout, problems: list[Problem]) -> Circumstances:
-        conflicts = sorted(facts.conflicts(self._context, rollout), key=lambda conflict: not conflict[0])
+        conflicts = sorted(
+            spec_checks.conflicts(self._context, rollout), key=lambda conflict: not conflict[0]
+        )
         is_lost, conflict = conflicts[0] if conflicts else (False, "")
         spec = manifest.spec if isinstance(manifest.spec, RolloutSpec) else RolloutSpec(())
         return Circumstances(

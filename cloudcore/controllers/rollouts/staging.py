@@ -118,6 +118,20 @@ class Staging:
         source, staged = self._sources.watched(key.kind), self._desired.staged.get(key)
         return source.labels_of(key) if source and not (staged and staged.is_deleted) else None
 
+    def last_labels(self, key: Key) -> Mapping[str, str]:
+        """Also of a deleted object that is still staged."""
+        source = self._sources.watched(key.kind)
+        return (source.labels_of(key) if source else None) or {}
+
+    def deselected(self, rollout: Rollout) -> list[Key]:
+        """The objects that its stored state selects, and its spec no longer does."""
+        return [
+            key
+            for key in sorted(rollout.keys)
+            if matches(rollout.state_rules, key, labels := self.last_labels(key))
+            and not matches(rollout.spec_rules, key, labels)
+        ]
+
     def may_select_unseen(self, key: Key) -> bool:
         """Whether the cache lacks the object, and a rollout may turn out to stage it."""
         rules = (rule for one in self.within(key.namespace) for rule in one.state_rules.get(key.kind, ()))
