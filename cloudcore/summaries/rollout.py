@@ -150,7 +150,7 @@ class Rollout(NamedTuple):
         elif state == NodeState.PULLING:
             held += " until the node has pulled the new images"
         elif state == NodeState.WAITING and isinstance(spec, RolloutSpec) and spec.window:
-            held += f" until the window {spec.window.text}"
+            held += f" until the window {spec.window.text} opens"
         return f"{held}; the rollout is paused" if status.phase == Phase.PAUSED else held
 
 

@@ -32,7 +32,6 @@ from cloudcore.kube.conditions import Readiness, StandardCondition, set_conditio
 from proto.limits import KIB
 
 _MAX_NAMES_BYTES = 256 * KIB  # for each of the two lists of nodes
-_NOT_BACK = "nodes that are not back yet"
 _BY_STEP = {
     Step.WAITING: NodeState.WAITING,
     Step.PULLING: NodeState.PULLING,
@@ -171,18 +170,20 @@ def _readiness(
         for count, word in ((status.failed, "failed"), (status.offline, "offline"))
         if count
     )
+    reverting = sum(record.step is Step.REVERTING for record in state.nodes.values())
+    not_back = f"; nodes that are not back yet: {reverting}" if reverting else ""
     if status.phase == Phase.COMPLETE:
         message = f"{revision} is stable: {counts}"
         if not is_tolerated(around.tolerance, status.failed, status.nodes):
-            return Readiness(StandardCondition.STALLED, "NodesFailed", f"{message}, {PAST_TOLERANCE}")
-        if reverting := sum(len(wave.nodes.get(NodeState.REVERTING, ())) for wave in status.waves):
-            return Readiness(reconciling, NodeState.REVERTING.value, f"{message}; {_NOT_BACK}: {reverting}")
-        return Readiness(StandardCondition.READY, Phase.COMPLETE.value, message)
+            return Readiness(
+                StandardCondition.STALLED, "NodesFailed", f"{message}, {PAST_TOLERANCE}{not_back}"
+            )
+        if any(NodeState.REVERTING in wave.nodes for wave in status.waves):  # those that are online
+            return Readiness(reconciling, NodeState.REVERTING.value, message + not_back)
+        return Readiness(StandardCondition.READY, Phase.COMPLETE.value, message + not_back)
     if status.phase == Phase.ROLLED_BACK:
         message = f"{revision} is rolled back to revision {state.stable}: {state.current.message}"
-        if reverting := sum(record.step is Step.REVERTING for record in state.nodes.values()):
-            message += f"; {_NOT_BACK}: {reverting}"
-        return Readiness(StandardCondition.STALLED, Phase.ROLLED_BACK.value, message)
+        return Readiness(StandardCondition.STALLED, Phase.ROLLED_BACK.value, message + not_back)
     if state.halted:
         return Readiness(
             StandardCondition.STALLED, "Failed", f"{revision} is paused: {describe_failures(state)}"

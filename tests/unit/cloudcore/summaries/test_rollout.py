@@ -50,7 +50,7 @@ def rollout(
         ({"phase": "Paused"}, " until wave 2; the rollout is paused"),
         ({"wave": 2, "states": ("Healthy", "Pulling")}, " until the node has pulled the new images"),
         ({"wave": 2, "states": ("Healthy", "Offline")}, " until the node is back online"),
-        ({"wave": 2, "window": "01:00-05:00 UTC"}, " until the window 01:00-05:00 UTC"),
+        ({"wave": 2, "window": "01:00-05:00 UTC"}, " until the window 01:00-05:00 UTC opens"),
         ({"waves": []}, " until the node is in an open wave"),
         ({"phase": "RolledBack"}, ", because revision 4 was rolled back"),
         ({"objects": []}, " until the latest change is in a revision"),

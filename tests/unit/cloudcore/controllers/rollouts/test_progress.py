@@ -4,16 +4,17 @@ from collections import Counter
 
 import pytest
 
-from cloudcore.controllers.rollouts import transitions
+from cloudcore.controllers.rollouts import status_text, transitions
 from cloudcore.controllers.rollouts.changes import Changes
 from cloudcore.controllers.rollouts.node_steps import NodeFacts
 from cloudcore.controllers.rollouts.pods import Pod
 from cloudcore.controllers.rollouts.progress import Progress
 from cloudcore.controllers.rollouts.spec import RolloutSpec, Wave
 from cloudcore.controllers.rollouts.state import Revision, RolloutState
-from cloudcore.controllers.rollouts.status import Outcome
+from cloudcore.controllers.rollouts.status import Outcome, RolloutStatus
 from cloudcore.desired.staged import Version
 from cloudcore.ha.messages import RevisionReport
+from cloudcore.kube.conditions import read_readiness
 from proto.items import Key, make_item
 from proto.selectors import Selector
 
@@ -80,6 +81,15 @@ class Fleet:
     @property
     def outcome(self):
         return self.state.current.outcome
+
+    def readiness(self):
+        facts = {name: self._facts(name) for name in self.online}
+        status = status_text.with_nodes(
+            RolloutStatus(), self.state, facts, self.progress.timers, self.standing
+        )
+        status = status_text.with_revisions(status, self.state, is_paused=False)
+        status = status_text.with_conditions(status, 1, self.state, "", status_text.Circumstances())
+        return read_readiness({"conditions": status.conditions})
 
     def _facts(self, name):
         refusal = self.refusals.get(name, "")
@@ -185,6 +195,14 @@ def test_an_offline_canary_blocks_nobody_but_one_whose_state_is_unknown_does():
     fleet.online["canary-2"] = False
     assert fleet.run(25).outcome is Outcome.COMPLETE
     assert fleet.given()["canary-2"] == 2
+
+
+def test_an_offline_node_that_has_a_revision_that_was_given_up_is_counted_in_the_message():
+    fleet = Fleet("canary", "shop").edit().run(2)
+    fleet.online["canary"] = False
+    transitions.abandon(fleet.state, 1)
+    message = "revision 1 is stable: 1 of 2 nodes are healthy, 1 offline; nodes that are not back yet: 1"
+    assert fleet.run(1).readiness() == ("Ready", "Complete", message)
 
 
 def test_nothing_completes_while_the_broker_is_down():
