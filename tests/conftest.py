@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from cloudcore.install.address_readers import ADDRESS_MAP
 from cloudcore.kube.api import connect
 from kubetether.handlers import FAILURE_PREFIX
 from lab import manifests, process
@@ -181,6 +182,9 @@ def sweep(api):
         api.delete_all(kind)
     for name in api.names("Secret", "kubetether", labels="kubetether.io/edgerollout"):
         api.delete("Secret", name, "kubetether")
+    # A cloudcore that may not write it would keep the watched namespaces of an earlier one.
+    if ADDRESS_MAP in api.names("ConfigMap", "kubetether"):
+        api.delete("ConfigMap", ADDRESS_MAP, "kubetether")
     delete_bound_pods(api)
 
 
