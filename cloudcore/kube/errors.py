@@ -4,6 +4,8 @@ A 404 alone proves nothing, because a server that has just started gives one for
 `ApiError.gone`, and retry any other 404 as they retry an outage.
 """
 
+import re
+
 from prometheus_client import Counter
 
 from bus.metrics import status_label
@@ -42,6 +44,11 @@ class ApiError(Exception):
     def namespace_terminating(self) -> bool:
         """Whether the server refused to create an object because its namespace is being deleted."""
         return self.status == 403 and NAMESPACE_TERMINATING in self.message
+
+    @property
+    def right_missing(self) -> bool:
+        """Whether authorization refused the request. Admission also answers 403, in other words."""
+        return self.status == 403 and bool(re.search(r'User ".*?" cannot \w+ resource "', self.message))
 
     @property
     def transient(self) -> bool:

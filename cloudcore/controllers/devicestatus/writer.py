@@ -162,6 +162,8 @@ class DeviceStatusWriter:
             ):
                 self._set_refusal(node, session, report, involved, problem.message, ration)
                 raise  # it is written once the right is granted
+            if error.right_missing:
+                raise  # the right was granted after the write
         self._set_refusal(node, session, report, involved, refusal, ration)
         if report.status is status:
             session.unwritten.pop(report, None)

@@ -6,6 +6,7 @@ from lab.chart_account import chart_account, may
 from lab.client import ApiError, Client
 from lab.manifests import chiller, chiller_rule, limited_rules, sync_policy
 from lab.waiting import until
+from support.api_relay import ApiRelay
 from support.device_status import quick_rule, wait_acceptance, wait_owns, wait_reading, write
 from support.sync_checks import wait_event, wait_status
 
@@ -16,6 +17,7 @@ POLICIES = {
 }
 READ = {"apiGroups": ["lab.example"], "resources": ["chillers"], "verbs": ["get", "list", "watch"]}
 WRITE_STATUS = {"apiGroups": ["lab.example"], "resources": ["chillers/status"], "verbs": ["patch"]}
+STATUS_WRITE = r"^PATCH \S*/chillers/a/status"
 
 
 def denial(author, *entries, kind="SyncPolicy"):
@@ -63,6 +65,21 @@ def test_a_missing_right_is_shown_and_the_status_is_written_once_it_is_granted(c
         wait_reading(site.api, "a", celsius=1)
         wait_status(site, "chillers", status="True")
         wait_acceptance(site, "chillers", "True")
+
+
+def test_a_right_that_is_granted_just_after_a_refused_write_gets_the_status_written(
+    cluster, make_site, tmp_path
+):
+    """The write lacks the right, and the access review that follows it finds the right."""
+    with ApiRelay(cluster) as relay, make_site(kubeconfig=relay.kubeconfig(tmp_path)) as site:
+        edge = site.add_edge("till")
+        site.api.create(chiller("a", "till"))
+        site.api.create(sync_policy("chillers", quick_rule()))
+        wait_owns(edge, "a")
+        with relay.forbidding(STATUS_WRITE):
+            write(edge.api, "a", celsius=1)
+            until(lambda: relay.has_seen(STATUS_WRITE), "the write to be refused")
+        wait_reading(site.api, "a", celsius=1)
 
 
 def test_the_chart_grants_the_right_in_the_watched_namespaces(cluster, namespace, make_site):
