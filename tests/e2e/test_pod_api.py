@@ -32,9 +32,11 @@ async def main():
     config.load_incluster_config()
     async with client.ApiClient() as api:
         core = client.CoreV1Api(api)
+        # A watch without a version gets a 504 while the API server's cache is behind etcd.
+        version = (await core.list_namespaced_config_map("default")).metadata.resource_version
         await core.create_namespaced_config_map("default", {"metadata": {"name": "from-python"}})
-        selector = "metadata.name=from-python"
-        async with watch.Watch().stream(core.list_namespaced_config_map, "default", field_selector=selector) as events:
+        options = {"field_selector": "metadata.name=from-python", "resource_version": version}
+        async with watch.Watch().stream(core.list_namespaced_config_map, "default", **options) as events:
             async for event in events:
                 print(event["type"], event["object"].metadata.name)
                 if event["type"] == "DELETED":
