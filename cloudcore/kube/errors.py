@@ -47,7 +47,7 @@ class ApiError(Exception):
 
     @property
     def right_missing(self) -> bool:
-        """Whether authorization refused the request. Admission also answers 403, in other words."""
+        """Whether authorization refused the request. Admission also answers 403, with another message."""
         return self.status == 403 and bool(re.search(r'User ".*?" cannot \w+ resource "', self.message))
 
     @property
