@@ -38,7 +38,7 @@ def images(
       edgecore images
       edgecore images rm nginx:1.27
     """
-    from edgecore.images.backend import ImageError
+    from bus.registry.errors import ImageError
     from edgecore.images.choice import choose_backend, image_options
 
     to_remove = _to_remove(words or [])

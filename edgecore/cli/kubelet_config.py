@@ -62,7 +62,7 @@ def kubelet_config(
 
 
 def _cgroup_driver(endpoint: str) -> str | None:
-    from edgecore.images.backend import ImageError
+    from bus.registry.errors import ImageError
     from edgecore.images.cgroup_driver import cgroup_driver
 
     try:

@@ -6,8 +6,8 @@ import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 
+from bus.registry.errors import ImageError
 from edgecore.diagnostics.certificate_dates import validity
-from edgecore.images.backend import ImageError
 from edgecore.images.checks import disk_used_percent
 from edgecore.images.choice import ImageOptions, choose_backend
 from kubetether.durations import duration_in_words

@@ -7,10 +7,6 @@ from proto.work.image_names import ImageReference
 from proto.work.prepull import RegistryLogin
 
 
-class ImageError(Exception):
-    """Its text is the cause, in one line for a job's status. It never contains a credential."""
-
-
 class StoredImage(NamedTuple):
     name: str  # normalised
     digest: str

@@ -6,7 +6,7 @@ The numbers are those of the fields in Kubernetes' `runtime.v1`.
 import json
 from contextlib import suppress
 
-from edgecore.images.backend import ImageError
+from bus.registry.errors import ImageError
 from edgecore.images.cri_calls import call
 from edgecore.images.cri_wire import ProtobufMessage
 

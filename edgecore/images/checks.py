@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from edgecore.images.backend import ImageBackend, ImageError
+from bus.registry.errors import ImageError
+from edgecore.images.backend import ImageBackend
 from kubetether.logs import printable
 
 _PROC = Path("/proc")

@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from edgecore.images.backend import ImageError, StoredImage
+from bus.registry.errors import ImageError
+from edgecore.images.backend import StoredImage
 from edgecore.images.cri_calls import call
 from edgecore.images.cri_errors import describe_pull_error
 from edgecore.images.cri_wire import ProtobufMessage, encode

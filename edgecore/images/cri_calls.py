@@ -13,7 +13,7 @@ from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from h2.exceptions import H2Error
 
-from edgecore.images.backend import ImageError
+from bus.registry.errors import ImageError
 from edgecore.images.cri_wire import ProtobufMessage
 from kubetether.logs import printable
 from kubetether.network_errors import describe_network_error

@@ -5,8 +5,9 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from bus.registry.errors import ImageError
 from edgecore.agent.work import Work, Worker
-from edgecore.images.backend import ImageBackend, ImageError
+from edgecore.images.backend import ImageBackend
 from edgecore.images.checks import run_checks
 from edgecore.metrics import count_job
 from kubetether.backoff import Backoff

@@ -13,11 +13,11 @@ import time
 from collections.abc import AsyncIterator
 from typing import BinaryIO
 
-from edgecore.images.backend import ImageError
-from edgecore.images.embedded.documents import Descriptor
+from bus.registry.documents import Descriptor
+from bus.registry.errors import ImageError
+from bus.registry.repository import Repository
+from bus.registry.transport import TransientImageError, read_some
 from edgecore.images.embedded.layout import OciLayout, try_lock
-from edgecore.images.embedded.repository import Repository
-from edgecore.images.embedded.transport import TransientImageError, read_some
 from kubetether.backoff import backoff_seconds
 from kubetether.files import fsync_folder
 from kubetether.threads import on_thread

@@ -23,8 +23,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from edgecore.images.backend import ImageError, StoredImage
-from edgecore.images.embedded.documents import (
+from bus.registry.documents import (
     OCI_INDEX,
     OCI_MANIFEST,
     Descriptor,
@@ -32,6 +31,8 @@ from edgecore.images.embedded.documents import (
     digest_of,
     read_document,
 )
+from bus.registry.errors import ImageError
+from edgecore.images.backend import StoredImage
 from kubetether.files import fsync_folder, write_private
 
 LEASE_SECONDS = 2 * 24 * 3600

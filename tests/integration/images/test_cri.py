@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from edgecore.images.backend import ImageError
+from bus.registry.errors import ImageError
 from edgecore.images.cri import CriBackend
 from lab.ports import LOOPBACK, reserved_port
 from lab.process import run

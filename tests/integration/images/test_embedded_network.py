@@ -13,8 +13,9 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from edgecore.images.backend import ImageError
-from edgecore.images.embedded import EmbeddedBackend, destinations
+from bus.registry import destinations
+from bus.registry.errors import ImageError
+from edgecore.images.embedded import EmbeddedBackend
 from lab.images import NATIVE_PLATFORM
 from lab.servers.certificates import LabAuthority
 from lab.servers.proxy import HttpProxy
@@ -338,7 +339,7 @@ async def test_a_silent_registry_times_out(front, pull, registry, monkeypatch):
             await send_only(request, registry.layer.content, 0, 1000)
             await asyncio.Event().wait()
 
-    monkeypatch.setattr("edgecore.images.embedded.transport.STALL_SECONDS", 0.5)
+    monkeypatch.setattr("bus.registry.transport.STALL_SECONDS", 0.5)
     monkeypatch.setattr("edgecore.images.embedded.download.MAX_RETRIES", 0)
     with pytest.raises(ImageError, match="sent nothing for"):
         await pull(await front(quirk))

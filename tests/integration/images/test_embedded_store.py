@@ -13,9 +13,9 @@ import tracemalloc
 
 import pytest
 
-from edgecore.images.backend import ImageError
+from bus.registry.documents import runnable_platforms
+from bus.registry.errors import ImageError
 from edgecore.images.embedded import EmbeddedBackend
-from edgecore.images.embedded.documents import runnable_platforms
 from edgecore.images.embedded.layout import LEASE_SECONDS
 from lab.images import NATIVE_PLATFORM
 from lab.ports import reserved_port
@@ -278,7 +278,7 @@ async def test_a_disk_that_fills_during_a_pull_gets_its_room_back(registry, stor
 
 ON_A_SMALL_DISK = """
 import asyncio, contextlib, pathlib, sys
-from edgecore.images.backend import ImageError
+from bus.registry.errors import ImageError
 from edgecore.images.embedded import EmbeddedBackend
 from proto.work.image_names import parse_reference
 

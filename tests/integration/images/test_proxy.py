@@ -6,11 +6,11 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
+from bus.registry.errors import ImageError
+from bus.registry.transport import RegistryTransport
 from bus.tls import load_certificate
 from cloudcore.trust.certificates import Authority
-from edgecore.images.backend import ImageError
 from edgecore.images.choice import choose_backend, image_options
-from edgecore.images.embedded.transport import RegistryTransport
 from lab.ports import LOOPBACK, reserved_port
 from lab.servers.proxy import HttpProxy
 from lab.servers.registry import Registry

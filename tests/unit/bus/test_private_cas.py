@@ -7,9 +7,9 @@ import pytest
 from aiohttp import web
 
 from bus.access import BrokerAccess
+from bus.registry.errors import ImageError
 from bus.tls import Credentials
 from cloudcore.kube.kubeconfig import KubeconfigContext
-from edgecore.images.backend import ImageError
 from edgecore.images.embedded import EmbeddedBackend
 from lab.servers.certificates import LabAuthority
 from proto.work.image_names import parse_reference

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from bus.registry.errors import ImageError
 from cloudcore.controllers.prepull.logins import logins_in
-from edgecore.images.backend import ImageError
 from edgecore.images.prepull import _pull_with_logins
 from proto.work.image_names import parse_reference
 from proto.work.items import make_work, read_work

@@ -6,8 +6,8 @@ import aiohttp
 import pytest
 
 from bus.proxy import Proxy
-from edgecore.images.backend import ImageError
-from edgecore.images.embedded.destinations import DestinationGuard, Scope, scope_of
+from bus.registry.destinations import DestinationGuard, Scope, scope_of
+from bus.registry.errors import ImageError
 
 REMOTE, LOOPBACK, LINK_LOCAL = "192.0.2.1", "127.0.0.1", "169.254.7.7"
 SPELLINGS = {

@@ -15,11 +15,11 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from edgecore.images.backend import ImageError
-from edgecore.images.embedded import documents
-from edgecore.images.embedded.documents import digest_of
-from edgecore.images.embedded.throttling import THROTTLING_STATUSES, Throttled, WaitBudget
-from edgecore.images.embedded.transport import (
+from bus.registry import documents
+from bus.registry.documents import digest_of
+from bus.registry.errors import ImageError
+from bus.registry.throttling import THROTTLING_STATUSES, Throttled, WaitBudget
+from bus.registry.transport import (
     RegistryTransport,
     TransientImageError,
     parse_url,

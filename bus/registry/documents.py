@@ -12,7 +12,7 @@ from typing import Annotated
 
 import msgspec
 
-from edgecore.images.backend import ImageError
+from bus.registry.errors import ImageError
 from kubetether.logs import printable
 from proto.json_struct import JsonStruct
 

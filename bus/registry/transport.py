@@ -16,9 +16,9 @@ import aiohttp
 from yarl import URL
 
 from bus.proxy import Proxy, proxy_for
+from bus.registry.destinations import DestinationGuard
+from bus.registry.errors import ImageError
 from bus.tls import third_party_context
-from edgecore.images.backend import ImageError
-from edgecore.images.embedded.destinations import DestinationGuard
 from kubetether import __version__
 from kubetether.logs import printable
 from kubetether.network_errors import describe_network_error, describe_tls_error

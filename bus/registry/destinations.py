@@ -15,7 +15,7 @@ import aiohttp
 from aiohttp.abc import ResolveResult
 
 from bus.proxy import Proxy
-from edgecore.images.backend import ImageError
+from bus.registry.errors import ImageError
 from kubetether.logs import printable
 
 _LOOKUP_SECONDS = 2.0  # behind a proxy, the device may have no DNS that answers

@@ -7,7 +7,7 @@ import logging
 import random
 from collections.abc import Mapping
 
-from edgecore.images.backend import ImageError
+from bus.registry.errors import ImageError
 from kubetether.backoff import backoff_seconds
 
 log = logging.getLogger(__name__)
