@@ -21,7 +21,7 @@ from kubetether import __version__
 from kubetether.backoff import backoff_seconds
 from kubetether.handlers import Handlers, report_failure
 from kubetether.logs import WarnOnce
-from proto.capabilities import ALL_CAPABILITIES, Terms
+from proto.capabilities import ALL_CAPABILITIES, NO_CAPABILITIES, Capability, Terms
 from proto.errors import BadFrame, ProtocolError
 from proto.limits import HEARTBEAT_SECONDS
 from proto.messages import Channel, CloseReason, Message, SyncMessage, bundle_digest
@@ -49,8 +49,10 @@ class Uplink:
         heartbeat_seconds: int = HEARTBEAT_SECONDS,
         *,
         metered: bool = False,
+        images_over_link: bool = False,
     ) -> None:
-        self.offer = Terms(ALL_CAPABILITIES, heartbeat_seconds)
+        withheld = NO_CAPABILITIES if images_over_link else Capability.IMAGES_OVER_LINK
+        self.offer = Terms(ALL_CAPABILITIES & ~withheld, heartbeat_seconds)
         self.router = Router[()]()
         self.session_opened = Handlers[SessionOpened]()  # it may replace a session that never ended
         self.session_ended = Handlers[SessionEnded]()  # also after a handshake that failed

@@ -16,6 +16,7 @@ class Capability(IntFlag):
     STATUS_EDITS = 16  # and the cloud itself waits for a kubelet's first report
     DEVICE_STATUS = 32
     VOLUME_REFRESH = 64  # a stored ConfigMap or Secret is in the mounted files within seconds
+    IMAGES_OVER_LINK = 128  # offered only with --images-over-link
 
 
 NO_CAPABILITIES = Capability(0)
@@ -27,6 +28,7 @@ _DESCRIPTIONS = {
     Capability.SLOW_HEARTBEAT: ("a slow heartbeat", "0.2.0"),
     Capability.DEVICE_STATUS: ("deviceStatus", "0.2.0"),
     Capability.STATUS_EDITS: ("a device's own conditions", "0.2.0"),
+    Capability.IMAGES_OVER_LINK: ("images over the link", "0.2.0"),
 }
 
 

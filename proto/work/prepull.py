@@ -17,6 +17,8 @@ MAX_REASON_LENGTH = 500
 _MAX_REPORT_BYTES = 512 * KIB  # 100 images, each with a reason
 _MAX_STEPS = 16  # a node reports two
 
+_Bytes = Annotated[int, msgspec.Meta(ge=0, lt=2**46)]
+
 
 class PullState(StrEnum):
     INIT = "Init"
@@ -111,10 +113,17 @@ class PullStep(JsonStruct, frozen=True):
 
 
 class ImageResult(JsonStruct, frozen=True):
-    """`reason` is the cause of a failure, or says which back end has the image."""
+    """`reason` is the cause of a failure, or says which back end has the image.
+
+    `moved_bytes` came over the link, and `saved_bytes` is how much more the registry's blobs would have been.
+    `direct_bytes` is the size of an image that the node pulled from its registry.
+    """
 
     pulled: bool
     reason: str = ""
+    moved_bytes: _Bytes = 0
+    saved_bytes: _Bytes = 0
+    direct_bytes: _Bytes = 0
 
 
 class PullReport(JsonStruct, frozen=True):
