@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from proto.items import Key
 
 _MAX_COPIED = 4  # a snapshot of more is kept, and shared by the notifications until the set changes
+_NO_KEYS = frozenset[Key]()
 
 
 def _any_labels(_key: Key, _labels: Mapping[str, str]) -> bool:
@@ -24,6 +25,7 @@ class Assignment:
         "last",
         "nodes",
         "owner",
+        "pull_secrets",
         "receipts",
         "selects",
         "shared_keys",
@@ -40,6 +42,7 @@ class Assignment:
         self.last = last  # this key is stored no earlier than the assignment's other keys
         # For a staged object, whose labels differ by revision: whether it delivers a version with these.
         self.selects: Callable[[Key, Mapping[str, str]], bool] = _any_labels
+        self.pull_secrets: frozenset[Key] = _NO_KEYS  # the keys that it needs only for their registry logins
         self.keys: set[Key] = set()
         self.by_kind: dict[str, dict[Key, None]] = {}  # the same keys
         self.nodes: set[str] = set()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from cloudcore.desired.logins import EMPTY_SECRET_VERSION
 from cloudcore.desired.state import DesiredState
 from proto.items import Item, Key, KindInfo, ObjectVersion
 
@@ -16,7 +17,11 @@ class NodeView:
         self._node = node
 
     def get(self, key: Key) -> Item | None:
-        return self._desired.get(self._node, key)
+        item = self._desired.get(self._node, key)
+        if item and item.object_version.version == EMPTY_SECRET_VERSION:
+            # A pin or a policy may have asked for the whole Secret, and emptying it is as good as deleting it.
+            return None if self.is_retained(key, item.object_version.uid) else item
+        return item
 
     def items(self, kind: str) -> Iterator[Item]:
         return (item for key in self._desired.keys_of(self._node, kind) if (item := self.get(key)))

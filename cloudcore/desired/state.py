@@ -17,6 +17,7 @@ does in one synchronous pass reaches the nodes as one change.
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 
 from cloudcore.desired.assignment import Assignment as Assignment
+from cloudcore.desired.logins import LOGIN_KINDS, without_logins
 from cloudcore.desired.node_index import NodeIndex
 from cloudcore.desired.staged import Hold, StagedObject
 from cloudcore.templates.store import TemplateStore
@@ -51,6 +52,8 @@ class DesiredState:
         # object.
         self.retainers: list[Callable[[str, Key, str], bool]] = []
         self.is_unwatched: Callable[[Key], bool] = lambda _: False  # such objects are retained too
+        # Of a node. The answer may change only with a new session, which compares everything again.
+        self.is_sent_no_logins: Callable[[str], bool] = lambda _: False
         # For an assignment's `last` key: the keys of other assignments that are to be stored no later.
         self.stored_before: Callable[[Key], Iterable[Key]] = lambda _: ()
         self._variants: dict[Key, dict[Assignment, Item]] = {}
@@ -67,12 +70,14 @@ class DesiredState:
     def get(self, node: str, key: Key) -> Item | None:
         """The object, if it is desired on the node."""
         item = self.unfilled(node, key)
+        if key.kind in LOGIN_KINDS and item and self.is_sent_no_logins(node):
+            return without_logins(item, self.assignments_of(node, key))
         if self.templates.by_key and item and key in self.templates.by_key:
             return self.templates.fill(node, item)
         return item
 
     def unfilled(self, node: str, key: Key) -> Item | None:
-        """The version that the node is assigned."""
+        """The version that the node is assigned, with any logins."""
         if self.staged and key in self.staged:
             version = self.staged[key].version_on(node)
             return version.item if version and self.assignments_of(node, key) else None

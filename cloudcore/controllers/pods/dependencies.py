@@ -11,7 +11,14 @@ import msgspec
 
 from cloudcore.controllers.pods.account_rights import AccountRightsController
 from cloudcore.controllers.pods.missing_dependencies import MissingDependencies
-from cloudcore.controllers.pods.references import CONFIG_MAP, SECRET, VOLUME, VOLUME_CLAIM, references
+from cloudcore.controllers.pods.references import (
+    CONFIG_MAP,
+    SECRET,
+    VOLUME,
+    VOLUME_CLAIM,
+    only_for_pulls,
+    references,
+)
 from cloudcore.controllers.pods.relation import Relation
 from cloudcore.controllers.pods.withheld import WithheldPods, why_withheld
 from cloudcore.desired.kinds import KindRef
@@ -162,6 +169,7 @@ class PodDependencies:
             for need in set(needed) - self._pods[key].keys:
                 self._missing.expect(need)
             rights = self._rights.require(key, sent, node.name)
+            self._set_pull_secrets(self._pods[key], only_for_pulls(sent, self._find))
             self._desired.assign(self._pods[key], {node.name}, {key, *needed, *rights})
             self._desired.set_variant(self._pods[key], key, None if sent is pod else make_item(POD, sent))
             self._consulted.relate(key, consulted)
@@ -170,6 +178,13 @@ class PodDependencies:
             self._desired.remove_key(self._without_body, key)
         # The node may hold that pod and what it needs already, and must delete none of them meanwhile.
         self._desired.freeze({POD} if self._without_body.keys else set(), "pods")
+
+    def _set_pull_secrets(self, assignment: Assignment, keys: frozenset[Key]) -> None:
+        """A running pod may come to read one of them, as through an ephemeral container."""
+        if changed := assignment.pull_secrets ^ keys:
+            assignment.pull_secrets = keys
+            if assignment.nodes:
+                self._desired.keys_changed.notify(assignment.snapshot_nodes(), changed)
 
     def _read_pod(self, key: Key) -> Json | None:
         """None while the body is being loaded. It was dropped only if the pod's Node was not an edge node then."""

@@ -24,6 +24,39 @@ class References(NamedTuple):
 
 
 def references(pod: Json, find: Callable[[Key], Json | None]) -> References:
+    needed, consulted = _read_by(pod, find)
+    return References(needed.union(pull_secrets(pod)), consulted)
+
+
+def pull_secrets(pod: Json) -> list[Key]:
+    """In the pod's order."""
+    metadata = pod["metadata"]
+    if NO_PULL_SECRETS_ANNOTATION in (metadata.get("annotations") or ()):
+        return []
+    names = (entry.get("name") for entry in pod["spec"].get("imagePullSecrets") or ())
+    return [Key(SECRET, metadata["namespace"], name) for name in names if name]
+
+
+def only_for_pulls(pod: Json, find: Callable[[Key], Json | None]) -> frozenset[Key]:
+    """The pull Secrets that the pod neither mounts nor reads."""
+    secrets = frozenset(pull_secrets(pod))
+    return secrets and secrets - _read_by(pod, find).needed
+
+
+def images_of(pod: Json) -> list[str]:
+    """Those of its containers and its image volumes, as they are written."""
+    spec = pod["spec"]
+    names = [container.get("image") for container in _containers(spec)]
+    names += [_name(volume, "image", "reference") for volume in spec.get("volumes") or ()]
+    return [name for name in names if name]
+
+
+def _containers(spec: Json) -> Iterator[Json]:
+    for group in ("initContainers", "containers", "ephemeralContainers"):
+        yield from spec.get(group) or ()
+
+
+def _read_by(pod: Json, find: Callable[[Key], Json | None]) -> References:
     namespace = pod["metadata"]["namespace"]
     needed = {Key(kind, namespace, name) for kind, name in _named_by(pod) if name}
     consulted = {key for key in needed if key.kind == VOLUME_CLAIM}
@@ -51,18 +84,14 @@ def _is_bound(volume: Json, claim: Json) -> bool:
 
 def _named_by(pod: Json) -> Iterator[tuple[str, str | None]]:
     spec = pod["spec"]
-    if NO_PULL_SECRETS_ANNOTATION not in (pod["metadata"].get("annotations") or ()):
-        for pull_secret in spec.get("imagePullSecrets") or ():
-            yield SECRET, pull_secret.get("name")
-    for group in ("initContainers", "containers", "ephemeralContainers"):
-        for container in spec.get(group) or ():
-            for source in container.get("envFrom") or ():
-                yield CONFIG_MAP, _name(source, "configMapRef")
-                yield SECRET, _name(source, "secretRef")
-            for variable in container.get("env") or ():
-                source = variable.get("valueFrom") or {}
-                yield CONFIG_MAP, _name(source, "configMapKeyRef")
-                yield SECRET, _name(source, "secretKeyRef")
+    for container in _containers(spec):
+        for source in container.get("envFrom") or ():
+            yield CONFIG_MAP, _name(source, "configMapRef")
+            yield SECRET, _name(source, "secretRef")
+        for variable in container.get("env") or ():
+            source = variable.get("valueFrom") or {}
+            yield CONFIG_MAP, _name(source, "configMapKeyRef")
+            yield SECRET, _name(source, "secretKeyRef")
     for volume in spec.get("volumes") or ():
         yield CONFIG_MAP, _name(volume, "configMap")
         yield VOLUME_CLAIM, _name(volume, "persistentVolumeClaim", "claimName")
