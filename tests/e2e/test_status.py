@@ -3,6 +3,7 @@
 The tests share one shop and run in order; see tests/support/grouping.py.
 """
 
+import json
 import re
 import socket
 from contextlib import contextmanager
@@ -21,6 +22,9 @@ pytestmark = pytest.mark.isolated
 after = pytest.mark.after
 
 DONGLE = "example.com/dongle"
+GATE = "example.com/gate"
+LOG_PATCHES = {"logging": {"vmodule": [{"filePattern": "status_manager", "verbosity": 3}]}}
+REMOVES_MESSAGE = re.escape(r"\"status\":{\"message\":null}}")
 FIRST_POD = "test_a_pod_that_is_bound_before_a_slow_kubelets_first_start_runs_with_its_host_ip"
 
 
@@ -28,9 +32,13 @@ FIRST_POD = "test_a_pod_that_is_bound_before_a_slow_kubelets_first_start_runs_wi
 def shop(tmp_path_factory):
     with Shop(tmp_path_factory.mktemp("shop")) as shop:
         often = {"nodeStatusUpdateFrequency": "2s", "nodeStatusReportFrequency": "5m"}
-        shop.add_devices(DeviceSpec("till", start_kubelet=False, kubelet_overrides=often))
-        shop.world.add_machine("direct")
+        shop.add_devices(DeviceSpec("till", start_kubelet=False, kubelet_overrides=often | LOG_PATCHES))
         yield shop
+
+
+@pytest.fixture
+def direct(shop):
+    return shop.world.add_machine("direct", configuration=json.dumps(LOG_PATCHES))
 
 
 @pytest.fixture
@@ -115,23 +123,30 @@ def test_an_extended_resource_that_is_added_offline_runs_a_pod_and_can_be_remove
     assert DONGLE not in shop.api.get("Node", "till")["status"]["capacity"]
 
 
-@after(FIRST_POD)
-def test_a_gate_and_a_message_fare_as_on_a_direct_node(shop):
-    nodes, gate = ("till", "direct"), "example.com/gate"
-    for node in nodes:
-        shop.api.create(shop.pod(f"on-{node}", node, readinessGates=[{"conditionType": gate}]))
-    for node in nodes:
-        name = f"on-{node}"
+def pod_after_a_gate_and_a_message(shop, node, kubelet):
+    """The gate makes the kubelet sync the pod within a second, and so adopt the message.
+
+    Every 10 s a kubelet also puts back the status that it last made. If that comes first, it removes the message
+    itself, which its log shows, and another pod is tried.
+    """
+    for name in (f"on-{node}-{number}" for number in range(4)):
+        shop.api.create(shop.pod(name, node, readinessGates=[{"conditionType": GATE}]))
         until_equal(lambda name=name: shop.api.get("Pod", name)["status"]["phase"], "Running", name)
         assert not is_ready(shop.api.get("Pod", name))
-        report_status(
-            shop.site, "Pod", name, {"message": "noted", "conditions": [{"type": gate, "status": "True"}]}
-        )
-    for node in nodes:
-        shop.wait_pod_ready(f"on-{node}")
-    on_till, on_direct = (shop.api.get("Pod", f"on-{node}") for node in nodes)
-    assert condition(on_till, gate) == condition(on_direct, gate)
-    # The gate makes the kubelet sync the pod, and so adopt the message.
+        status = {"message": "noted", "conditions": [{"type": GATE, "status": "True"}]}
+        report_status(shop.site, "Pod", name, status)
+        shop.wait_pod_ready(name)
+        pod = shop.api.get("Pod", name)
+        if not re.search(rf'"Patch status for pod" pod="default/{name}".*{REMOVES_MESSAGE}', kubelet.log()):
+            return pod
+    pytest.fail(f"the kubelet of {node} removed the message of every pod")
+
+
+@after(FIRST_POD)
+def test_a_gate_and_a_message_fare_as_on_a_direct_node(shop, till, direct):
+    on_till = pod_after_a_gate_and_a_message(shop, "till", till.machine.kubelet)
+    on_direct = pod_after_a_gate_and_a_message(shop, "direct", direct.kubelet)
+    assert condition(on_till, GATE) == condition(on_direct, GATE)
     assert [pod["status"].get("message") for pod in (on_till, on_direct)] == ["noted", "noted"]
 
 
