@@ -5,10 +5,13 @@ No part subscribes itself to another. The handlers of one change may run in any 
 logged and affects no other. Where an order matters, the first step notifies the second.
 """
 
+from functools import partial
+
 from cloudcore.kube.api import Api
 from cloudcore.parts import Parts
 from cloudcore.settings import Settings
 from cloudcore.trust.certificates import Authority
+from proto.capabilities import Capability
 from proto.messages import (
     STREAM_TYPES,
     Ack,
@@ -70,6 +73,7 @@ class Replica(Parts):
             self.policies.retains,
         ]
         self.desired.is_unwatched = self.sources.is_unwatched
+        self.desired.is_sent_no_logins = partial(self.devices.has_capability, Capability.IMAGES_OVER_LINK)
         self.desired.assignment_changed.add(self.sources.on_assignment)
         self.desired.retention_changed.add(self.changes.on_retention)
         self.desired.keys_changed.add(self.changes.on_keys)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from cloudcore.hub.rations import NodeRations
 from kubetether.handlers import Handlers
-from proto.capabilities import Terms
+from proto.capabilities import Capability, Terms
 from proto.items import Key
 from proto.messages import Health, KubeletHealth, Message
 from proto.sync.cloud import CloudSync
@@ -46,6 +46,10 @@ class DeviceRegistry:
 
     def is_connected(self, name: str) -> bool:
         return (device := self.by_name.get(name)) is not None and device.connected
+
+    def has_capability(self, capability: Capability, name: str) -> bool:
+        """In its latest session with this replica. It is known before that session is sent any object."""
+        return (device := self.by_name.get(name)) is not None and device.terms.has(capability)
 
     def has_live_kubelet(self, name: str) -> bool:
         device = self.by_name.get(name)

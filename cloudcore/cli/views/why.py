@@ -25,7 +25,14 @@ from cloudcore.controllers.objectsync.resource import (
     parse_object_sync,
 )
 from cloudcore.controllers.pods.dependencies import CLUSTER_WIDE_KINDS
-from cloudcore.controllers.pods.references import CONFIG_MAP, SECRET, VOLUME, VOLUME_CLAIM, references
+from cloudcore.controllers.pods.references import (
+    CONFIG_MAP,
+    SECRET,
+    VOLUME,
+    VOLUME_CLAIM,
+    only_for_pulls,
+    references,
+)
 from cloudcore.controllers.pods.withheld import why_withheld
 from cloudcore.controllers.sync_conditions import NODES_LAGGING
 from cloudcore.controllers.syncpolicy.applied import read_applied
@@ -72,6 +79,7 @@ class Explainer:
         self._explanation = Explanation()
         self._rollouts = RolloutExplainer(api, key, self._explanation)
         self._owns_status = False
+        self._pulling_pods: set[str] = set()  # those that need the object only as a pull Secret
         self._volumes: dict[Key, Json | None] = {}  # PersistentVolumes and PersistentVolumeClaims
 
     async def explain(self, node_name: str) -> Explanation:
@@ -216,6 +224,8 @@ class Explainer:
                     withheld = why_withheld(pod, node, self._system_namespace)
                     withheld = withheld or await self._rollouts.why_withheld(node.name, pod)
                     self._add_candidate(_title(PODS, namespace, name), [*causes, *filter(None, [withheld])])
+                    if key in only_for_pulls(pod, self._volumes.get):
+                        self._pulling_pods.add(_title(PODS, namespace, name))
             if obj and key.kind == PODS.item_kind and (place := obj["spec"].get("nodeName")) != node.name:
                 self._add_candidate(KUBELET, [f"the pod is bound to {place or 'no node yet'}"])
 
@@ -246,7 +256,13 @@ class Explainer:
 
     async def _delivery(self, node: Node, obj: Json | None) -> None:
         await explain_delivery(
-            self._api, self._explanation, self._key, node, obj, owns_status=self._owns_status
+            self._api,
+            self._explanation,
+            self._key,
+            node,
+            obj,
+            owns_status=self._owns_status,
+            only_for_pulls=self._pulling_pods.issuperset(self._explanation.reasons),
         )
 
     async def _list(self, resource: Resource, namespace: str, **selectors: str) -> list[Json]:

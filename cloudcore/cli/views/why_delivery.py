@@ -13,6 +13,7 @@ from cloudcore.controllers.objectsync.resource import (
     object_sync_resource,
     parse_object_sync,
 )
+from cloudcore.desired.logins import EMPTY_SECRET_VERSION
 from cloudcore.desired.nodes import Node, synced_item
 from cloudcore.kube.api import Api
 from cloudcore.kube.conditions import timestamp
@@ -26,7 +27,14 @@ _OWNS_STATUS = "the node owns its status, which its receipt does not follow"
 
 
 async def explain_delivery(
-    api: Api, explanation: Explanation, key: Key, node: Node, obj: Json | None, *, owns_status: bool
+    api: Api,
+    explanation: Explanation,
+    key: Key,
+    node: Node,
+    obj: Json | None,
+    *,
+    owns_status: bool,
+    only_for_pulls: bool,
 ) -> None:
     """Call this once the reasons are known."""
     if explanation.reasons:
@@ -43,6 +51,8 @@ async def explain_delivery(
         version, name = filled, object_sync_name(node.name, obj["metadata"]["uid"])
         record = await api.find(object_sync_resource(key.namespace).path(key.namespace, name))
         stored = parse_object_sync(record).stored_version if record else ""
+        if only_for_pulls and stored == EMPTY_SECRET_VERSION:
+            version = stored  # its images come over the link
         proven = owners_version(stored, version, KnownState()) if owns_status else stored
         notes.append(_receipt_note(stored, version) if proven == stored else _OWNS_STATUS)
         # This much is known even if the caller may not read the Lease.
