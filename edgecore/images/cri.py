@@ -14,8 +14,10 @@ from typing import TypeVar
 
 from bus.registry.errors import ImageError
 from edgecore.images.backend import StoredImage
-from edgecore.images.cri_calls import call
+from edgecore.images.containerd.calls import ContainerdApi
+from edgecore.images.cri_calls import call, ignore
 from edgecore.images.cri_errors import describe_pull_error
+from edgecore.images.cri_queries import CRI_IMAGES, image_folder, image_status, runtime_version
 from edgecore.images.cri_wire import ProtobufMessage, encode
 from kubetether.logs import printable
 from proto.work.image_names import DOCKER_HUB, ImageReference
@@ -24,8 +26,6 @@ from proto.work.prepull import RegistryLogin
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-_CRI_IMAGES = "/runtime.v1.ImageService"
-_CONTAINERD_IMAGES = "/containerd.services.images.v1.Images"
 _PIN_LABEL = "io.cri-containerd.pinned"
 _TIMEOUT_SECONDS = 30
 _REMOVE_TIMEOUT_SECONDS = 120
@@ -38,15 +38,11 @@ class CriBackend:
         self.endpoint = endpoint
 
     async def name(self) -> str:
-        runtime, version = await self._version()
+        runtime, version = await runtime_version(self.endpoint)
         return printable(f"{runtime} {version.removeprefix('v')}", 60)
 
     async def folder(self) -> Path:
-        def mount_point(response: ProtobufMessage) -> str:
-            filesystems = response.messages(1)
-            return filesystems[0].message(2).text(1) if filesystems else ""
-
-        path = Path("/", await self._call_cri("ImageFsInfo", b"", mount_point))
+        path = Path("/", await image_folder(self.endpoint))
         # This user may have no access to the runtime's folder, or it may lie outside edgecore's container.
         # Its nearest visible parent is the most likely to be on the same file system.
         for candidate in (path, *path.parents):
@@ -56,16 +52,16 @@ class CriBackend:
         raise ImageError(f"no part of the runtime's folder {printable(str(path), 200)} can be seen")
 
     async def has(self, reference: ImageReference) -> bool:
-        return bool((await self._status(reference)).text(1))
+        return bool((await image_status(self.endpoint, str(reference))).id)
 
     async def pull(self, reference: ImageReference, login: RegistryLogin | None) -> None:
         only_tokens = login and not login.password and (login.identity_token or login.registry_token)
-        runtime = (await self._version())[0] if only_tokens else ""
+        runtime = (await runtime_version(self.endpoint))[0] if only_tokens else ""
         await call(
             self.endpoint,
-            f"{_CRI_IMAGES}/PullImage",
+            f"{CRI_IMAGES}/PullImage",
             encode({1: _spec(reference), 2: _auth(reference, login) if login else b""}),
-            _ignore,
+            ignore,
             timeout_seconds=None,  # The job's deadline cancels it.
             explain=lambda message: describe_pull_error(message, reference, login, runtime),
         )
@@ -75,7 +71,9 @@ class CriBackend:
         only_that_label = encode({1: f"labels.{_PIN_LABEL}"})
         try:
             if await self._is_containerd():
-                await self._call_containerd("Update", encode({1: image, 2: only_that_label}))
+                await ContainerdApi(self.endpoint).call(
+                    "Images/Update", encode({1: image, 2: only_that_label})
+                )
         except ImageError as error:
             log.warning("%s is not pinned, so the kubelet may remove it: %s", reference, error)
 
@@ -86,31 +84,17 @@ class CriBackend:
         return await self._call_cri("ListImages", b"", stored)
 
     async def remove(self, reference: ImageReference) -> None:
-        other_tags = set((await self._status(reference)).texts(2)) - {str(reference)}
+        other_tags = set((await image_status(self.endpoint, str(reference))).tags) - {str(reference)}
         # Through CRI, containerd would remove the image under its other tags as well.
         if other_tags and await self._is_containerd():
-            await self._call_containerd("Delete", encode({1: str(reference)}))
+            await ContainerdApi(self.endpoint).call("Images/Delete", encode({1: str(reference)}))
         else:
             await self._call_cri(
-                "RemoveImage", encode({1: _spec(reference)}), _ignore, _REMOVE_TIMEOUT_SECONDS
+                "RemoveImage", encode({1: _spec(reference)}), ignore, _REMOVE_TIMEOUT_SECONDS
             )
 
-    async def _status(self, reference: ImageReference) -> ProtobufMessage:
-        return await self._call_cri(
-            "ImageStatus", encode({1: _spec(reference)}), lambda response: response.message(1)
-        )
-
-    async def _version(self) -> tuple[str, str]:
-        return await call(
-            self.endpoint,
-            "/runtime.v1.RuntimeService/Version",
-            b"",
-            lambda response: (response.text(2), response.text(3)),
-            timeout_seconds=_TIMEOUT_SECONDS,
-        )
-
     async def _is_containerd(self) -> bool:
-        return (await self._version())[0] == "containerd"
+        return (await runtime_version(self.endpoint))[0] == "containerd"
 
     async def _call_cri(
         self,
@@ -119,22 +103,8 @@ class CriBackend:
         read: Callable[[ProtobufMessage], T],
         timeout_seconds: float = _TIMEOUT_SECONDS,
     ) -> T:
-        path = f"{_CRI_IMAGES}/{method}"
+        path = f"{CRI_IMAGES}/{method}"
         return await call(self.endpoint, path, request, read, timeout_seconds=timeout_seconds)
-
-    async def _call_containerd(self, method: str, request: bytes) -> None:
-        await call(
-            self.endpoint,
-            f"{_CONTAINERD_IMAGES}/{method}",
-            request,
-            _ignore,
-            timeout_seconds=_TIMEOUT_SECONDS,
-            headers={"containerd-namespace": "k8s.io"},
-        )
-
-
-def _ignore(response: ProtobufMessage) -> None:
-    pass
 
 
 def _spec(reference: ImageReference) -> bytes:

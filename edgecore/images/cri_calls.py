@@ -4,10 +4,10 @@ Each call has its own connection. That costs little on a local socket, needs no 
 runtime restarts, and makes cancellation reliable: a runtime abandons the calls of a connection that closes.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
-from grpclib.client import Channel
+from grpclib.client import Channel, Stream
 from grpclib.const import Cardinality, Status
 from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
@@ -19,6 +19,7 @@ from kubetether.logs import printable
 from kubetether.network_errors import describe_network_error
 
 T = TypeVar("T")
+ByteStream = Stream[bytes, bytes]
 
 _MAX_CAUSE_LENGTH = 300
 
@@ -31,6 +32,14 @@ class _Bytes(CodecBase):
 
     def decode(self, data: bytes, message_type: Any) -> bytes:
         return data
+
+
+class RuntimeRefusal(ImageError):
+    """The runtime answered, with this gRPC status."""
+
+    def __init__(self, cause: str, status: Status) -> None:
+        super().__init__(cause)
+        self.status = status
 
 
 async def call(
@@ -47,19 +56,47 @@ async def call(
 
     `explain` rewords an error message from the runtime. Raises ImageError.
     """
+
+    async def ask(stream: ByteStream) -> T:
+        await stream.send_message(request, end=True)
+        return read(await receive(stream))
+
+    return await streaming_call(
+        endpoint, method, ask, timeout_seconds=timeout_seconds, headers=headers, explain=explain
+    )
+
+
+def ignore(response: ProtobufMessage) -> None:
+    pass
+
+
+async def receive(stream: ByteStream) -> ProtobufMessage:
+    if (response := await stream.recv_message()) is None:
+        await stream.recv_trailing_metadata()  # raises the runtime's error, if it sent one
+        raise ValueError("it is empty")
+    return ProtobufMessage(response)
+
+
+async def streaming_call(
+    endpoint: str,
+    method: str,
+    exchange: Callable[[ByteStream], Awaitable[T]],
+    *,
+    timeout_seconds: float | None,
+    headers: Mapping[str, str] | None = None,
+    explain: Callable[[str], str] | None = None,
+) -> T:
+    """Like `call`, but `exchange` sends and receives any number of messages, and ends its side of the stream."""
     channel = Channel(path=endpoint.removeprefix("unix://"), codec=_Bytes())
     runtime = f"the container runtime at {endpoint}"
+    status = None
     try:
         async with channel.request(
-            method, Cardinality.UNARY_UNARY, bytes, bytes, timeout=timeout_seconds, metadata=headers
+            method, Cardinality.STREAM_STREAM, bytes, bytes, timeout=timeout_seconds, metadata=headers
         ) as stream:
-            await stream.send_message(request, end=True)
-            response = await stream.recv_message()
-        if response is None:
-            raise ValueError("it is empty")
-        return read(ProtobufMessage(response))
+            return await exchange(stream)
     except GRPCError as error:
-        message = error.message or error.status.name
+        message, status = error.message or error.status.name, error.status
         if error.status is Status.UNIMPLEMENTED and "unknown service" in message:
             cause = f"{runtime} does not serve CRI v1: enable its cri plugin, or upgrade it"
         else:
@@ -80,4 +117,5 @@ async def call(
         channel.close()
     # Raised outside the handlers, so that it does not chain the runtime's error, which may quote a
     # credential.
-    raise ImageError(printable(" ".join(cause.split()), _MAX_CAUSE_LENGTH))
+    cause = printable(" ".join(cause.split()), _MAX_CAUSE_LENGTH)
+    raise ImageError(cause) if status is None else RuntimeRefusal(cause, status)

@@ -1,22 +1,34 @@
-"""The subset of protobuf that CRI's image calls need: strings, integers and nested messages.
+"""The subset of protobuf that the calls to a runtime need: strings, integers and nested messages.
 
-A dozen fields do not justify generated code and the protobuf library in a device's memory. Unknown fields are
+A few dozen fields do not justify generated code and the protobuf library in a device's memory. Unknown fields are
 skipped, so a newer runtime may add any.
 """
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 _FIXED_BYTES = {_FIXED_64: 8, _FIXED_32: 4}
 
+Value = str | bytes | int
 
-def encode(fields: dict[int, str | bytes]) -> bytes:
-    """A message from its values by field number. A nested message is given already encoded."""
+
+def encode(fields: Mapping[int, Value | list[str] | list[bytes]]) -> bytes:
+    """A message from its values by field number. A nested message is given already encoded, and a list repeats."""
     parts = []
-    for number, value in fields.items():
-        if body := value.encode(errors="replace") if isinstance(value, str) else value:
-            parts += [_varint(number << 3 | _SIZED), _varint(len(body)), body]
+    for number, given in fields.items():
+        values: Sequence[Value] = given if isinstance(given, list) else [given]
+        for value in filter(None, values):
+            if isinstance(value, int):
+                parts += [_varint(number << 3 | _VARINT), _varint(value)]
+            else:
+                body = value.encode(errors="replace") if isinstance(value, str) else value
+                parts += [_varint(number << 3 | _SIZED), _varint(len(body)), body]
     return b"".join(parts)
+
+
+def map_entries(texts: Mapping[str, str]) -> list[bytes]:
+    return [encode({1: key, 2: value}) for key, value in texts.items()]
 
 
 class ProtobufMessage:
@@ -50,6 +62,12 @@ class ProtobufMessage:
 
     def texts(self, number: int) -> list[str]:
         return [body.decode(errors="replace") for body in self._bodies[number]]
+
+    def text_map(self, number: int) -> dict[str, str]:
+        return {entry.text(1): entry.text(2) for entry in self.messages(number)}
+
+    def bodies(self, number: int) -> list[bytes]:
+        return self._bodies[number]
 
     def message(self, number: int) -> "ProtobufMessage":
         return ProtobufMessage(b"".join(self._bodies[number]))
