@@ -22,3 +22,11 @@ def parse_size(text: str, flag: str) -> int:
     raise UserError(
         f"{flag} {text[:40]!r} is not a size above zero", "give bytes, such as 500K, 10MB or 1GiB"
     )
+
+
+def format_size(size_bytes: int) -> str:
+    """For a sentence, such as `19.1 MiB`."""
+    for unit, unit_bytes in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size_bytes >= unit_bytes:
+            return f"{size_bytes / unit_bytes:.1f} {unit}"
+    return f"{size_bytes} B"
