@@ -7,12 +7,14 @@ are shared among the causes in proportion to the sizes of that direction's messa
 A cause is a `Cause`, or for objects their kind, which always contains a slash.
 """
 
-from collections.abc import Container, Mapping
+import math
+from collections.abc import Callable, Container, Mapping
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
-from proto.limits import KIB, MIB
+from proto.images.exchange import IMAGES_SERVICE, INVENTORY_SERVICE
+from proto.limits import KIB, MAX_CLOUD_STREAMS, MAX_EDGE_STREAMS, MIB
 from proto.message_types import UPWARD_BYTES
 from proto.messages import (
     Ack,
@@ -27,6 +29,7 @@ from proto.messages import (
     Status,
     StatusAnswer,
     StreamMessage,
+    StreamOpen,
 )
 from proto.rpc import EVENTS_CALL
 from proto.transport.frames import SEAL_OVERHEAD_BYTES, FrameType
@@ -40,6 +43,7 @@ class Cause(StrEnum):
     EVENTS = "events"
     STREAMS = "streams"
     API = "api"  # pods' requests to the API server
+    IMAGES = "images"
     WORK = "work"
     CALLS = "calls"
     SESSIONS = "sessions"  # handshakes, certificates and the comparison of digests
@@ -56,6 +60,12 @@ _PIECE_OVERHEAD_BYTES = SEAL_OVERHEAD_BYTES + _RECORD_OVERHEAD_BYTES
 # Pieces that complete no message may be the start of a large one. They may also be repeats, or of an unknown type.
 _UNFINISHED_BYTES = range(KIB, 4 * MIB)
 _UNFINISHED_SECONDS = 60
+_MAX_IMAGE_STREAMS = MAX_CLOUD_STREAMS + MAX_EDGE_STREAMS
+# A link of a few Mbit/s has pieces of this size. Those of a faster one cost 2% less, and of the slowest 6% more.
+_USUAL_PIECE_BYTES = 16 * KIB
+_USUAL_TOPIC_BYTES = 32
+_STREAM_DATA_HEADER_BYTES = _CHUNK_HEADER_BYTES + 8
+_STREAM_CONTROL_FRAMES = 4  # to open, accept and close it
 _SEALED, _URGENT = int(FrameType.SEALED), int(FrameType.SEALED_URGENT)
 
 
@@ -76,6 +86,23 @@ def ip_bytes(mqtt_bytes: int) -> int:
 def _frame_cost(topic_bytes: int, frame_bytes: int) -> tuple[int, int]:
     mqtt_bytes = publish_bytes(topic_bytes, frame_bytes)
     return mqtt_bytes, ip_bytes(mqtt_bytes)
+
+
+def stream_ip_bytes(payload_bytes: int) -> int:
+    """What an account will count for a stream that carries this much, with its acks and credits."""
+    if payload_bytes <= 0:
+        return 0
+
+    def frame_bytes(data_bytes: int) -> int:
+        return _frame_cost(
+            _USUAL_TOPIC_BYTES, _PIECE_OVERHEAD_BYTES + _STREAM_DATA_HEADER_BYTES + data_bytes
+        )[1]
+
+    pieces, rest_bytes = divmod(payload_bytes, _USUAL_PIECE_BYTES)
+    small_frames = (
+        _STREAM_CONTROL_FRAMES + pieces // 2
+    )  # an ack for every second piece, which carries any credit
+    return pieces * frame_bytes(_USUAL_PIECE_BYTES) + frame_bytes(rest_bytes) + small_frames * frame_bytes(0)
 
 
 class Reading(NamedTuple):
@@ -118,9 +145,12 @@ class TrafficAccount:
     """The cloud's count for one node. It outlives the node's sessions."""
 
     __slots__ = (
+        "_alarm",
+        "_alarm_bytes",
         "_batch_cause",
         "_down",
         "_events_call",
+        "_image_streams",
         "_kinds",
         "_mqtt_bytes",
         "_settled",
@@ -140,11 +170,27 @@ class TrafficAccount:
         self._batch_cause: str = Cause.SESSIONS  # of the latest batch
         self._events_call = -1
         self._unfinished_bytes, self._unfinished_at = 0, 0.0
+        self._image_streams: dict[int, None] = {}  # their numbers, with the one used last at the end
+        self._alarm: Callable[[], None] | None = None
+        self._alarm_bytes = math.inf
+
+    def set_alarm(self, after_bytes: float, alarm: Callable[[], None]) -> None:
+        """Calls `alarm` once, when that many more IP bytes have moved. It replaces an earlier one."""
+        self._alarm, self._alarm_bytes = alarm, after_bytes
+        self._check_alarm(0)
+
+    def _check_alarm(self, cost_bytes: int) -> None:
+        self._alarm_bytes -= cost_bytes
+        if self._alarm_bytes <= 0 and (alarm := self._alarm):
+            self._alarm = None
+            alarm()
 
     def on_frame(self, topic_bytes: int, frame: bytes, *, down: bool) -> None:
         size_bytes = len(frame)
         mqtt_bytes, cost_bytes = _frame_cost(topic_bytes, size_bytes)
         self._mqtt_bytes += mqtt_bytes
+        if self._alarm:
+            self._check_alarm(cost_bytes)
         this, reverse = (self._down, self._up) if down else (self._up, self._down)
         if size_bytes < 2 or frame[1] < _SEALED:
             self._settled[Cause.SESSIONS] = self._settled.get(Cause.SESSIONS, 0) + cost_bytes
@@ -166,6 +212,7 @@ class TrafficAccount:
     def on_session(self) -> None:
         """A new session starts, so no message of the last one will be finished."""
         self._settle(0, final=True)
+        self._image_streams.clear()
 
     def on_message(self, message: Message, size_bytes: int) -> None:
         """Call it when a message is queued for the node, or has been read from it."""
@@ -175,8 +222,7 @@ class TrafficAccount:
         elif isinstance(message, Ack):
             self._up.add(self._batch_cause, size_bytes)
         elif isinstance(message, StreamMessage):
-            # Even numbers are the node's, and it opens streams only for its pods' requests.
-            cause = Cause.STREAMS if message.stream % 2 else Cause.API
+            cause = self._cause_of_stream(message)
             self._stream_bytes[cause] = self._stream_bytes.get(cause, 0) + size_bytes
         elif isinstance(message, Close):  # either end may have sent it
             self._down.add(Cause.SESSIONS, size_bytes)
@@ -184,6 +230,19 @@ class TrafficAccount:
         else:
             direction = self._up if type(message) in UPWARD_BYTES else self._down
             direction.add(self._cause_of(message), size_bytes)
+
+    def _cause_of_stream(self, message: StreamMessage) -> Cause:
+        number, images = message.stream, self._image_streams
+        if number in images:
+            del images[number]
+        elif not (isinstance(message, StreamOpen) and message.service in (IMAGES_SERVICE, INVENTORY_SERVICE)):
+            return (
+                Cause.STREAMS if number % 2 else Cause.API
+            )  # the node's other streams are its pods' requests
+        images[number] = None
+        if len(images) > _MAX_IMAGE_STREAMS:
+            del images[next(iter(images))]
+        return Cause.IMAGES
 
     def _on_batch(self, batch: Batch, size_bytes: int) -> None:
         if len(batch.puts) == 1 and not (batch.deletes or batch.part):

@@ -1,7 +1,7 @@
 """Counts the bytes of each edge node's link, in both directions."""
 
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from proto.names import node_id
 from proto.traffic import Reading, TrafficAccount
@@ -30,6 +30,9 @@ class TrafficMeter:
         """The bytes since the last call for this node. `final` means that it has no session."""
         account = self._accounts.get(node_id(node))
         return account.take(time.monotonic(), final=final) if account else _NOTHING
+
+    def set_alarm(self, node: str, after_bytes: float, alarm: Callable[[], None]) -> None:
+        self.account(node_id(node)).set_alarm(after_bytes, alarm)
 
     def forget(self, node: str) -> None:
         self._accounts.pop(node_id(node), None)

@@ -25,6 +25,7 @@ class Traffic(JsonStruct, frozen=True):
     events: int = 0
     streams: int = 0
     api: int = 0
+    images: int = 0
     work: int = 0
     calls: int = 0
     sessions: int = 0
