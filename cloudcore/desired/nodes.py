@@ -7,6 +7,7 @@ from cloudcore.desired.state import Assignment, DesiredState
 from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.node_addresses import KubeletEndpoint, device_item, published_endpoint
+from cloudcore.kube.node_budget import Budget, read_budget, read_wait
 from cloudcore.kube.node_metadata import (
     DEDICATED_ANNOTATION,
     DEFAULTS_ANNOTATION,
@@ -40,6 +41,9 @@ class Node(NamedTuple):
     endpoint: KubeletEndpoint | None = None  # set if the Node names cloudcore as its kubelet
     kubelet_starting: bool = False
     annotations: Mapping[str, str] = {}  # of an edge node: those that a template may read
+    budget: Budget | None = None
+    budget_wait: str = ""  # the message of a true BudgetExhausted condition
+    budget_reason: str = ""  # and its reason
 
     @property
     def values(self) -> NodeValues:
@@ -58,6 +62,7 @@ def parse_node(obj: Json) -> Node:
     no_kubelet = NO_KUBELET_ANNOTATION in annotations
     conditions = (obj.get("status") or {}).get("conditions") or ()
     endpoint = published_endpoint(obj) if fingerprint else None
+    wait = read_wait(obj)
     return Node(
         metadata["name"],
         metadata["uid"],
@@ -73,6 +78,9 @@ def parse_node(obj: Json) -> Node:
         endpoint=endpoint,
         kubelet_starting=annotations.get(KUBELET_ANNOTATION) == KUBELET_STARTING,
         annotations=readable_annotations(annotations) if fingerprint else {},
+        budget=read_budget(obj) if fingerprint else None,
+        budget_wait=wait.message,
+        budget_reason=wait.reason,
     )
 
 

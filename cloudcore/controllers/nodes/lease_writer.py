@@ -6,13 +6,20 @@ causes no write. The bytes since the last write are saved before a shard is rele
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from contextlib import suppress
 
 import msgspec
 
 from cloudcore.controllers.nodes.traffic_totals import TrafficTotals, without_bytes
-from cloudcore.controllers.nodes.vitals import LEASE_NAMESPACE, VITALS_ANNOTATION, Vitals, vitals_by_uid
+from cloudcore.controllers.nodes.vitals import (
+    LEASE_NAMESPACE,
+    VITALS_ANNOTATION,
+    Vitals,
+    as_of,
+    vitals_by_uid,
+)
 from cloudcore.controllers.nodes.vitals_tracker import VitalsTracker
 from cloudcore.desired.nodes import Node, NodeCache
 from cloudcore.hub.devices import DeviceRegistry
@@ -24,6 +31,7 @@ from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import LEASES
 from cloudcore.kube.slices import in_slices
 from kubetether.backoff import Backoff
+from kubetether.handlers import Handlers
 from kubetether.logs import printable
 from proto.json_struct import Json
 from proto.names import shard_of_name
@@ -93,7 +101,10 @@ class NodeLeaseWriter:
         self._queue = WorkQueue("node vitals", self._write_if_changed, workers=_WORKERS, per_second=2000)
         self._tracker = tracker
         self._traffic = traffic
+        self.restored = Handlers[str, Vitals | None]()  # this replica continues from the node's stored vitals
+        self.forgotten = Handlers[str]()  # it no longer counts the node's bytes
         self._stored: dict[str, Vitals] = {}  # as last read or sent
+        self._saved: dict[str, Vitals] = {}  # as last read, or written with success
         self._unconfirmed: set[str] = set()  # their Leases may lack what was last measured
         # The nodes that are no longer served, each with what `_stored` had, until their bytes are saved.
         self._released: dict[str, Vitals | None] = {}
@@ -116,6 +127,16 @@ class NodeLeaseWriter:
         """The periodic write for a connected node. It advances `renewTime` only if `renew` is set."""
         await self._restored.wait()
         await self._write(name, renew=renew, always=True)
+
+    async def save(self, name: str) -> None:
+        """Writes the node's present vitals now. Raises ApiError."""
+        await self._write(name, renew=False, always=True)
+
+    def unsaved_bytes(self, name: str) -> int:
+        """The IP bytes that the node's Lease may lack."""
+        stored = self._saved.get(name)
+        saved_bytes = as_of(stored, time.time()).ip_bytes_this_month.total if stored else 0
+        return self._traffic.this_month(name).total - saved_bytes
 
     async def _save_offline_bytes(self) -> None:
         """A node without a session has no renewals to carry its counts, and its failing handshakes cost bytes."""
@@ -173,9 +194,11 @@ class NodeLeaseWriter:
 
     def _forget(self, name: str) -> None:
         self._stored.pop(name, None)
+        self._saved.pop(name, None)
         self._released.pop(name, None)
         self._unconfirmed.discard(name)
         self._traffic.forget(name)
+        self.forgotten.notify(name)
         if name in self._write_locks and not self._write_locks[name].locked():
             del self._write_locks[name]
 
@@ -200,17 +223,19 @@ class NodeLeaseWriter:
         """Reads the vitals that the shards' previous replica wrote, and continues from them."""
         found = await self._read_stored(shards)
         shards &= self._served.current
+        self._restored_shards |= shards
         for name in self._nodes.edges_in(shards):
             if vitals := found.get(self._nodes.edges[name].uid):
-                self._stored[name] = vitals
+                self._stored[name] = self._saved[name] = vitals
                 self._tracker.restore(name, vitals)
                 self._traffic.restore(name, vitals)
+            self.restored.notify(name, vitals)
             self._queue.add(name, _DEBOUNCE_SECONDS)
-        self._restored_shards |= shards
         if self._restored_shards == self._served.current:
             self._restored.set()
 
-    def _may_write(self, name: str) -> bool:
+    def is_restored(self, name: str) -> bool:
+        """Whether this replica serves the node, and has read what its Lease had. Only then may it write that."""
         return name in self._nodes.edges and shard_of_name(name) in self._restored_shards
 
     async def _read_stored(self, shards: frozenset[int]) -> dict[str, Vitals]:
@@ -231,7 +256,7 @@ class NodeLeaseWriter:
             await asyncio.sleep(backoff.next())
 
     async def _write_if_changed(self, name: str) -> None:
-        if not self._may_write(name):
+        if not self.is_restored(name):
             return
         stored, wait_seconds = self._stored.get(name), _RECONNECT_SECONDS - self._served.served_seconds(name)
         if wait_seconds > 0 and stored and stored.connected and name not in self._devices.by_name:
@@ -240,10 +265,10 @@ class NodeLeaseWriter:
             await asyncio.sleep(_WORKERS / _WRITES_PER_SECOND)
 
     async def _write(self, name: str, *, renew: bool, always: bool) -> bool:
-        if not self._may_write(name):
+        if not self.is_restored(name):
             return False
         async with self._write_locks[name]:
-            if not self._may_write(name):
+            if not self.is_restored(name):
                 return False
             node = self._nodes.edges[name]
             vitals, stored = self._tracker.measure(name), self._stored.get(name)
@@ -253,8 +278,9 @@ class NodeLeaseWriter:
             self._stored[name] = vitals
             self._unconfirmed.add(name)
             await self._store(node, vitals, micro_timestamp() if renew and vitals.connected else None)
-            if self._may_write(name) and self._nodes.edges[name].uid == node.uid:
+            if self.is_restored(name) and self._nodes.edges[name].uid == node.uid:
                 self._unconfirmed.discard(name)
+                self._saved[name] = vitals
                 self._tracker.written(name, vitals)
             return True
 

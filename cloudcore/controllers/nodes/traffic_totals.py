@@ -10,6 +10,7 @@ from cloudcore.controllers.nodes.traffic import OBJECTS, Traffic
 from cloudcore.controllers.nodes.vitals import Vitals, as_of
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.traffic import TrafficMeter
+from cloudcore.kube.node_budget import Period
 from proto.traffic import Cause
 
 IP_BYTES = Counter("kubetether_ip_bytes", "Estimated IP bytes on the nodes' links.", ["cause"])
@@ -57,6 +58,9 @@ class TrafficTotals:
 
     def this_month(self, name: str) -> Traffic:
         return self._update(name).ip_bytes_this_month
+
+    def in_period(self, name: str, period: Period) -> Traffic:
+        return self._update(name).ip_bytes_in(period)
 
     def _update(self, name: str) -> Vitals:
         totals = as_of(self._totals.get(name, _NO_BYTES), time.time())

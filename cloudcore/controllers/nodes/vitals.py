@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import msgspec
 
 from cloudcore.controllers.nodes.traffic import Traffic
+from cloudcore.kube.node_budget import Period
 from proto.json_struct import Json, JsonStruct
 
 LEASE_NAMESPACE = "kube-node-lease"
@@ -73,6 +74,10 @@ class Vitals(JsonStruct, frozen=True):
     ip_bytes_today: Traffic = Traffic()
     ip_bytes_this_month: Traffic = Traffic()
     heartbeat_seconds: int | None = None  # of its latest session
+    waiting_transfer_bytes: int = 0  # IP bytes of the largest transfer that waits for the node's budget
+
+    def ip_bytes_in(self, period: Period) -> Traffic:
+        return self.ip_bytes_today if period == "day" else self.ip_bytes_this_month
 
 
 def read_vitals(lease: Json) -> Vitals | None:

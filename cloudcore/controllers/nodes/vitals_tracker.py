@@ -7,7 +7,7 @@ The handlers run on the delivery path, and cost one dictionary entry for each ke
 import heapq
 import socket
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -72,6 +72,7 @@ class VitalsTracker:
         self._traffic = traffic
         self._desired = desired
         self.changed = Handlers[str]()  # once for a node, until it is measured again
+        self.waiting_bytes_of: Callable[[str], int] = lambda _: 0
         self._tracked: dict[str, _TrackedNode] = {}
         self._frozen_kinds = desired.frozen
         self._replica = socket.gethostname()
@@ -112,6 +113,7 @@ class VitalsTracker:
             work=work[:_MAX_NAMED],
             unnamed_work=len(work[_MAX_NAMED:]),
             pause=self._pause.uid,
+            waiting_transfer_bytes=self.waiting_bytes_of(name),
             removals=vitals.removals if device and device.sync and not recount else self._removals(name),
         )
         return tracked.vitals
