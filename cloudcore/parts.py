@@ -7,6 +7,8 @@ from aiohttp import web
 
 from bus.router import Router
 from cloudcore.controllers.apps.controller import AppController
+from cloudcore.controllers.budgets import NodeBudgets
+from cloudcore.controllers.budgets.writer import BudgetWriter
 from cloudcore.controllers.devicestatus.writer import DeviceStatusWriter
 from cloudcore.controllers.jobs.controller import WorkController
 from cloudcore.controllers.jobs.engine import JobEngine
@@ -166,6 +168,8 @@ class Parts:
             api.with_pool("node leases"), nodes, devices, served, self.vitals, self.traffic_totals
         )
         self.node_status = NodeStatusWriter(api, nodes, devices, served, self.node_leases)
+        self.budgets = NodeBudgets(nodes, devices, self.traffic_totals, self.node_leases.is_restored)
+        self.budget_writer = BudgetWriter(api, nodes, self.budgets, self.node_leases, self.traffic)
         self.node_endpoints = KubeletEndpointWriter(api, nodes, served, lambda: self.kubelet_endpoint)
 
         self.impersonation_role = ImpersonationRole(api, nodes, devices, self.election.is_leader)

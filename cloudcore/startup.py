@@ -160,6 +160,7 @@ class Startup:
             tasks.create_task(replica.calls.run(), name="calls")
             tasks.create_task(replica.usage.run(), name="usage samples")
             tasks.create_task(replica.node_status.run(), name="node status")
+            tasks.create_task(replica.budget_writer.run(), name="node budgets")
             tasks.create_task(replica.node_endpoints.run(), name="kubelet endpoints")
             tasks.create_task(replica.kubelet_status.run(), name="kubelet status")
             tasks.create_task(replica.device_status.run(), name="device status")

@@ -36,6 +36,7 @@ class Replica(Parts):
         self._connect_rollouts()
         self._connect_device_status()
         self._connect_nodes()
+        self._connect_budgets()
         self._connect_replicas()
 
     def _route_messages(self) -> None:
@@ -168,6 +169,15 @@ class Replica(Parts):
         self.devices.acked.add(self.vitals.on_ack)
         self.devices.failed.add(self.vitals.on_error)
         self.vitals.changed.add(self.node_leases.on_vitals)
+
+    def _connect_budgets(self) -> None:
+        budgets, writer = self.budgets, self.budget_writer
+        self.nodes.changed.add(budgets.on_node, writer.on_node)
+        self.node_leases.restored.add(budgets.on_restored, writer.check)
+        self.node_leases.forgotten.add(budgets.forget)
+        self.devices.changed.add(writer.check)
+        budgets.changed.add(writer.check)
+        self.vitals.waiting_bytes_of = budgets.waiting_bytes
 
     def _connect_replicas(self) -> None:
         """From the shards, the pause, the CA and the other replicas."""

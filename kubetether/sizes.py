@@ -4,7 +4,7 @@ import re
 
 from kubetether.errors import UserError
 
-_SIZE = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?(?:([kKmMgG])(i?))?B?")
+_SIZE = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?(?:([kKmMgGtT])(i?))?B?")
 
 
 def size_in_bytes(text: str) -> int:
@@ -12,7 +12,7 @@ def size_in_bytes(text: str) -> int:
     if not (match := _SIZE.fullmatch(text.strip())):
         return 0
     number, prefix, binary = match.groups()
-    power = "kmg".index(prefix.lower()) + 1 if prefix else 0
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     return int(float(number) * (1024 if binary else 1000) ** power)
 
 

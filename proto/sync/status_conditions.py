@@ -20,9 +20,10 @@ MAX_DEVICE_CONDITIONS = 32
 
 KUBELET_CONDITIONS = ("MemoryPressure", "DiskPressure", "PIDPressure", "Ready")
 CLOUDCORE_CONDITIONS = ("StoreFailing", "ObjectsRefused", "KubeletIgnored", "ClockSkew", "DuplicateIdentity")
+BUDGET_CONDITION = "BudgetExhausted"
 
 # Kubernetes taints a Node for NetworkUnavailable, and a route controller sets it.
-_RESERVED = frozenset((*KUBELET_CONDITIONS, *CLOUDCORE_CONDITIONS, "NetworkUnavailable"))
+_RESERVED = frozenset((*KUBELET_CONDITIONS, *CLOUDCORE_CONDITIONS, BUDGET_CONDITION, "NetworkUnavailable"))
 _RESERVED_DOMAIN = re.compile(r"(.*\.)?(kubetether|kubernetes|k8s)\.io/", re.IGNORECASE)
 _TIMES = ("lastHeartbeatTime", "lastTransitionTime")
 
