@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cloudcore.controllers.prepull.link_bytes import LinkBytes
 from cloudcore.kube.resources import PIPELINES, PRE_PULL_JOBS, Resource
 from proto.json_struct import Json
 
@@ -22,6 +23,7 @@ class JobStatus(NamedTuple):
     failures: tuple[NodeFailure, ...]
     stage: str = ""  # of a Pipeline, such as "1/2"
     task_count: int = 0  # of a Pipeline
+    link_bytes: LinkBytes = LinkBytes()  # of a pre-pull job
 
 
 def _read_pre_pull(status: Json) -> JobStatus:
@@ -39,6 +41,7 @@ def _read_pre_pull(status: Json) -> JobStatus:
         failed_nodes=status.get("failed") or len(failures),
         total_nodes=total,
         failures=failures,
+        link_bytes=LinkBytes.from_status(status),
     )
 
 

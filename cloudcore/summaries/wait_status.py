@@ -8,6 +8,7 @@ from cloudcore.controllers.apps.status import PARTS, PartCondition, stalling_con
 from cloudcore.controllers.jobs.conditions import EDIT_IGNORED, PAST_TOLERANCE, edit_after_end, spec_digest
 from cloudcore.controllers.jobs.options import is_continuous
 from cloudcore.controllers.machines.machine import MachinePhase
+from cloudcore.controllers.prepull.link_bytes import LinkBytes
 from cloudcore.kube.conditions import find_condition, read_readiness
 from cloudcore.kube.resources import EDGE_APPS, EDGE_MACHINES, PRE_PULL_JOBS, Resource
 from cloudcore.kube.watch_namespaces import NOT_WATCHED
@@ -27,7 +28,7 @@ class WaitState(StrEnum):
 
 
 class WaitStatus(NamedTuple):
-    """The fields up to `failures` are the output of `-o json`, so text for people is kept apart."""
+    """`-o json` prints all but the two texts, which are for people."""
 
     state: WaitState
     message: str
@@ -37,6 +38,7 @@ class WaitStatus(NamedTuple):
     failures: tuple[NodeFailure, ...] = ()
     counts_text: str = ""  # `done` and `total` in words
     message_text: str | None = None  # if set, it is printed in place of `message`
+    link_bytes: LinkBytes = LinkBytes()
 
     def as_json(self) -> Json:
         return {
@@ -46,11 +48,12 @@ class WaitStatus(NamedTuple):
             "total": self.total,
             "unit": self.unit,
             "failures": [failure._asdict() for failure in self.failures],
+            **self.link_bytes.fields(),
         }
 
     def as_text(self) -> str:
         message = self.message if self.message_text is None else self.message_text
-        return "; ".join(filter(None, [self.counts_text, message]))
+        return "; ".join(filter(None, [self.counts_text, message, self.link_bytes.words()]))
 
 
 NOT_OBSERVED = WaitStatus(WaitState.WAITING, "cloudcore has not reported on the latest change yet")
@@ -70,7 +73,9 @@ def plural(count: int, noun: str) -> str:
 def _job(job: JobStatus) -> WaitStatus:
     state = {True: WaitState.DONE, False: WaitState.FAILED, None: WaitState.WAITING}[job.succeeded]
     message = job.reason or (f"{job.phase}, stage {job.stage}" if job.stage else job.phase)
-    progress = WaitStatus(state, message, job.finished_nodes, job.total_nodes, "nodes", job.failures)
+    progress = WaitStatus(
+        state, message, job.finished_nodes, job.total_nodes, "nodes", job.failures, link_bytes=job.link_bytes
+    )
     if not job.total_nodes:
         return progress
     if job.succeeded is None:

@@ -34,6 +34,9 @@ class JobNode(msgspec.Struct, Generic[P], omit_defaults=True):
     progress: P | None = None
     store: str = ""  # for work that runs once: the store that it was first sent to
     stage: int = 0  # of its latest dispatch
+    # The totals of the images in `progress`, which a state that is too large drops.
+    moved_bytes: int = 0
+    saved_bytes: int = 0
 
     @property
     def ended(self) -> bool:
@@ -52,6 +55,7 @@ class JobNode(msgspec.Struct, Generic[P], omit_defaults=True):
             False,
             None,
         )
+        self.moved_bytes = self.saved_bytes = 0
 
 
 class JobState(msgspec.Struct, Generic[S, P]):

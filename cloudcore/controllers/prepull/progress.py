@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from cloudcore.controllers.jobs.state import JobNode, NodePhase
+from cloudcore.controllers.prepull.link_bytes import LinkBytes
 from kubetether.logs import printable
 from proto.work.prepull import (
     MAX_REASON_LENGTH,
@@ -65,8 +67,9 @@ def apply_report(node: JobNode[PullProgress], report: PullReport, image_count: i
     )
     state, transitions = _replay([*progress.transitions, *reported])
     added = () if state is PullState.CHECKING else report.images[len(progress.images) : image_count]
-    images = [ImageResult(image.pulled, printable(image.reason, MAX_REASON_LENGTH)) for image in added]
+    images = [replace(image, reason=printable(image.reason, MAX_REASON_LENGTH)) for image in added]
     node.progress = PullProgress(transitions, progress.images + images)
+    node.moved_bytes, node.saved_bytes = LinkBytes.total(node.progress.images)
     if state in (PullState.SUCCESSFUL, PullState.FAILED):
         node.end(now, transitions[-1].reason if state is PullState.FAILED else None)
 

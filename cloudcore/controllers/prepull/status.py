@@ -7,6 +7,7 @@ from functools import lru_cache
 from cloudcore.controllers.jobs.conditions import tolerance_words
 from cloudcore.controllers.jobs.state import JobNode, JobState, NodePhase
 from cloudcore.controllers.jobs.status_size import stored_size_bytes
+from cloudcore.controllers.prepull.link_bytes import LinkBytes
 from cloudcore.controllers.prepull.progress import PullProgress, StateHistory, job_history, node_history
 from cloudcore.controllers.prepull.spec import PullSpec
 from cloudcore.kube.conditions import timestamp
@@ -22,6 +23,7 @@ _NODE_PHASES = {
     NodePhase.SUCCEEDED: "Successful",
     NodePhase.FAILED: "Failure",
 }
+_NO_BYTES = {"bytesMoved": None, "bytesSaved": None}  # in a merge patch, for a job that starts again
 _JOB_PHASES = {PullState.SUCCESSFUL: "Completed", PullState.FAILED: "Failure"}
 
 
@@ -56,7 +58,7 @@ def invalid_status(cause: str) -> Json:
         "action": PullAction.FAILURE,
         "time": timestamp(),
     }
-    return head | {"phase": "Failure", "reason": cause, "status": None, "nodeStatus": None}
+    return head | _NO_BYTES | {"phase": "Failure", "reason": cause, "status": None, "nodeStatus": None}
 
 
 def job_status(job_state: JobState[PullSpec, PullProgress], blocked_by: str) -> Json:
@@ -90,6 +92,7 @@ def job_status(job_state: JobState[PullSpec, PullProgress], blocked_by: str) -> 
         "reason": "; ".join(reasons) or None,
         "done": f"{counts[NodePhase.SUCCEEDED] + failed}/{total}",
         "failed": failed,
+        **(LinkBytes.total(job_state.nodes.values()).fields() or _NO_BYTES),
         "status": [v1alpha1 for v1alpha1, _ in entries],
         "nodeStatus": [v1alpha2 for _, v1alpha2 in entries],
     }
@@ -126,7 +129,8 @@ def _entry(name: str, node: JobNode[PullProgress], history: StateHistory, reason
         v1alpha1 |= {"event": last.event, "action": last.action, "time": _time(int(last.at))}
     if reason:
         v1alpha1["reason"] = v1alpha2["reason"] = reason
-    return {"nodeStatus": v1alpha1}, v1alpha2
+    link_bytes = LinkBytes(node.moved_bytes, node.saved_bytes).fields()
+    return {"nodeStatus": v1alpha1 | link_bytes}, v1alpha2 | link_bytes
 
 
 def _add_detail(
@@ -155,16 +159,22 @@ def _add_detail(
         v1alpha2["actionFlow"] = flow
     if pairs := list(zip(images, results, strict=False)):
         v1alpha2["imageStatus"] = [
-            {"image": image, "status": str(r.pulled), "reason": r.reason} for image, r in pairs
+            {"image": image, "status": str(r.pulled), **_image_fields(r)} for image, r in pairs
         ]
         v1alpha1["imageStatus"] = [
             {
                 "image": image,
                 "state": PullState.SUCCESSFUL if r.pulled else PullState.FAILED,
-                "reason": r.reason,
+                **_image_fields(r),
             }
             for image, r in pairs
         ]
+
+
+def _image_fields(result: ImageResult) -> Json:
+    """The reason repeats the bytes, because KubeEdge's CRD prunes their fields."""
+    link_bytes = LinkBytes(result.moved_bytes, result.saved_bytes)
+    return {"reason": "; ".join(filter(None, [result.reason, link_bytes.words()])), **link_bytes.fields()}
 
 
 @lru_cache(maxsize=4096)

@@ -216,6 +216,14 @@ spec:
                 failed:
                   type: integer
                   description: How many nodes have failed.
+                bytesMoved: &bytesMoved
+                  type: integer
+                  format: int64
+                  description: The bytes of images that came over the link. Absent if all were pulled directly.
+                bytesSaved: &bytesSaved
+                  type: integer
+                  format: int64
+                  description: How many more bytes the registry's blobs would have been.
                 nodeStatus:
                   type: array
                   description: Each node, in the shape of v1alpha2.
@@ -231,6 +239,8 @@ spec:
                       reason: &nodeReason
                         type: string
                         description: Why the node failed or waits.
+                      bytesMoved: *bytesMoved
+                      bytesSaved: *bytesSaved
                       actionFlow:
                         type: array
                         description: The stages that the node has finished.
@@ -264,6 +274,8 @@ spec:
                             reason: &imageReason
                               type: string
                               description: Which back end has the image, or why it failed.
+                            bytesMoved: *bytesMoved
+                            bytesSaved: *bytesSaved
                 state: &state
                   type: string
                   description: Init, Checking, Pulling, Successful or Failed.
@@ -292,6 +304,8 @@ spec:
                           action: *action
                           reason: *nodeReason
                           time: *time
+                          bytesMoved: *bytesMoved
+                          bytesSaved: *bytesSaved
                       imageStatus:
                         type: array
                         description: The images that the node has tried.
@@ -303,6 +317,8 @@ spec:
                               type: string
                               description: Successful or Failed.
                             reason: *imageReason
+                            bytesMoved: *bytesMoved
+                            bytesSaved: *bytesSaved
     - name: v1alpha1
       served: true
       storage: false

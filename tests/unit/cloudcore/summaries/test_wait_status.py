@@ -90,3 +90,11 @@ def test_json_has_the_released_fields_and_values():
         f'{{"state": "done", "message": "{TOLERATED}", "done": 2, "total": 2, "unit": "nodes", '
         '"failures": [{"where": "till", "cause": "no such image"}]}'
     )
+
+
+def test_the_bytes_of_a_job_are_printed_only_if_some_came_over_the_link():
+    status = {"phase": "Completed", "done": "2/2"}
+    assert "bytesMoved" not in read(PRE_PULL_JOBS, status).as_json()
+    progress = read(PRE_PULL_JOBS, status | {"bytesMoved": 9000, "bytesSaved": 20_000_000})
+    assert progress.as_text() == "2 nodes succeeded; 8.8 KiB moved over the link, 19.1 MiB saved"
+    assert progress.as_json().items() >= {"bytesMoved": 9000, "bytesSaved": 20_000_000}.items()

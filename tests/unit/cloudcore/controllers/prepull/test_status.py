@@ -4,6 +4,7 @@ import secrets
 
 import msgspec
 import pytest
+import zstandard
 
 from cloudcore.controllers.jobs.state_secret import _pack
 from cloudcore.controllers.prepull.kind import PrePullKind
@@ -52,6 +53,59 @@ def test_unreadable_image_results_still_move_the_node():
     start(state.nodes["a"])
     report(state, "a", [CHECKED, PULLED], [{"pulled": "perhaps"}, 7])
     assert job_status(state, "")["nodeStatus"][0]["phase"] == "Successful"
+
+
+def over_link(moved_bytes, saved_bytes):
+    return {"pulled": True, "reason": "pulled", "movedBytes": moved_bytes, "savedBytes": saved_bytes}
+
+
+def bytes_in(entry):
+    return entry.get("bytesMoved"), entry.get("bytesSaved")
+
+
+def test_the_bytes_are_shown_for_each_image_each_node_and_the_job():
+    state = prepull_state("abc", ["app:1", "db:1"])
+    results = {
+        "a": [over_link(2048, 3 << 20), over_link(100, 0)],
+        "b": [over_link(1, 2), {"pulled": True}],
+        "c": [{"pulled": True, "reason": "pulled", "directBytes": 9}] * 2,
+    }
+    for name, images in results.items():
+        start(state.nodes[name])
+        report(state, name, [CHECKED], images[:1])
+        report(state, name, [CHECKED, PULLED], images)
+    status = job_status(state, "")
+    assert bytes_in(status) == (2149, (3 << 20) + 2)
+    for nodes in (status["nodeStatus"], [one["nodeStatus"] for one in status["status"]]):
+        assert list(map(bytes_in, nodes)) == [(2148, 3 << 20), (1, 2), (None, None)]
+    for node in (status["nodeStatus"][0], status["status"][0]):
+        assert list(map(bytes_in, node["imageStatus"])) == [(2048, 3 << 20), (100, 0)]
+        assert node["imageStatus"][0]["reason"] == "pulled; 2.0 KiB moved over the link, 3.0 MiB saved"
+    assert status["nodeStatus"][2]["imageStatus"][0] == {
+        "image": "app:1",
+        "status": "True",
+        "reason": "pulled",
+    }
+
+
+def test_the_totals_outlast_the_detail_in_the_status_and_in_the_saved_state():
+    names = [f"till-{number}.north.example.com" for number in range(5000)]
+    state = prepull_state(names, [f"app:{number}" for number in range(10)])
+    for name in names:
+        start(state.nodes[name])
+        images = [over_link(3, 7) | {"reason": secrets.token_hex(30)} for _ in range(10)]
+        report(state, name, [CHECKED, PULLED], images)
+    restored = msgspec.json.decode(zstandard.decompress(_pack(state)), type=PrePullKind.state_type)
+    assert not any(node.progress for node in restored.nodes.values())
+    status = job_status(restored, "")
+    assert "1 MiB" in status["reason"] and bytes_in(status) == (150_000, 350_000)
+
+
+def test_no_report_makes_a_total_that_the_api_server_refuses():
+    state = prepull_state([f"till-{number}" for number in range(1400)])
+    for node in state.nodes.values():
+        node.moved_bytes = 100 * (2**46 - 1)
+    assert job_status(state, "")["bytesMoved"] < 2**63
 
 
 @pytest.mark.parametrize(("failing", "listed"), [(50, 50), (5000, 1000)])
