@@ -1,4 +1,4 @@
-"""Keeps a registry from pointing a pull at the device's loopback, or at a link-local address.
+"""Keeps a registry from pointing a pull at this machine's loopback, or at a link-local address.
 
 Services there trust their callers for being near. Only a registry that is itself at such an address may point to
 another of the same scope.
@@ -18,11 +18,11 @@ from bus.proxy import Proxy
 from bus.registry.errors import ImageError
 from kubetether.logs import printable
 
-_LOOKUP_SECONDS = 2.0  # behind a proxy, the device may have no DNS that answers
+_LOOKUP_SECONDS = 2.0  # behind a proxy, the machine may have no DNS that answers
 
 
 class Scope(StrEnum):
-    LOOPBACK = "this device's loopback"
+    LOOPBACK = "this machine's loopback"
     LINK_LOCAL = "a link-local address"
     REMOTE = "a remote address"
 

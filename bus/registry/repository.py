@@ -1,4 +1,4 @@
-"""One repository of a registry: logging in, and finding the manifest for this device.
+"""One repository of a registry: logging in, and finding the manifest for a platform.
 
 A credential is sent only in answer to a challenge from the registry itself. Any request may be challenged,
 which also renews a token that runs out during a long pull.
@@ -39,6 +39,7 @@ class ResolvedImage(NamedTuple):
     manifest: bytes
     blobs: list[documents.Descriptor]
     source_digest: str
+    indexes: tuple[bytes, ...] = ()  # that lead to the manifest, the outermost first
 
 
 class _TokenResponse(msgspec.Struct):
@@ -48,29 +49,52 @@ class _TokenResponse(msgspec.Struct):
 
 class Repository:
     def __init__(
-        self, transport: RegistryTransport, reference: ImageReference, login: RegistryLogin | None
+        self,
+        transport: RegistryTransport,
+        reference: ImageReference,
+        login: RegistryLogin | None,
+        scheme: str | None = None,
     ) -> None:
+        """Without a `scheme`, `resolve` finds it out."""
+        self._knows_scheme = scheme is not None
         self._transport = transport
         self._reference = reference
         self._login = login or RegistryLogin()
         self._authorization: dict[str, str] = {}
         self._wait_budget = WaitBudget()
         self._host = _DOCKER_HUB_HOST if reference.registry == DOCKER_HUB else reference.registry
-        self._root = parse_url(f"https://{self._host}/v2/", reference.registry)
+        self._root = parse_url(f"{scheme or 'https'}://{self._host}/v2/", reference.registry)
 
     async def resolve(self, platforms: Sequence[str]) -> ResolvedImage:
         await self._choose_scheme()
         body = await self._manifest(self._reference.digest or self._reference.tag)
         source_digest = self._reference.digest or digest_of(body)
+        indexes: list[bytes] = []
         for _ in range(_MAX_INDEX_DEPTH):
             document = documents.read_document(body)
             if document.config:
-                return ResolvedImage(body, document.blobs, source_digest)
+                return ResolvedImage(body, document.blobs, source_digest, tuple(indexes))
+            indexes.append(body)
             entry = documents.choose_manifest(document, platforms)
             body = await self._manifest(entry.digest)
             if len(body) != entry.size:
                 raise ImageError(f"the manifest {entry.digest} does not have the size that its index gives")
         raise ImageError("the image's indexes are nested too deeply")
+
+    async def read_config(self, config: documents.Descriptor) -> bytes:
+        async with self.get(f"blobs/{config.digest}", {}) as response:
+            if response.status != 200:
+                raise self.error_for_status(response.status, f"the blob {config.digest}")
+            body = await read_all(response, documents.MAX_DOCUMENT_BYTES, "the image's config")
+        if (digest_of(body, config.digest), len(body)) != (config.digest, config.size):
+            raise ImageError(f"the config does not match its digest {config.digest} and its size")
+        return body
+
+    async def require_blob(self, digest: str) -> None:
+        """Asks for its first byte. Blob hosts sign an address for one method, and some refuse a HEAD."""
+        async with self.get(f"blobs/{digest}", {"Range": "bytes=0-0"}) as response:
+            if response.status not in (200, 206, 416):
+                raise self.error_for_status(response.status, f"the blob {digest}")
 
     @contextlib.asynccontextmanager
     async def get(self, path: str, headers: Mapping[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -127,7 +151,7 @@ class Repository:
         sent.
         """
         plain = URL(f"http://{self._host}/v2/", encoded=True)
-        if not self._transport.allows_plain_http(plain):
+        if self._knows_scheme or not self._transport.allows_plain_http(plain):
             return
         try:
             async with self._transport.request(plain, {}) as response:

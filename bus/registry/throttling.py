@@ -26,6 +26,10 @@ class Throttled(ImageError):
         self.retry_after_seconds = _retry_after_seconds(headers)
 
 
+class StillThrottled(ImageError):
+    """The pull has given up waiting."""
+
+
 class WaitBudget:
     """The total time that the requests of one pull may wait for a throttling registry."""
 
@@ -33,15 +37,15 @@ class WaitBudget:
         self._left_seconds: float = _MAX_WAIT_SECONDS
 
     async def wait(self, throttled: Throttled, earlier_tries: int) -> None:
-        """Returns when the request may be sent again. Raises ImageError if it should not be."""
+        """Returns when the request may be sent again. Raises StillThrottled if it should not be."""
         seconds = throttled.retry_after_seconds
         if seconds is None:
             if earlier_tries >= _MAX_RETRIES_WITHOUT_RETRY_AFTER:
-                raise ImageError(f"{throttled}, {earlier_tries + 1} times in a row")
+                raise StillThrottled(f"{throttled}, {earlier_tries + 1} times in a row")
             seconds = backoff_seconds(earlier_tries + 1, 1, _MAX_WAIT_SECONDS, jitter=0)
         seconds = max(seconds, 1)
         if seconds > self._left_seconds:
-            raise ImageError(
+            raise StillThrottled(
                 f"{throttled}; the next try is due in {seconds:g} s, "
                 f"and a pull waits at most {_MAX_WAIT_SECONDS} s in all"
             )
@@ -51,7 +55,7 @@ class WaitBudget:
 
 
 def _retry_after_seconds(headers: Mapping[str, str]) -> float | None:
-    """A date counts from the answer's own Date, since the device's clock may be wrong."""
+    """A date counts from the answer's own Date, since the machine's clock may be wrong."""
     text = headers.get("Retry-After", "").strip()
     if text.isascii() and text.isdecimal():
         return float(text)

@@ -39,7 +39,9 @@ class TransientImageError(ImageError):
 class RegistryTransport:
     """Serves one pull. The first request must go to the registry."""
 
-    def __init__(self, plain_http: frozenset[str], proxy: str | None = None) -> None:
+    def __init__(self, plain_http: frozenset[str], proxy: str | None = None, ca: bytes = b"") -> None:
+        """`ca` has certificates to trust besides the system's."""
+        self._ca = ca
         self._chosen_proxy = proxy
         self._plain_http = plain_http
         self._tls: ssl.SSLContext | None = None
@@ -93,7 +95,7 @@ class RegistryTransport:
             )
         if url.scheme == "https" and self._tls is None:
             # Read for each pull, so that a CA added to the system counts without a restart.
-            self._tls = await on_thread(third_party_context)
+            self._tls = await on_thread(_tls_context, self._ca)
         proxy = proxy_for(url.raw_host or "", url.port or 0, self._chosen_proxy)
         await self._guard.check(url.raw_host or "", proxy)
         if proxy and proxy.authorization and url.scheme == "http":  # there is no CONNECT to carry it
@@ -112,6 +114,13 @@ class RegistryTransport:
             response.close()
             raise _proxy_error(proxy, url, response.status)
         return response
+
+
+def _tls_context(ca: bytes) -> ssl.SSLContext:
+    context = third_party_context()
+    if ca:
+        context.load_verify_locations(cadata=ca.decode("ascii", "ignore"))
+    return context
 
 
 def _new_session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
@@ -173,7 +182,7 @@ def _translate_errors(url: URL, proxy: Proxy | None = None) -> Iterator[None]:
         cause = f"the certificate of {_address(url)} is refused: {getattr(fault, 'verify_message', fault)}"
         if getattr(fault, "verify_code", 0) in _CERTIFICATE_DATE_CODES:
             now = datetime.datetime.now(datetime.UTC)
-            cause += f"; this device's clock says {now:%Y-%m-%d %H:%M} UTC, and may be wrong"
+            cause += f"; this machine's clock says {now:%Y-%m-%d %H:%M} UTC, and may be wrong"
         raise ImageError(cause) from None
     except aiohttp.ClientSSLError as error:
         raise TransientImageError(
