@@ -1,5 +1,6 @@
 """The options of `cloudcore run`, parsed."""
 
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from bus.access import BrokerAccess
 from bus.address import BrokerAddress
 from bus.topics import Topics
+from proto.work.image_names import ImageReference
 
 
 class Signer(NamedTuple):
@@ -18,6 +20,14 @@ class KubeletPort(NamedTuple):
     listen: tuple[str, int]
     address: str | None = None  # that Nodes name, if it is not the port's own
     signer: Signer | None = None
+
+
+class ImageSettings(NamedTuple):
+    registries: Mapping[str, str] = {}  # the scheme of each HOST[:PORT]
+    cache_folder: Path = Path()
+    cache_bytes: int = 0
+    ca: bytes = b""
+    proxy: str | None = None
 
 
 class Settings(NamedTuple):
@@ -36,3 +46,5 @@ class Settings(NamedTuple):
     kubelet_port: KubeletPort | None = None
     kubelet_idle_timeout: timedelta = timedelta(minutes=30)
     pod_api: bool = True
+    images: ImageSettings = ImageSettings()
+    sandbox_images: tuple[ImageReference, ...] = ()

@@ -1,6 +1,7 @@
 """`cloudcore run`."""
 
 import logging
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -82,6 +83,32 @@ def run(
     no_pod_api: Annotated[
         bool, typer.Option("--no-pod-api", help="Pass no request of a device's pods to the API server.")
     ] = False,
+    image_registry: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL",
+            help="A registry to read for images over the link, such as https://ghcr.io. Repeat for several.",
+        ),
+    ] = None,
+    image_registry_ca: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="CA certificates to trust for registries, besides the system's."),
+    ] = None,
+    sandbox_image: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="IMAGE", help="A runtime's sandbox image, which every node may fetch. Repeat for several."
+        ),
+    ] = None,
+    cache_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Scratch space for layers and recipes. Default: ~/.cache/kubetether."
+        ),
+    ] = None,
+    cache_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most that this replica keeps in --cache-dir.")
+    ] = "10GiB",
     broker_ca: BrokerCa = None,
     broker_username: BrokerUsername = None,
     broker_password_file: BrokerPasswordFile = None,
@@ -117,6 +144,7 @@ def run(
     from bus.access import broker_access
     from bus.address import parse_broker
     from bus.topics import parse_topics
+    from cloudcore.images.flags import parse_image_settings, parse_sandbox_image
     from cloudcore.settings import KubeletPort, Settings
     from cloudcore.trust.signed_certificate import parse_signer
 
@@ -147,6 +175,8 @@ def run(
         kubelet_port=kubelet_port,
         kubelet_idle_timeout=parse_duration(kubelet_idle_timeout, "--kubelet-idle-timeout"),
         pod_api=not no_pod_api,
+        images=parse_image_settings(image_registry or (), image_registry_ca, cache_dir, cache_size, proxy),
+        sandbox_images=tuple(parse_sandbox_image(name) for name in sandbox_image or ()),
     )
 
     from cloudcore.daemon import run_cloud

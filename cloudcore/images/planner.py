@@ -1,0 +1,212 @@
+"""Plans what a node is sent of an image, and reads the payloads.
+
+Nothing that the node says is trusted. Its bases are only names, whose documents are read from their registries.
+The same request gives the same payloads on every replica, which is what lets any of them continue a transfer.
+"""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from bus.registry.errors import ImageError
+from bus.registry.transport import TransientImageError
+from cloudcore.images.cache import ImageCache
+from cloudcore.images.descriptions import DescribedImage, ImageDescriptions, Logins
+from cloudcore.images.layer_store import PAYLOAD, Layer, LayerStore
+from cloudcore.images.registries import ListedRegistries
+from cloudcore.settings import ImageSettings
+from kubetether.errors import UserError
+from kubetether.threads import on_thread
+from proto.images.exchange import LayerPlan, PartialPayload, PlannedLayer, SendLayers
+from proto.limits import KIB, MIB
+from proto.work.image_names import ImageReference, parse_reference
+
+log = logging.getLogger(__name__)
+
+MAX_BASES = 64  # that one request makes us read
+BASE_BYTES = 1024 * MIB  # of their blobs, or `_BASE_FACTOR` times the blobs asked for if that is more
+
+_BASE_FACTOR = 4
+_MIN_RECIPE_BLOB_BYTES = KIB  # a smaller blob is not worth the search for bases
+_CHUNK_BYTES = 256 * KIB
+
+
+class ImageChanged(ImageError):
+    """The tag no longer has the digest that was asked for."""
+
+
+class _Payload(NamedTuple):
+    digest: str
+    size_bytes: int
+    layer: Layer
+    bases: Sequence[Layer] = ()
+
+
+class Transfer:
+    """It holds nothing in the cache, but for the payload that is being read."""
+
+    def __init__(
+        self, store: LayerStore, payloads: dict[int, _Payload], partial: Sequence[PartialPayload]
+    ) -> None:
+        self._store = store
+        self._payloads = payloads
+        received = {(part.diff_id, part.digest): part.received_bytes for part in partial}
+        planned = []
+        for position, (digest, size_bytes, layer, bases) in payloads.items():
+            offset = received.get((layer.diff_id, digest), 0)
+            planned.append(
+                PlannedLayer(
+                    position,
+                    digest,
+                    size_bytes,
+                    layer.tar_bytes,
+                    offset if offset <= size_bytes else 0,
+                    tuple(base.diff_id for base in bases),
+                )
+            )
+        self.plan = LayerPlan(tuple(planned))
+
+    @property
+    def remaining_bytes(self) -> int:
+        return sum(planned.size_bytes - planned.offset for planned in self.plan.layers)
+
+    async def payload(self, planned: PlannedLayer) -> AsyncGenerator[bytes, None]:
+        """From its offset. One that was evicted is made again. Raises ImageError. Use `contextlib.aclosing`."""
+        payload, offset = self._payloads[planned.position], planned.offset
+        if offset == planned.size_bytes:
+            return
+        async with self._store.hold_payload(payload.layer, payload.bases) as entry:
+            if entry.record.facts.digest != planned.digest:
+                raise TransientImageError("a recipe that was made again is not the one that was planned")
+            with (entry.path / PAYLOAD).open("rb") as file:
+                while offset < planned.size_bytes:
+                    if not (chunk := await on_thread(os.pread, file.fileno(), _CHUNK_BYTES, offset)):
+                        raise TransientImageError("a file in cloudcore's --cache-dir was cut short")
+                    offset += len(chunk)
+                    yield chunk
+
+
+class ImagePlanner:
+    """`describe` and `plan` raise ImageError, or TransientImageError where asking again may help."""
+
+    def __init__(self, settings: ImageSettings) -> None:
+        self._settings = settings
+        registries = ListedRegistries(settings)
+        self._cache = ImageCache(settings.cache_folder, settings.cache_bytes)
+        self._descriptions = ImageDescriptions(registries)
+        self._store = LayerStore(registries, self._cache)
+
+    async def run(self) -> None:
+        """Checks the cache's folder, and ends all work when it is cancelled."""
+        if not self._settings.registries:
+            return
+        try:
+            try:
+                await self._cache.open()
+            except OSError as error:
+                raise UserError(
+                    f"cannot use --cache-dir {self._settings.cache_folder}: {error.strerror}",
+                    "give a folder that cloudcore may write to",
+                ) from None
+            await asyncio.Event().wait()
+        finally:
+            await self.close()
+
+    async def close(self) -> None:
+        await self._descriptions.close()
+        await self._store.close()
+        self._cache.close()
+
+    async def describe(
+        self, reference: ImageReference, platforms: Sequence[str], logins: Logins
+    ) -> DescribedImage:
+        return await self._descriptions.describe(reference, platforms, logins)
+
+    async def documents(
+        self, reference: ImageReference, platforms: Sequence[str], logins: Logins
+    ) -> Sequence[bytes]:
+        return (await self.describe(reference, platforms, logins)).documents
+
+    async def plan(self, request: SendLayers, logins: Logins) -> Transfer:
+        """The caller has checked that `request.image` is a name, and that the node may have it."""
+        reference = parse_reference(request.image)
+        image = await self._descriptions.describe(reference, request.platforms, logins, request.digest)
+        if image.digest != request.digest:
+            raise ImageChanged(f"{reference} is now {image.digest}")
+        if any(position >= len(image.layers) for position in request.layers):
+            raise ImageError(f"the request names a layer that {reference} does not have")
+        targets = {at: await self._store.check(_layer(image, at)) for at in dict.fromkeys(request.layers)}
+        partial = {part.diff_id: part for part in request.partial if part.received_bytes}
+        open_targets = [
+            target
+            for target in targets.values()
+            if target.blob.size >= _MIN_RECIPE_BLOB_BYTES
+            and not (target.diff_id in partial and partial[target.diff_id].digest == target.blob.digest)
+        ]
+        bases = await self._bases(request, reference.registry, logins, open_targets) if open_targets else {}
+        payloads = {}
+        for position, target in targets.items():
+            recipe = None
+            if target in open_targets:
+                recipe = await self._best_recipe(target, bases, partial.get(target.diff_id))
+            payloads[position] = recipe or _Payload(target.blob.digest, target.blob.size, target)
+        return Transfer(self._store, payloads, request.partial)
+
+    async def _best_recipe(
+        self, target: Layer, bases: dict[str, Layer], partial: PartialPayload | None
+    ) -> _Payload | None:
+        if partial and partial.bases and all(diff_id in bases for diff_id in partial.bases):
+            earlier = self._store.fitting_bases(target, [bases[one] for one in dict.fromkeys(partial.bases)])
+            if (recipe := await self._recipe(target, earlier)) and recipe.digest == partial.digest:
+                return recipe
+        candidates = self._store.fitting_bases(target, list(bases.values()))
+        return await self._recipe(target, candidates and await self._store.useful_bases(target, candidates))
+
+    async def _recipe(self, target: Layer, bases: Sequence[Layer]) -> _Payload | None:
+        if bases and (facts := await self._store.recipe(target, bases)).digest:
+            return _Payload(facts.digest, facts.size_bytes, target, bases)
+        return None
+
+    async def _bases(
+        self, request: SendLayers, registry: str, logins: Logins, targets: Sequence[Layer]
+    ) -> dict[str, Layer]:
+        """By `diff_id`, in the node's order of preference. Those of its partial payloads are always tried."""
+        named = await self._named_bases(request, registry, logins)
+        begun = {diff_id for part in request.partial for diff_id in part.bases}
+        room_bytes = max(BASE_BYTES, _BASE_FACTOR * sum(target.blob.size for target in targets))
+        room_bytes = min(room_bytes, self._cache.max_bytes // 2)
+        checked, tried, unreachable = {}, 0, set()
+        for layer in sorted(named.values(), key=lambda layer: layer.diff_id not in begun):
+            if tried == MAX_BASES or layer.blob.size > room_bytes or layer.repository in unreachable:
+                continue
+            tried, room_bytes = tried + 1, room_bytes - layer.blob.size
+            try:
+                checked[layer.diff_id] = await self._store.check(layer)
+            except ImageError as error:
+                log.debug("the base %s is skipped: %s", layer.diff_id, error)
+                if isinstance(error, TransientImageError):
+                    unreachable.add(layer.repository)
+        return {diff_id: checked[diff_id] for diff_id in named if diff_id in checked}
+
+    async def _named_bases(self, request: SendLayers, registry: str, logins: Logins) -> dict[str, Layer]:
+        async def describe(name: str) -> DescribedImage | None:
+            with suppress(ValueError, ImageError):
+                if (reference := parse_reference(name)).digest:
+                    allowed = dict.fromkeys([*(logins if reference.registry == registry else ()), None])
+                    return await self.describe(reference, request.platforms, list(allowed))
+            return None
+
+        images = await asyncio.gather(*(describe(base.image) for base in request.bases))
+        named: dict[str, Layer] = {}
+        for base, image in zip(request.bases, images, strict=True):
+            for position in base.layers:
+                if image and position < len(image.layers):
+                    named.setdefault(image.diff_ids[position], _layer(image, position))
+        return named
+
+
+def _layer(image: DescribedImage, position: int) -> Layer:
+    return Layer(image.source, image.layers[position], image.diff_ids[position])
