@@ -1,0 +1,1 @@
+"""Serves images to nodes over the link. `cloudcore.images` reads the registries and plans the transfers."""
