@@ -10,6 +10,8 @@ from cloudcore.controllers.apps.controller import AppController
 from cloudcore.controllers.budgets import NodeBudgets
 from cloudcore.controllers.budgets.writer import BudgetWriter
 from cloudcore.controllers.devicestatus.writer import DeviceStatusWriter
+from cloudcore.controllers.images.access import ImageAccess
+from cloudcore.controllers.images.service import ImageService
 from cloudcore.controllers.jobs.controller import WorkController
 from cloudcore.controllers.jobs.engine import JobEngine
 from cloudcore.controllers.jobs.kind import JobKind
@@ -73,6 +75,7 @@ from cloudcore.hub.served_shards import ServedShards
 from cloudcore.hub.streams import NodeStreams
 from cloudcore.hub.traffic import TrafficMeter
 from cloudcore.hub.transport import BrokerTransport
+from cloudcore.images.planner import ImagePlanner
 from cloudcore.kube.api import Api
 from cloudcore.kube.events import EventRecorder
 from cloudcore.kube.node_addresses import KubeletEndpoint
@@ -89,6 +92,7 @@ from cloudcore.web.kubelet.routes import KubeletRoutes
 from cloudcore.web.kubelet.usage import USAGE_PAGE, UsagePage
 from cloudcore.web.logs import LogRoute
 from cloudcore.web.node_metrics import node_metrics_route
+from proto.images.exchange import IMAGES_SERVICE
 from proto.names import cloud_user
 from proto.rpc import EVENTS_CALL, TOKEN_CALL
 from proto.streams.api import API_SERVICE
@@ -238,7 +242,14 @@ class Parts:
         self.pod_api = PodApiProxy(
             api, self.desired, self.ownership, self.status_owners.node_of, enabled=settings.pod_api
         )
-        self.streams = NodeStreams(self.peers, {API_SERVICE: self.pod_api.service})
+        planner = self.image_planner = ImagePlanner(settings.images)
+        self.image_access = ImageAccess(
+            self.desired, nodes, self.ownership, settings.sandbox_images, planner.documents
+        )
+        self.images = ImageService(planner, self.image_access, self.budgets, self.pause)
+        self.streams = NodeStreams(
+            self.peers, {API_SERVICE: self.pod_api.service, IMAGES_SERVICE: self.images.service}
+        )
 
     def _build_replication(self, api: Api, namespace: str) -> None:
         self.balancer = ShardBalancer(self.leases, self.member, self.served)

@@ -61,6 +61,7 @@ class Startup:
             log.info("serving HTTPS on %s port %d", host, port)
             tasks.create_task(manage_garbage(), name="garbage")
             tasks.create_task(monitor_loop(), name="loop monitor")
+            tasks.create_task(replica.image_planner.run(), name="image cache")
             tasks.create_task(replica.keyring.run(), name="keyring")
             tasks.create_task(replica.leases.informer.run(), name="leases")
             tasks.create_task(replica.auth.informer.run(), name="client CAs")

@@ -156,7 +156,9 @@ class Replica(Parts):
             self.node_status.on_device,
             self.follower.on_device,
         )
-        self.devices.removed.add(self.vitals.forget, self.follower.on_device, self.pod_api.forget)
+        self.devices.removed.add(
+            self.vitals.forget, self.follower.on_device, self.pod_api.forget, self.images.forget
+        )
         self.devices.removed.add(
             self.kubelet_status.forget, self.kubelet_events.forget, self.pod_tokens.forget, self.usage.forget
         )

@@ -81,6 +81,7 @@ class Cloudcore(Daemon):
         self.url = f"https://{LOOPBACK}:{port}"
         own_flags = [f"--kubeconfig={kubeconfig}", f"--broker={broker_url}", f"--listen={LOOPBACK}:{port}"]
         super().__init__(program, [*own_flags, *flags], folder / "cloudcore.log")
+        self.environment["XDG_CACHE_HOME"] = str(folder / "cache")  # no earlier release has --cache-dir
 
     def is_ready(self) -> bool:
         self.get("/readyz")

@@ -7,6 +7,7 @@ from functools import partial
 
 from proto.capabilities import Capability, Terms, why_missing
 from proto.errors import ProtocolError
+from proto.images.exchange import IMAGES_SERVICE
 from proto.limits import KIB, MAX_CLOUD_STREAMS, MAX_EDGE_STREAMS, MAX_LOGS, MAX_STREAM_REQUEST_BYTES, MIB
 from proto.messages import Channel, Message, Source, StreamClose, StreamMessage, StreamOpen
 from proto.streams.api import API_SERVICE
@@ -68,7 +69,7 @@ class StreamTable:
         most = MAX_LOGS if self._is_released else self._budget.max_streams[self._cloud]
         if sum(stream.own for stream in self._streams.values()) >= most:
             raise StreamError(ResetReason.BUSY, f"{most} streams of this node are open already")
-        if cause := self._why_full(by_cloud=self._cloud):
+        if cause := self._why_full(service, by_cloud=self._cloud):
             raise StreamError(ResetReason.BUSY, cause)
         window_bytes = self._window_for(service, interactive)
         opening = StreamOpen(next(self._numbers), service, interactive, window_bytes, request)
@@ -96,8 +97,8 @@ class StreamTable:
         stream.reset(ResetReason.CANCELLED, "the stream was cut short")
         if stream in self._in_use:
             self._in_use.remove(stream)
-            for budget in self._budgets:
-                budget.give_back(stream.own == self._cloud, _reserved_bytes(stream))
+            for budget in self._budgets_of(stream.service):
+                budget.give_back(stream.own == self._cloud, self._reserved_bytes(stream))
 
     def expire(self, now: float) -> None:
         for stream in [stream for stream in self._streams.values() if stream.idle_at <= now]:
@@ -121,28 +122,40 @@ class StreamTable:
         stream = self._streams[opening.stream] = Stream(opening, window_bytes, self._wake, now, own=False)
         if self._is_released:
             stream.receive(StreamClose(stream.number), now)
-        if cause := self._why_full(by_cloud=not self._cloud):
+        if cause := self._why_full(opening.service, by_cloud=not self._cloud):
             stream.reset(ResetReason.BUSY, cause)
             return None
         self._use(stream)
         return stream
 
-    def _why_full(self, *, by_cloud: bool) -> str:
-        for budget, what in zip(self._budgets, ("node", "replica"), strict=False):
+    def _budgets_of(self, service: str) -> list[StreamBudget]:
+        """A whole fleet's requests for images may wait for a month, and must not crowd out pods' requests."""
+        return self._budgets[:1] if service == IMAGES_SERVICE else self._budgets
+
+    def _has_small_window(self, service: str) -> bool:
+        """Pods' watches stay open for hours, and a node sends no data with a request for an image."""
+        return service == API_SERVICE or (self._cloud and service == IMAGES_SERVICE)
+
+    def _reserved_bytes(self, stream: Stream) -> int:
+        """The smallest window takes nothing from other streams'."""
+        return 0 if self._has_small_window(stream.service) else stream.window_bytes
+
+    def _why_full(self, service: str, *, by_cloud: bool) -> str:
+        for budget, what in zip(self._budgets_of(service), ("node", "replica"), strict=False):
             if budget.is_full(by_cloud):
                 return f"{budget.max_streams[by_cloud]:,} streams of this {what} are open already"
         return ""
 
     def _window_for(self, service: str, interactive: bool) -> int:
-        if service == API_SERVICE:
+        if self._has_small_window(service):
             return SMALL_WINDOW_BYTES
         window_bytes = min(budget.window_for(interactive) for budget in self._budgets)
         return min(window_bytes, RELEASED_WINDOW_BYTES) if self._is_released else window_bytes
 
     def _use(self, stream: Stream) -> None:
         self._in_use.add(stream)
-        for budget in self._budgets:
-            budget.take(stream.own == self._cloud, _reserved_bytes(stream))
+        for budget in self._budgets_of(stream.service):
+            budget.take(stream.own == self._cloud, self._reserved_bytes(stream))
 
     def _wake(self, stream: Stream) -> None:
         if stream.has_ended:
@@ -171,8 +184,3 @@ class StreamTable:
                 self._wake(stream)
                 return to_released(message, cloud=self._cloud) if self._is_released else message
         return None
-
-
-def _reserved_bytes(stream: Stream) -> int:
-    """Pods' watches stay open for hours. They have the smallest window, and take nothing from other streams'."""
-    return 0 if stream.service == API_SERVICE else stream.window_bytes

@@ -7,12 +7,13 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from bus.registry.blobs import RateLimiter
 from bus.registry.documents import native_platforms
 from bus.registry.errors import ImageError
 from bus.registry.repository import Repository
 from bus.registry.transport import RegistryTransport
 from edgecore.images.backend import StoredImage
-from edgecore.images.embedded.download import RateLimiter, download
+from edgecore.images.embedded.download import download
 from edgecore.images.embedded.layout import DISK_FULL, OciLayout
 from kubetether.threads import on_thread
 from proto.work.image_names import ImageReference, normalize_registry

@@ -44,7 +44,7 @@ def every_name_is_loopback(monkeypatch):
     resolve = socket.getaddrinfo
     monkeypatch.setattr("aiohttp.connector.DefaultResolver", aiohttp.ThreadedResolver)
     monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **more: resolve("127.0.0.1", *rest, **more))
-    monkeypatch.setattr("edgecore.images.embedded.download.FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr("bus.registry.blobs.FIRST_RETRY_SECONDS", 0)
 
 
 @pytest.fixture
@@ -250,7 +250,7 @@ def remote_pull(front, pull, monkeypatch):
 async def test_a_remote_registry_cannot_point_to_loopback(front, remote_pull, host, part, pointer):
     local = await front()
     place = f"{host}:{local.port}"
-    with pytest.raises(ImageError, match="this device's loopback"):
+    with pytest.raises(ImageError, match="this machine's loopback"):
         await remote_pull(answering(part, lambda request: pointer(f"http://{place}{request.path}")), [place])
     assert not local.seen
 
@@ -273,7 +273,7 @@ async def test_a_proxy_on_loopback_is_no_way_to_loopback(front, pull, host, monk
     local = await front()
     place = f"{host}:{local.port}"
     server = await front(answering("/blobs/", lambda request: redirect(f"http://{place}{request.path}")))
-    with HttpProxy() as proxy, pytest.raises(ImageError, match="this device's loopback"):
+    with HttpProxy() as proxy, pytest.raises(ImageError, match="this machine's loopback"):
         await pull(server, host="far.test", listed=[f"far.test:{server.port}", place], proxy=proxy.url)
     assert not local.seen
 
@@ -308,7 +308,7 @@ async def test_a_certificate_out_of_its_dates_points_at_the_clock(front, pull, t
     monkeypatch.setattr(
         "lab.servers.certificates.datetime", SimpleNamespace(**vars(datetime) | {"datetime": then})
     )
-    with pytest.raises(ImageError, match="this device's clock says"):
+    with pytest.raises(ImageError, match="this machine's clock says"):
         await pull(await front(tls=serving_tls(tmp_path, monkeypatch)))
 
 
@@ -340,7 +340,7 @@ async def test_a_silent_registry_times_out(front, pull, registry, monkeypatch):
             await asyncio.Event().wait()
 
     monkeypatch.setattr("bus.registry.transport.STALL_SECONDS", 0.5)
-    monkeypatch.setattr("edgecore.images.embedded.download.MAX_RETRIES", 0)
+    monkeypatch.setattr("bus.registry.blobs.MAX_RETRIES", 0)
     with pytest.raises(ImageError, match="sent nothing for"):
         await pull(await front(quirk))
 
