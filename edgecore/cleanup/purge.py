@@ -13,10 +13,11 @@ from edgecore.store import Store, StoreError
 
 
 class DataFolderPurge:
-    def __init__(self, data_dir: Path, store: Store, forget_tokens: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, data_dir: Path, store: Store, *stop_writers: Callable[[], Awaitable[None]]) -> None:
+        """Each of `stop_writers` makes a part forget what it would write again, such as tokens."""
         self._data_dir = data_dir
         self._store = store
-        self._forget_tokens = forget_tokens
+        self._stop_writers = stop_writers
 
     def begin(self) -> None:
         """Blocks for one fsync, so that the marker is on disk before anything else happens."""
@@ -24,7 +25,8 @@ class DataFolderPurge:
 
     async def finish(self) -> None:
         """No work may be running. After a StoreError it can be called again."""
-        await self._forget_tokens()
+        for stop in self._stop_writers:
+            await stop()
         try:
             await asyncio.to_thread(write_purge_marker, self._data_dir)  # `begin` may have failed
             await asyncio.to_thread(remove_secrets_beside_store, self._data_dir)

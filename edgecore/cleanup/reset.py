@@ -16,6 +16,7 @@ from edgecore.identity.files import (
     lock_identity,
     unusable_folder_error,
 )
+from edgecore.images.link.folder import base_paths, remove_bases
 from edgecore.kubelet.token_files import TokenFiles
 from edgecore.localapi.certificate import KUBELET_CLIENT_FILE, SERVING_FILE
 from edgecore.podapi.certificates import AUTHORITY_FILE
@@ -44,6 +45,7 @@ _DATA_FILES = (
     AUTHORITY_FILE,
     "local-api.token",
     "runtime.link",
+    "pins.json",
 )
 _IDENTITY = (KEY_FILE, IDENTITY_FILE, JOIN_LOCK_FILE)
 _IMAGE_FILES = ("index.json", "oci-layout", "lock")
@@ -62,7 +64,7 @@ def reset_device(data_dir: Path, confirm: Callable[[], None]) -> ResetResult:
         has_images = (images / "claims").is_dir() and (images / "incoming").is_dir()
         names = (*_DATA_FILES, *_CORRUPT_STORES, *_IDENTITY, _PURGE_MARKER)
         files = [*tokens.paths(), *journal_files(data_dir), *_present(data_dir, names)]
-        files += TransferFiles(data_dir).paths()
+        files += TransferFiles(data_dir).paths() + base_paths(data_dir)
         if not has_images and not files:
             return ResetResult(anything=False)
         with lock_data_dir(data_dir, remedy="stop it, then reset"):
@@ -114,6 +116,7 @@ def remove_secrets_beside_store(data_dir: Path) -> None:
     TokenFiles(data_dir).remove()
     TransferFiles(data_dir).remove()
     _remove_journals(data_dir)
+    remove_bases(data_dir)  # they are the files of private images
 
 
 def _present(folder: Path, names: tuple[str, ...]) -> list[Path]:

@@ -14,10 +14,12 @@ from edgecore.cli.options import DEFAULT_DATA_DIR, CriEndpoint, DataDir
 from kubetether.errors import UserError
 from kubetether.logs import printable
 from kubetether.output import Output, OutputFlag
+from kubetether.sizes import format_size
 from proto.work.image_names import ImageReference, parse_reference
 
 if TYPE_CHECKING:
-    from edgecore.images.backend import ImageBackend
+    from edgecore.images.backend import ImageBackend, StoredImage
+    from edgecore.images.link.store import BaseStore
 
 _MAX_CELL_LENGTH = 400
 _SHORT_DIGEST_LENGTH = len("sha256:") + 12
@@ -40,11 +42,15 @@ def images(
     """
     from bus.registry.errors import ImageError
     from edgecore.images.choice import choose_backend, image_options
+    from edgecore.images.disk import disk_errors
+    from edgecore.images.link.store import BaseStore
 
     to_remove = _to_remove(words or [])
     backend = choose_backend(image_options(data_dir, cri_endpoint, None, None))
+    bases = BaseStore(data_dir)
     try:
-        asyncio.run(_remove(backend, to_remove) if to_remove else _list(backend, output))
+        with disk_errors(bases.folder):
+            asyncio.run(_remove(backend, bases, to_remove) if to_remove else _list(backend, bases, output))
     except ImageError as error:
         raise UserError(
             str(error), "check --cri-endpoint and --data-dir, and run as edgecore's user"
@@ -68,37 +74,56 @@ def _to_remove(words: list[str]) -> list[ImageReference]:
     return list(dict.fromkeys(references))
 
 
-async def _remove(backend: "ImageBackend", references: list[ImageReference]) -> None:
-    if missing := [str(reference) for reference in references if not await backend.has(reference)]:
+async def _remove(backend: "ImageBackend", bases: "BaseStore", references: list[ImageReference]) -> None:
+    """The bases of an image that the kubelet has collected can be removed too."""
+    present = [reference for reference in references if await backend.has(reference)]
+    known = {*map(str, present), *bases.names()}
+    if missing := [name for name in map(str, references) if name not in known]:
         raise UserError(
             f"{await backend.name()} does not hold {', '.join(missing)}, so nothing was removed",
             "`edgecore images` lists what it holds",
         )
     for reference in references:
-        await backend.remove(reference)
+        if reference in present:
+            await backend.remove(reference)
+        bases.release(str(reference))
         print(f"Removed {reference}")
 
 
-async def _list(backend: "ImageBackend", output: Output) -> None:
+async def _list(backend: "ImageBackend", bases: "BaseStore", output: Output) -> None:
     stored, backend_name = sorted(await backend.images()), await backend.name()
+    usage = bases.usage()
     if output is Output.json:
         entries = [{"name": i.name, "digest": i.digest, "sizeBytes": i.size_bytes} for i in stored]
-        print(json.dumps({"backend": backend_name, "images": entries}, indent=2))
+        document: dict[str, object] = {"backend": backend_name, "images": entries}
+        if any(usage):
+            document["bases"] = {
+                "count": usage.bases,
+                "sizeBytes": usage.size_bytes,
+                "partialBytes": usage.partial_bytes,
+            }
+        print(json.dumps(document, indent=2))
         return
     print(f"Images in {backend_name}:" if stored else f"No images in {backend_name}.", file=sys.stderr)
-    if not stored:
-        return
+    if stored:
+        _print_table(stored)
+    if any(usage):
+        partial = (
+            f", and unfinished transfers take {format_size(usage.partial_bytes)}"
+            if usage.partial_bytes
+            else ""
+        )
+        size = format_size(usage.size_bytes)
+        print(
+            f"Bases for deltas: {usage.bases}, which take {size} beside the images{partial}.", file=sys.stderr
+        )
+
+
+def _print_table(stored: list["StoredImage"]) -> None:
     rows = [("NAME", "DIGEST", "SIZE")]
     for name, digest, size_bytes in stored:
         short_digest = printable(digest[:_SHORT_DIGEST_LENGTH], _MAX_CELL_LENGTH) or "<none>"
-        rows.append((printable(name, _MAX_CELL_LENGTH), short_digest, _size(size_bytes)))
+        rows.append((printable(name, _MAX_CELL_LENGTH), short_digest, format_size(size_bytes)))
     name_width = max(len(row[0]) for row in rows)
     for name, digest, size in rows:
         print(f"{name:{name_width}}   {digest:{_SHORT_DIGEST_LENGTH}}   {size}")
-
-
-def _size(size_bytes: int) -> str:
-    for unit, unit_bytes in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if size_bytes >= unit_bytes:
-            return f"{size_bytes / unit_bytes:.1f} {unit}"
-    return f"{size_bytes} B"

@@ -68,7 +68,16 @@ PullRate = Annotated[
     typer.Option(
         "--pull-rate",
         metavar="RATE",
-        help="The embedded store's download limit in bytes a second, such as 500K or 2MiB. Default: no limit.",
+        help="The download limit of the embedded store and of --images-over-link, in bytes a second, "
+        "such as 500K or 2MiB. Default: no limit.",
+    ),
+]
+
+ImagesOverLink = Annotated[
+    bool,
+    typer.Option(
+        "--images-over-link",
+        help="Get images from cloudcore, as deltas against what this node has, and contact no registry.",
     ),
 ]
 
@@ -100,7 +109,9 @@ ResolvConf = Annotated[
 MaxUsedPercent = Annotated[
     float,
     typer.Option(
-        "--max-used-percent", metavar="PERCENT", help="A job's cpu, mem and disk checks fail above this."
+        "--max-used-percent",
+        metavar="PERCENT",
+        help="A job's cpu, mem and disk checks fail above this, and images over the link fill no disk past it.",
     ),
 ]
 

@@ -20,6 +20,7 @@ from edgecore.cli.options import (
     CriEndpoint,
     DataDir,
     Heartbeat,
+    ImagesOverLink,
     InsecureRegistry,
     JoinUrl,
     MaxUsedPercent,
@@ -30,6 +31,7 @@ from edgecore.cli.options import (
     ResolvConf,
     TokenFile,
 )
+from edgecore.images.defaults import DEFAULT_BASE_LIMIT, DEFAULT_RELEASE_DAYS
 from edgecore.system.pod_address import DEFAULT_CLUSTER_DOMAIN, parse_cluster_domain, parse_pod_address
 from edgecore.system.resolv_conf import DEFAULT_RESOLV_CONF
 from kubetether.addresses import parse_listen
@@ -64,6 +66,21 @@ def run(
     insecure_registry: InsecureRegistry = None,
     pull_rate: PullRate = None,
     max_used_percent: MaxUsedPercent = 80,
+    images_over_link: ImagesOverLink = False,
+    image_base_limit: Annotated[
+        str,
+        typer.Option(
+            metavar="SIZE", help="The disk for the layers that --images-over-link keeps for deltas."
+        ),
+    ] = DEFAULT_BASE_LIMIT,
+    release_images_after: Annotated[
+        str,
+        typer.Option(
+            metavar="DURATION",
+            help="How long an image must go unneeded, in edgecore's running time, "
+            "before its pin is released and its bases are dropped.",
+        ),
+    ] = f"{DEFAULT_RELEASE_DAYS}d",
     pod_logs_dir: Annotated[
         Path, typer.Option(metavar="FOLDER", help="The kubelet's podLogsDir, for `cloudcore logs`.")
     ] = Path("/var/log/pods"),
@@ -125,7 +142,15 @@ def run(
         metered=metered,
         heartbeat_seconds=heartbeat or (METERED_HEARTBEAT_SECONDS if metered else HEARTBEAT_SECONDS),
         images=image_options(
-            data_dir, cri_endpoint, insecure_registry, pull_rate, max_used_percent, proxy=proxy
+            data_dir,
+            cri_endpoint,
+            insecure_registry,
+            pull_rate,
+            max_used_percent,
+            proxy=proxy,
+            over_link=images_over_link,
+            base_limit=image_base_limit,
+            release_after=release_images_after,
         ),
     )
 

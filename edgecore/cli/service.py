@@ -127,7 +127,14 @@ def _check_values(values: dict[str, Any]) -> None:
     parse_cluster_domain(values["cluster_domain"])
     parse_topics(values["topic_prefix"])
     check_proxy(values["proxy"])
-    image_options(Path(), values["cri_endpoint"], values["insecure_registry"], values["pull_rate"])
+    image_options(
+        Path(),
+        values["cri_endpoint"],
+        values["insecure_registry"],
+        values["pull_rate"],
+        base_limit=values["image_base_limit"],
+        release_after=values["release_images_after"],
+    )
     if values["join"]:
         check_join_flags(values["join"], values["token_file"], values["node"])
 

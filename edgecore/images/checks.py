@@ -2,12 +2,12 @@
 
 import asyncio
 import math
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from bus.registry.errors import ImageError
 from edgecore.images.backend import ImageBackend
+from edgecore.images.disk import used_and_total_bytes
 from kubetether.logs import printable
 
 _PROC = Path("/proc")
@@ -62,10 +62,7 @@ def memory_used_percent(meminfo: str) -> float:
 
 
 def disk_used_percent(folder: Path) -> float:
-    """Computed as df does: blocks that are reserved for root count as neither used nor free."""
-    disk = os.statvfs(folder)
-    used = disk.f_blocks - disk.f_bfree
-    return _percent(used, used + disk.f_bavail)
+    return _percent(*used_and_total_bytes(folder))
 
 
 def _percent(used: int, total: int) -> float:

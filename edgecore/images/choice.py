@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edgecore.images.backend import ImageBackend
+from edgecore.images.defaults import DEFAULT_BASE_LIMIT, DEFAULT_RELEASE_DAYS
+from kubetether.durations import parse_duration
 from kubetether.errors import UserError
-from kubetether.sizes import size_in_bytes
+from kubetether.sizes import parse_size, size_in_bytes
 from proto.work.image_names import normalize_registry, parse_reference
 
 NO_RUNTIME = "none"
@@ -40,6 +42,9 @@ class ImageOptions(NamedTuple):
     pull_bytes_per_second: int | None
     max_used_percent: float
     proxy: str | None = None  # --proxy; a runtime has its own setting
+    over_link: bool = False
+    base_limit_bytes: int = size_in_bytes(DEFAULT_BASE_LIMIT)
+    release_after_seconds: float = DEFAULT_RELEASE_DAYS * 86400
 
 
 def image_options(
@@ -49,6 +54,10 @@ def image_options(
     pull_rate: str | None,
     max_used_percent: float = 80,
     proxy: str | None = None,
+    *,
+    over_link: bool = False,
+    base_limit: str = DEFAULT_BASE_LIMIT,
+    release_after: str = f"{DEFAULT_RELEASE_DAYS}d",
 ) -> ImageOptions:
     """From the flags as they were typed. Raises UserError."""
     if not 0 <= max_used_percent <= 100:
@@ -60,18 +69,29 @@ def image_options(
         _bytes_per_second(pull_rate) if pull_rate else None,
         max_used_percent,
         proxy,
+        over_link,
+        parse_size(base_limit, "--image-base-limit"),
+        parse_duration(release_after, "--release-images-after").total_seconds(),
     )
 
 
 def choose_backend(options: ImageOptions, sockets: Iterable[Path] = USUAL_SOCKETS) -> ImageBackend:
-    endpoint = options.cri_endpoint or find_runtime(options.data_dir, sockets)
+    endpoint = runtime_endpoint(options, sockets)
     if endpoint == NO_RUNTIME:
         return _embedded(
-            options.data_dir / "images", options.plain_http, options.pull_bytes_per_second, options.proxy
+            embedded_folder(options), options.plain_http, options.pull_bytes_per_second, options.proxy
         )
     from edgecore.images.cri import CriBackend
 
     return CriBackend(endpoint)
+
+
+def embedded_folder(options: ImageOptions) -> Path:
+    return options.data_dir / "images"
+
+
+def runtime_endpoint(options: ImageOptions, sockets: Iterable[Path] = USUAL_SOCKETS) -> str:
+    return options.cri_endpoint or find_runtime(options.data_dir, sockets)
 
 
 def find_runtime(data_dir: Path, sockets: Iterable[Path] = USUAL_SOCKETS) -> str:

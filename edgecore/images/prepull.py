@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from bus.registry.errors import ImageError
 from edgecore.agent.work import Work, Worker
-from edgecore.images.backend import ImageBackend
+from edgecore.images.backend import ImageBackend, StoredImage
 from edgecore.images.checks import run_checks
+from edgecore.images.link.records import PulledImage
 from edgecore.metrics import count_job
 from kubetether.backoff import Backoff
 from kubetether.logs import printable
@@ -28,13 +30,33 @@ from proto.work.prepull import (
     read_pull_report,
 )
 
+if TYPE_CHECKING:
+    from edgecore.images.link.images import LinkImages
+
 log = logging.getLogger(__name__)
 
 _KEEP_CHECK_SECONDS = 10
 
+OnPresent = Callable[[ImageBackend, ImageReference, PullWork], Awaitable[None]]
+
+
+async def _pin(backend: ImageBackend, reference: ImageReference, spec: PullWork) -> None:
+    if spec.pin:
+        await backend.pin(reference)
+
 
 class PrePuller:
-    def __init__(self, choose_backend: Callable[[], ImageBackend], max_used_percent: float) -> None:
+    """With `link`, images come from there and no registry is contacted."""
+
+    def __init__(
+        self,
+        choose_backend: Callable[[], ImageBackend],
+        max_used_percent: float,
+        link: "LinkImages | None" = None,
+        on_present: OnPresent = _pin,
+    ) -> None:
+        self._link = link
+        self._on_present = on_present
         self._choose_backend = choose_backend
         self._max_used_percent = max_used_percent
 
@@ -81,17 +103,21 @@ class PrePuller:
         except ValueError as error:
             return ImageResult(False, f"not an image name: {error}")
         backoff, tries = Backoff(1, 30), 0
+        over_link, direct_bytes = PulledImage(), 0
         while True:
             spec = work.spec(PullWork)
             try:
                 present = not reference.always_pull and await backend.has(reference)
-                if not present:
-                    await _pull_with_logins(backend, reference, spec)
-                if spec.pin:
-                    await backend.pin(reference)
-                return ImageResult(
-                    True, f"{'already in' if present else 'pulled into'} {await backend.name()}"
-                )
+                if self._link and present:  # this job may have pulled it, and been stopped before it reported
+                    earlier = await self._link.pulled_for(reference, work.key.name)
+                    present, over_link = earlier is None, earlier or over_link
+                elif self._link:
+                    over_link = await self._link.pull(reference, work.key.name)
+                elif not present:
+                    direct_bytes += await _pull_directly(backend, reference, spec)
+                await self._on_present(backend, reference, spec)
+                reason = f"{'already in' if present else 'pulled into'} {await backend.name()}"
+                return ImageResult(True, reason, over_link.moved_bytes, over_link.saved_bytes, direct_bytes)
             except ImageError as error:
                 tries += 1
                 if tries > spec.retries:
@@ -108,6 +134,24 @@ class PrePuller:
                     await work.report(KeepReport(tuple(missing)))
                     return
             await asyncio.sleep(_KEEP_CHECK_SECONDS)
+
+
+async def _pull_directly(backend: ImageBackend, reference: ImageReference, spec: PullWork) -> int:
+    """Returns the image's size, or 0 if the back end had it under any name."""
+    before = await _listed(backend)
+    await _pull_with_logins(backend, reference, spec)
+    for image in await _listed(backend):
+        if image.name == str(reference) or (reference.digest and image.digest == reference.digest):
+            return 0 if image.digest in {other.digest for other in before} else image.size_bytes
+    return 0
+
+
+async def _listed(backend: ImageBackend) -> list[StoredImage]:
+    """A pull does not fail for want of its size."""
+    try:
+        return await backend.images()
+    except ImageError:
+        return []
 
 
 async def _pull_with_logins(backend: ImageBackend, reference: ImageReference, spec: PullWork) -> None:

@@ -15,7 +15,8 @@ from bus.registry.blobs import RateLimiter, fetch_blob
 from bus.registry.documents import Descriptor
 from bus.registry.errors import ImageError
 from bus.registry.repository import Repository
-from edgecore.images.embedded.layout import OciLayout, try_lock
+from edgecore.images.embedded.layout import OciLayout
+from edgecore.images.file_lock import try_lock
 from kubetether.files import fsync_folder
 from kubetether.threads import on_thread
 

@@ -12,18 +12,19 @@ the daemon.
 """
 
 import contextlib
-import errno
 import fcntl
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
 import msgspec
 
 from bus.registry.documents import (
+    DIGEST_PATTERN,
     OCI_INDEX,
     OCI_MANIFEST,
     Descriptor,
@@ -33,25 +34,30 @@ from bus.registry.documents import (
 )
 from bus.registry.errors import ImageError
 from edgecore.images.backend import StoredImage
+from edgecore.images.disk import DISK_FULL
+from edgecore.images.embedded.zstd_manifest import zstd_manifest
+from edgecore.images.file_lock import locked, try_lock
+from edgecore.images.image_config import read_config
+from edgecore.images.received import ReceivedImage
 from kubetether.files import fsync_folder, write_private
+from proto.work.image_names import parse_reference
 
 LEASE_SECONDS = 2 * 24 * 3600
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
-_LOCK_TIMEOUT_SECONDS = 60
 _ALGORITHMS = ("sha256", "sha512")
 _NAME = "org.opencontainers.image.ref.name"
 _CONTAINERD_NAME = "io.containerd.image.name"
 # The name's digest in its registry. For a multi-platform image it is that of the index, which is not kept.
 _SOURCE_DIGEST = "io.kubetether.source.digest"
+# For an image that came over the link: the digests of any indexes and of the manifest, which are kept as blobs.
+_SOURCE_DOCUMENTS = "io.kubetether.source.documents"
 
 
-def try_lock(file: BinaryIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+class LayoutImage(NamedTuple):
+    manifest: str  # REGISTRY/REPOSITORY@DIGEST of the registry's manifest
+    digest: str  # the name's
+    diff_ids: tuple[str, ...]
+    blobs: dict[str, Path]  # by `diff_id`, those that are there
 
 
 class OciLayout:
@@ -120,15 +126,46 @@ class OciLayout:
 
     def add(self, name: str, manifest: bytes, source_digest: str) -> None:
         """Adds an image to the index, once all its leased blobs have arrived."""
-        entry = Descriptor(
-            digest_of(manifest),
-            len(manifest),
-            read_document(manifest).media_type or OCI_MANIFEST,
-            annotations={_NAME: name, _CONTAINERD_NAME: name, _SOURCE_DIGEST: source_digest},
-        )
         with self._locked():
-            write_private(self.blob_path(entry.digest), manifest)
-            self._write_entries([*(other for other in self._entries() if _name(other) != name), entry])
+            self._add(name, manifest, {_SOURCE_DIGEST: source_digest})
+
+    def add_received(self, image: ReceivedImage) -> None:
+        """Adds an image whose layers are bases, under a second manifest. The registry's documents are kept too."""
+        self.create()
+        sources = image.documents[:-1]
+        digests = [image.digest, *map(digest_of, sources[1:])]
+        config_digest = read_document(sources[-1]).blobs[0].digest
+        with self._locked():
+            for file in image.files.values():
+                _link_or_copy(file.path, self.blob_path(file.digest))
+            for digest, body in zip((*digests, config_digest), image.documents, strict=True):
+                write_private(self.blob_path(digest), body)
+            annotations = {_SOURCE_DIGEST: image.digest, _SOURCE_DOCUMENTS: ",".join(digests)}
+            self._add(str(image.reference), zstd_manifest(image), annotations)
+            self._collect(self._entries())
+
+    def contents(self) -> list[LayoutImage]:
+        """Leaves out an image whose name, manifest or config cannot be read."""
+        found = []
+        for entry in self._entries():
+            with contextlib.suppress(ValueError, FileNotFoundError, ImageError):
+                reference = parse_reference(_name(entry))
+                _, config, *layers = self._parts(entry)
+                if (
+                    digest_of(body := self.blob_path(config.digest).read_bytes(), config.digest)
+                    != config.digest
+                ):
+                    continue
+                diff_ids = read_config(body)[1]
+                pairs = zip(diff_ids, layers, strict=True)
+                blobs = {
+                    diff_id: self.blob_path(blob.digest) for diff_id, blob in pairs if self.has_blob(blob)
+                }
+                manifest = [entry.digest, *_source_documents(entry)][-1]
+                digest = (entry.annotations or {}).get(_SOURCE_DIGEST, entry.digest)
+                repository = f"{reference.registry}/{reference.repository}"
+                found.append(LayoutImage(f"{repository}@{manifest}", digest, diff_ids, blobs))
+        return found
 
     def remove(self, name: str) -> None:
         self.create()
@@ -152,8 +189,19 @@ class OciLayout:
         with self._locked():
             self._collect(self._entries(), keep_idle=keep_idle)
 
+    def _add(self, name: str, manifest: bytes, annotations: dict[str, str]) -> None:
+        entry = Descriptor(
+            digest_of(manifest),
+            len(manifest),
+            read_document(manifest).media_type or OCI_MANIFEST,
+            annotations={_NAME: name, _CONTAINERD_NAME: name, **annotations},
+        )
+        write_private(self.blob_path(entry.digest), manifest)
+        self._write_entries([*(other for other in self._entries() if _name(other) != name), entry])
+
     def _collect(self, entries: Sequence[Descriptor], *, keep_idle: bool = True) -> None:
         needed = {blob.digest for entry in entries for blob in self._parts(entry)}
+        needed.update(digest for entry in entries for digest in _source_documents(entry))
         finished = {self._lease_path(entry.digest) for entry in entries if self._is_complete(entry)}
         for path in list((self.folder / "claims").iterdir()):
             with path.open("rb") as lease:
@@ -201,15 +249,30 @@ class OciLayout:
         index = ManifestOrIndex(2, OCI_INDEX, manifests=tuple(entries))
         write_private(self.folder / "index.json", msgspec.json.encode(index))
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
-        with (self.folder / "lock").open("ab") as lock:
-            while not try_lock(lock):
-                if time.monotonic() > deadline:
-                    raise ImageError(f"another process has held {lock.name} for {_LOCK_TIMEOUT_SECONDS} s")
-                time.sleep(0.01)
-            yield
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        return locked(self.folder / "lock")
+
+
+def _source_documents(entry: Descriptor) -> list[str]:
+    digests = (entry.annotations or {}).get(_SOURCE_DOCUMENTS, "").split(",")
+    return [digest for digest in digests if re.match(DIGEST_PATTERN, digest)]
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """Replaces `target`, which may be damaged."""
+    with contextlib.suppress(FileNotFoundError):
+        if target.samefile(source):
+            return
+    temporary = target.with_name(f".{target.name}.new")
+    temporary.unlink(missing_ok=True)
+    try:
+        os.link(source, temporary)
+    except OSError:  # another file system, or one without hard links
+        with source.open("rb") as original, temporary.open("wb") as copy:
+            shutil.copyfileobj(original, copy)
+            copy.flush()
+            os.fsync(copy.fileno())
+    temporary.replace(target)
 
 
 def _name(entry: Descriptor) -> str:

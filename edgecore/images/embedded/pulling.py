@@ -4,17 +4,16 @@ Blobs are downloaded one at a time. The link is the bottleneck, and memory use i
 """
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 from bus.registry.blobs import RateLimiter
 from bus.registry.documents import native_platforms
-from bus.registry.errors import ImageError
 from bus.registry.repository import Repository
 from bus.registry.transport import RegistryTransport
 from edgecore.images.backend import StoredImage
+from edgecore.images.disk import DISK_FULL, disk_errors
 from edgecore.images.embedded.download import download
-from edgecore.images.embedded.layout import DISK_FULL, OciLayout
+from edgecore.images.embedded.layout import OciLayout
 from kubetether.threads import on_thread
 from proto.work.image_names import ImageReference, normalize_registry
 from proto.work.prepull import RegistryLogin
@@ -40,16 +39,16 @@ class EmbeddedBackend:
         return "the embedded store"
 
     async def folder(self) -> Path:
-        with self._translate_disk_errors():
+        with disk_errors(self._layout.folder):
             await on_thread(self._layout.create)
         return self._layout.folder
 
     async def has(self, reference: ImageReference) -> bool:
-        with self._translate_disk_errors():
+        with disk_errors(self._layout.folder):
             return await on_thread(self._layout.has, str(reference))
 
     async def pull(self, reference: ImageReference, login: RegistryLogin | None) -> None:
-        with self._translate_disk_errors():
+        with disk_errors(self._layout.folder):
             try:
                 await self._fetch(reference, login)
             except OSError as error:
@@ -63,11 +62,11 @@ class EmbeddedBackend:
         """No kubelet collects from this store."""
 
     async def images(self) -> list[StoredImage]:
-        with self._translate_disk_errors():
+        with disk_errors(self._layout.folder):
             return await on_thread(self._layout.images)
 
     async def remove(self, reference: ImageReference) -> None:
-        with self._translate_disk_errors():
+        with disk_errors(self._layout.folder):
             await on_thread(self._layout.remove, str(reference))
 
     async def _fetch(self, reference: ImageReference, login: RegistryLogin | None) -> None:
@@ -79,13 +78,3 @@ class EmbeddedBackend:
                 for blob in image.blobs:
                     await download(repository, blob, self._layout, self._limiter)
                 await on_thread(self._layout.add, str(reference), image.manifest, image.source_digest)
-
-    @contextlib.contextmanager
-    def _translate_disk_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno in DISK_FULL:
-                raise ImageError(f"the disk that holds {self._layout.folder} is full") from None
-            cause = error.strerror or error
-            raise ImageError(f"cannot use the image store {self._layout.folder}: {cause}") from None
