@@ -162,9 +162,12 @@ class SessionStreams:
         *,
         interactive: bool = False,
         idle_seconds: float = IDLE_SECONDS,
+        window_bytes: int | None = None,
     ) -> Iterator[AsyncStream]:
         """Raises StreamError at once if it cannot be opened. Leaving resets it, unless both directions are closed."""
-        stream = self.table.open(service, request, self._loop.time(), interactive=interactive)
+        stream = self.table.open(
+            service, request, self._loop.time(), interactive=interactive, window_bytes=window_bytes
+        )
         try:
             self._limit_idle(stream, idle_seconds)
             yield AsyncStream(stream)

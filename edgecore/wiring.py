@@ -11,6 +11,7 @@ the first step notifies the second.
 import asyncio
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 from bus.address import parse_broker
 from bus.topics import Topics
@@ -64,6 +65,9 @@ from proto.streams.logs import LOGS_SERVICE
 from proto.streams.usage import USAGE_SERVICE
 from proto.sync.status_overlay import PODS_COMPLETE
 from proto.work.rights import RIGHTS_KIND
+
+if TYPE_CHECKING:
+    from edgecore.images.link.images import LinkImages
 
 _CHECK_SECONDS = 2.0
 
@@ -131,6 +135,7 @@ class Edgecore:
             settings.broker_access,
             settings.heartbeat_seconds,
             metered=settings.metered,
+            images_over_link=settings.images.over_link,
         )
         self.caller = CloudCaller(uplink)
         self.certificates = CertificateRotator(uplink, data_dir, settings.join_url, settings.proxy)
@@ -152,6 +157,9 @@ class Edgecore:
             USAGE_SERVICE: UsageServer(self.kubelet).service,
         }
         self.streams = CloudStreams(uplink, services)
+        link = self.link_images = _link_images(settings, self.streams)
+        if link:
+            services.update(link.services)
         self.device_status_sender = DeviceStatusSender(uplink, store)
         self.device_status = DeviceStatusHandler(store, node, self.device_status_sender)
         self.local_pod_api = LocalPodApi(store, self.device_status.routes())
@@ -162,9 +170,9 @@ class Edgecore:
             self.local_pod_api,
         )
 
-        purge = DataFolderPurge(data_dir, store, self.tokens.forget)
+        purge = DataFolderPurge(data_dir, store, self.tokens.forget, *([link.stop_pulls] if link else []))
         agent = self.agent = Agent(
-            uplink, store, TransferFiles(data_dir), _workers(settings, store, node), purge
+            uplink, store, TransferFiles(data_dir), _workers(settings, store, node, link), purge
         )
 
         # What the local API serves besides reads of the store.
@@ -232,6 +240,9 @@ class Edgecore:
             self.tokens.on_session_ended,
             self.streams.on_session_changed,
         )
+        if self.link_images:
+            self.uplink.session_opened.add(self.link_images.on_session_changed)
+            self.uplink.session_ended.add(self.link_images.on_session_changed)
         self.uplink.link.on_certificate_refused = self.certificates.on_certificate_refused
         self.agent.health.outboxes += [self.status_sender.waiting, self.events.waiting]
 
@@ -267,6 +278,8 @@ class Edgecore:
             tasks.create_task(self.tokens.run(), name="tokens")
             tasks.create_task(self.events.run(), name="events")
             tasks.create_task(self.volumes.run(), name="volumes")
+            if self.link_images:
+                tasks.create_task(self.link_images.run(), name="bases")
 
 
 def dns_server(settings: Settings, store: Store) -> AbstractAsyncContextManager[None]:
@@ -280,11 +293,19 @@ def dns_server(settings: Settings, store: Store) -> AbstractAsyncContextManager[
     return serve_dns(index, settings.pod_address, settings.cluster_domain, settings.resolv_conf)
 
 
-def _workers(settings: Settings, store: Store, node: str) -> dict[str, Worker]:
+def _link_images(settings: Settings, streams: CloudStreams) -> "LinkImages | None":
+    if not settings.images.over_link:
+        return None
+    from edgecore.images.link.images import LinkImages
+
+    return LinkImages(settings.images, streams)
+
+
+def _workers(settings: Settings, store: Store, node: str, link: "LinkImages | None") -> dict[str, Worker]:
     """The worker of each kind of work item."""
     images = settings.images
     return {
-        **PrePuller(lambda: choose_backend(images), images.max_used_percent).workers(),
+        **PrePuller(lambda: choose_backend(images), images.max_used_percent, link).workers(),
         **task_workers(settings.data_dir, store, node, settings.allow_tasks),
         PODS_COMPLETE.kind: no_work,
         RIGHTS_KIND: no_work,

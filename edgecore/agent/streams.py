@@ -24,11 +24,14 @@ class CloudStreams:
         *,
         interactive: bool = False,
         idle_seconds: float = IDLE_SECONDS,
+        window_bytes: int | None = None,
     ) -> AbstractContextManager[AsyncStream]:
         """Raises StreamError at once if there is no session, or cloudcore is too old."""
         if self._streams is None:
             raise StreamError(ResetReason.OFFLINE, "there is no link to the cloud")
-        return self._streams.open(service, request, interactive=interactive, idle_seconds=idle_seconds)
+        return self._streams.open(
+            service, request, interactive=interactive, idle_seconds=idle_seconds, window_bytes=window_bytes
+        )
 
     async def run(self) -> None:
         try:

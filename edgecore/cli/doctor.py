@@ -20,7 +20,7 @@ from bus.flags import (
     ProxyUrl,
     TopicPrefix,
 )
-from edgecore.cli.options import DEFAULT_DATA_DIR, CriEndpoint, DataDir, MaxUsedPercent
+from edgecore.cli.options import DEFAULT_DATA_DIR, CriEndpoint, DataDir, ImagesOverLink, MaxUsedPercent
 from edgecore.diagnostics.findings import CHECKS, DOCTOR_PATH, MAX_PATIENCE_SECONDS, CheckVerdict, Finding
 from kubetether.errors import UserError
 from kubetether.logs import printable
@@ -57,6 +57,7 @@ def doctor(
     proxy: ProxyUrl = None,
     cri_endpoint: CriEndpoint = None,
     max_used_percent: MaxUsedPercent = 80,
+    images_over_link: ImagesOverLink = False,
 ) -> None:
     """Check this node and its link, and print the first problem and its remedy.
 
@@ -88,7 +89,9 @@ def doctor(
                 "edgecore", broker_ca, broker_username, broker_password_file, broker_cert, broker_key, proxy
             ),
             proxy=proxy,
-            images=image_options(data_dir, cri_endpoint, None, None, max_used_percent, proxy=proxy),
+            images=image_options(
+                data_dir, cri_endpoint, None, None, max_used_percent, proxy=proxy, over_link=images_over_link
+            ),
             pod_logs_dir=Path(),
             allow_tasks=False,
         )

@@ -28,6 +28,7 @@ MAX_LAYERS = 256
 MAX_LAYER_BYTES = 32 * 1024 * MIB  # of a blob, and of its tar
 MAX_BASE_IMAGES = 32  # in one request
 MAX_INVENTORY_IMAGES = 256
+MAX_INVENTORY_DIGESTS = 8192  # of bases, and of snapshots
 MAX_REQUEST_BYTES = 256 * KIB  # these three are sizes after unpacking
 MAX_INVENTORY_BYTES = 2 * MIB
 MAX_ANSWER_BYTES = 16 * MIB
@@ -142,8 +143,8 @@ class Inventory(_Struct, frozen=True):
 
     platforms: _Platforms
     images: Annotated[tuple[InventoryImage, ...], Meta(max_length=MAX_INVENTORY_IMAGES)] = ()
-    bases: Annotated[frozenset[Digest], Meta(max_length=8192)] = frozenset()
-    unpacked: Annotated[frozenset[Digest], Meta(max_length=8192)] = frozenset()
+    bases: Annotated[frozenset[Digest], Meta(max_length=MAX_INVENTORY_DIGESTS)] = frozenset()
+    unpacked: Annotated[frozenset[Digest], Meta(max_length=MAX_INVENTORY_DIGESTS)] = frozenset()
     partial: Annotated[tuple[PartialPayload, ...], Meta(max_length=MAX_LAYERS)] = ()
     free_bytes: Annotated[int, Meta(ge=0)] = 0
     runtime_free_bytes: Annotated[int, Meta(ge=0)] | None = None

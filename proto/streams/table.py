@@ -55,8 +55,10 @@ class StreamTable:
         """When to call `expire`."""
         return min((stream.idle_at for stream in self._streams.values()), default=math.inf)
 
-    def open(self, service: str, request: bytes, now: float, *, interactive: bool) -> Stream:
-        """Raises StreamError. The caller must `release` the stream."""
+    def open(
+        self, service: str, request: bytes, now: float, *, interactive: bool, window_bytes: int | None = None
+    ) -> Stream:
+        """Raises StreamError. The caller must `release` the stream. A slow reader asks for a small `window_bytes`."""
         if self._error:
             raise self._error.copy()
         if self._is_released and not (self._cloud and is_released_request(service, request)):
@@ -71,7 +73,8 @@ class StreamTable:
             raise StreamError(ResetReason.BUSY, f"{most} streams of this node are open already")
         if cause := self._why_full(service, by_cloud=self._cloud):
             raise StreamError(ResetReason.BUSY, cause)
-        window_bytes = self._window_for(service, interactive)
+        usual_bytes = self._window_for(service, interactive)
+        window_bytes = min(usual_bytes, max(window_bytes or usual_bytes, SMALL_WINDOW_BYTES))
         opening = StreamOpen(next(self._numbers), service, interactive, window_bytes, request)
         stream = self._streams[opening.stream] = Stream(opening, window_bytes, self._wake, now, own=True)
         if self._is_released:
