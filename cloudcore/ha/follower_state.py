@@ -16,6 +16,7 @@ from cloudcore.ha.work_replication import WorkSubscriber
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.served_shards import ServedShards
 from kubetether.handlers import Handlers
+from proto.capabilities import Capability
 from proto.items import Key
 from proto.messages import Report
 
@@ -147,7 +148,8 @@ class FollowerState:
         if device is None or not self._served.serves(name):
             self._forget(name)
             return
-        presence = Presence(device.connected, device.store_id, self.revisions_of(name))
+        over_link = device.terms.has(Capability.IMAGES_OVER_LINK)
+        presence = Presence(device.connected, device.store_id, self.revisions_of(name), over_link)
         if record is None or record.session is not device.send:
             self._forget(name)
             self._device_records[name] = _DeviceRecord(device.send, presence)

@@ -31,6 +31,7 @@ class Presence(msgspec.Struct, frozen=True, array_like=True):
     connected: bool
     store_id: str
     revisions: dict[str, RevisionReport] = {}  # by the rollout's UID
+    images_over_link: bool = False
 
 
 class Placement(msgspec.Struct, frozen=True, array_like=True):

@@ -26,6 +26,7 @@ class DeviceEntry(NamedTuple):
     store_id: str  # empty until its latest session has named it
     first_seen_at: float  # through this follower, on the leader's monotonic clock
     revisions: Mapping[str, RevisionReport] = MappingProxyType({})
+    images_over_link: bool = False
 
 
 @dataclass(eq=False)
@@ -49,6 +50,9 @@ class DevicePresence:
 
     def is_connected(self, name: str) -> bool:
         return (device := self.devices.get(name)) is not None and device.connected
+
+    def pulls_over_link(self, name: str) -> bool:
+        return (device := self.devices.get(name)) is not None and device.images_over_link
 
     def is_unseen(self, name: str) -> bool:
         return name not in self.devices and shard_of_name(name) in self._unseen_until
@@ -96,7 +100,11 @@ class DevicePresence:
         if presence:
             first_seen_at = before.first_seen_at if before else time.monotonic()
             follower.nodes[name] = DeviceEntry(
-                presence.connected, presence.store_id, first_seen_at, presence.revisions
+                presence.connected,
+                presence.store_id,
+                first_seen_at,
+                presence.revisions,
+                presence.images_over_link,
             )
 
     def _move(self, follower: Follower, shards: frozenset[int]) -> Iterable[str]:

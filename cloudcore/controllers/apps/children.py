@@ -17,6 +17,8 @@ INGRESSES = Resource("networking.k8s.io/v1", "Ingress", "ingresses", True)
 _DIGEST_ANNOTATION = "kubetether.io/spec-digest"
 _RESTART_ANNOTATION = "kubectl.kubernetes.io/restartedAt"
 _PORT_NAME = "app"
+_DEFAULT_DEADLINE_SECONDS = 600
+_NO_DEADLINE = 2**31 - 1  # as Kubernetes reads a progressDeadlineSeconds
 _TOLERATION = EDGE_TAINT | {"operator": "Exists"}
 
 
@@ -24,7 +26,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
 
 
-def deployment(app: App, image: str, live: Json | None) -> Json:
+def deployment(app: App, image: str, live: Json | None, *, has_deadline: bool = True) -> Json:
     spec, labels = app.spec, {APP_LABEL: app.name}
     container = _omit_empty(
         name=app.name,
@@ -51,7 +53,11 @@ def deployment(app: App, image: str, live: Json | None) -> Json:
         # Kubernetes gives the default ServiceAccount's pull Secrets to a pod that names none.
         marks = {} if spec.image_pull_secrets else {NO_PULL_SECRETS_ANNOTATION: "true"}
         body = _deployment_spec(spec.replicas, labels, restart | marks, pod | {"tolerations": [_TOLERATION]})
-    return _child(app, DEPLOYMENTS, body)
+    child = _child(app, DEPLOYMENTS, body)
+    if not has_deadline or (live and live["spec"].get("progressDeadlineSeconds") == _NO_DEADLINE):
+        seconds = _DEFAULT_DEADLINE_SECONDS if has_deadline else _NO_DEADLINE
+        child["spec"] = body | {"progressDeadlineSeconds": seconds}
+    return child
 
 
 def _deployment_spec(replicas: int, labels: Json, annotations: Json, pod: Json) -> Json:

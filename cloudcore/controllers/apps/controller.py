@@ -15,7 +15,8 @@ from cloudcore.controllers.apps.children import INGRESSES, SERVICES
 from cloudcore.controllers.apps.pulls import ImagePuller
 from cloudcore.controllers.apps.spec import APP_LABEL, App, read_app
 from cloudcore.controllers.apps.status import PartCondition
-from cloudcore.desired.nodes import NodeCache
+from cloudcore.controllers.jobs.budget_waits import budget_wait_changed, describe_waits, may_wait_for_image
+from cloudcore.desired.nodes import Node, NodeCache
 from cloudcore.ha.presence import DevicePresence
 from cloudcore.hub.pause import PauseState
 from cloudcore.kube.api import Api
@@ -23,11 +24,13 @@ from cloudcore.kube.errors import ApiError
 from cloudcore.kube.events import EventRecorder
 from cloudcore.kube.informer import Informer, Name
 from cloudcore.kube.queue import WorkQueue
-from cloudcore.kube.resources import DEPLOYMENTS, EDGE_APPS, Resource
+from cloudcore.kube.resources import DEPLOYMENTS, EDGE_APPS, PODS, Resource
 from cloudcore.kube.status import write_status
 from proto.json_struct import Json
 
 _FOREIGN_POLL_SECONDS = 5.0  # our informers do not see an object without our label
+_BUDGET_POLL_SECONDS = 15.0  # nor any pod
+_BUDGET_BATCH_SECONDS = 1.0
 
 
 @dataclass
@@ -60,7 +63,7 @@ class AppController:
         parse = with_annotation_warnings(events, EDGE_APPS, _name_of)
         self._apps = Informer(api, EDGE_APPS, parse, self._app_changed)
         self._any_app_seen = asyncio.Event()
-        self.pulls = ImagePuller(api, nodes, pause, presence, self._queue.add)
+        self.pulls = ImagePuller(api, nodes, pause, presence, events, self._queue.add)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -80,6 +83,12 @@ class AppController:
                     label_selector=APP_LABEL,
                 )
                 tasks.create_task(informer.run(), name=f"EdgeApp {resource.kind} informer")
+
+    def on_node(self, old: Node | None, new: Node | None) -> None:
+        self.pulls.on_node(old, new)
+        if budget_wait_changed(old, new):
+            for name in self._apps.objects:
+                self._queue.add(name, _BUDGET_BATCH_SECONDS)
 
     def _app_changed(self, old: Name | None, new: Name | None) -> None:
         self._any_app_seen.set()
@@ -104,12 +113,15 @@ class AppController:
             return
         deployment = None
         if image:
+            waits = await self._budget_waits(app)
             deployment = await self._reconcile_child(
                 current,
                 DEPLOYMENTS,
-                lambda live: children.deployment(app, image, live),
-                status.rollout_condition,
+                lambda live: children.deployment(app, image, live, has_deadline=not waits),
+                lambda live: status.rollout_condition(live, waits),
             )
+            if self._waiting_nodes(app) and not current.parts[DEPLOYMENTS.kind].met:
+                self._queue.add(name, _BUDGET_POLL_SECONDS)
         else:
             current.parts["Deployment"] = PartCondition(
                 False, "WaitingForImage", current.parts["Prepull"].message
@@ -129,6 +141,25 @@ class AppController:
             await self.pulls.end(name)
         if current.error:
             raise current.error
+
+    def _waiting_nodes(self, app: App) -> dict[str, str]:
+        labels = app.spec.node_labels.items()
+        return {
+            name: node.budget_wait
+            for name, node in self._nodes.edges.items()
+            if node.budget_wait and labels <= node.labels.items()
+        }
+
+    async def _budget_waits(self, app: App) -> str:
+        """Describes the nodes that wait for their budgets while a pod of the app waits there for its image."""
+        nodes, waits = self._waiting_nodes(app), {}
+        if nodes:
+            path, selector = PODS.path(app.namespace), f"{APP_LABEL}={app.name}"
+            async for pod in self._api.list_all(path, labelSelector=selector):
+                node = pod["spec"].get("nodeName")
+                if node in nodes and may_wait_for_image(pod.get("status") or {}):
+                    waits[node] = nodes[node]
+        return describe_waits(waits)
 
     async def _choose_image(self, current: _AppReconcile) -> str | None:
         """Returns the image that may run now, or None while the app's first image is being pulled."""

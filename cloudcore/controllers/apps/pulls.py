@@ -18,14 +18,17 @@ from cloudcore.controllers.apps.children import digest
 from cloudcore.controllers.apps.placement import could_run
 from cloudcore.controllers.apps.spec import APP_LABEL, App
 from cloudcore.controllers.apps.status import PartCondition
+from cloudcore.controllers.jobs.budget_waits import WAITING_FOR_BUDGET, describe_waits
+from cloudcore.controllers.prepull.link_bytes import LinkBytes
 from cloudcore.controllers.prepull.status import has_ended
 from cloudcore.desired.nodes import Node, NodeCache
 from cloudcore.ha.presence import DevicePresence
 from cloudcore.hub.pause import PauseState
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
+from cloudcore.kube.events import EventRecorder, ObjectReference
 from cloudcore.kube.informer import Informer, Name
-from cloudcore.kube.resources import PRE_PULL_JOBS
+from cloudcore.kube.resources import EDGE_APPS, PRE_PULL_JOBS
 from kubetether.backoff import backoff_seconds
 from proto.json_struct import Json
 
@@ -47,6 +50,7 @@ class PullJob(NamedTuple):
     pulled: frozenset[str]
     failures: dict[str, str]  # the cause, by node
     last_failure: str  # that of the previous job
+    link_bytes: LinkBytes
 
     @property
     def name_prefix(self) -> str:
@@ -72,7 +76,16 @@ def read_pull_job(job: Json) -> PullJob:
             failures |= dict.fromkeys(nodes - listed.keys(), status.get("reason", ""))
     app = (metadata["labels"][_NAMESPACE_LABEL], metadata["labels"][APP_LABEL])
     last_failure = metadata.get("annotations", {}).get(FAILURE_ANNOTATION, "")
-    return PullJob(app, metadata["name"], metadata["uid"], nodes, frozenset(pulled), failures, last_failure)
+    return PullJob(
+        app,
+        metadata["name"],
+        metadata["uid"],
+        nodes,
+        frozenset(pulled),
+        failures,
+        last_failure,
+        LinkBytes.from_status(status),
+    )
 
 
 @dataclass
@@ -90,6 +103,7 @@ class ImagePuller:
         nodes: NodeCache,
         pause: PauseState,
         presence: DevicePresence,
+        events: EventRecorder,
         enqueue: Callable[[Name, float], None],
     ) -> None:
         self.informer = Informer(
@@ -104,6 +118,7 @@ class ImagePuller:
         self._nodes = nodes
         self._pause = pause
         self._presence = presence
+        self._events = events
         self._enqueue = enqueue
         self._waiting: dict[Name, _Retry] = {}
 
@@ -149,11 +164,15 @@ class ImagePuller:
 
         done, failed = online & pull.pulled, sorted(online & pull.failures.keys())
         failure = f"{failed[0]}: {pull.failures[failed[0]]}" if failed else ""
-        now = time.monotonic()
+        now, unfinished = time.monotonic(), (online & pull.nodes) - done - pull.failures.keys()
+        waits = {node: cause for node in unfinished if (cause := self._nodes.edges[node].budget_wait)}
         if done == online:
             if not any(map(self._presence.is_unseen, matching - pull.pulled)):
+                self._record_bytes(app, pull)
                 return PartCondition(True, "Pulled")
-        elif not (online & pull.nodes) - done - pull.failures.keys():  # the job waits for no online node
+        elif (
+            unfinished == waits.keys() and online - done - unfinished
+        ):  # only a new job helps the other nodes
             if failed and retry.job_uid != pull.uid:
                 retry.job_uid, retry.retry_at = pull.uid, now + retry_seconds(pull.number)
             if failed and now < retry.retry_at:
@@ -161,7 +180,13 @@ class ImagePuller:
             else:
                 # The set only grows, so nodes that come and go cannot cause endless jobs.
                 await self._create_job(app, pull.number + 1, online | (pull.nodes & matching), failure)
-        return _pulling(image, len(done), len(online), failure or pull.last_failure)
+        return _pulling(image, len(done), len(online), failure or pull.last_failure, describe_waits(waits))
+
+    def _record_bytes(self, app: App, pull: PullJob) -> None:
+        """The job is about to be deleted, and its figures with it."""
+        if words := pull.link_bytes.words():
+            reference = ObjectReference(EDGE_APPS, app.namespace, app.name, app.uid)
+            self._events.record(reference, "Pulled", f"{app.spec.image}: {words}", warning=False)
 
     async def end(self, name: Name) -> None:
         """Deletes the jobs of an app that waits for no image, or no longer exists."""
@@ -216,8 +241,8 @@ def _name_prefix(app: App) -> str:
     return f"{app.name}-{digest([app.uid, app.spec.image, app.spec.image_pull_secrets])}"
 
 
-def _pulling(image: str, done: int, online: int, failure: str) -> PartCondition:
-    progress = f"{image} is on {done} of {online} online nodes"
+def _pulling(image: str, done: int, online: int, failure: str, budget_waits: str = "") -> PartCondition:
+    progress = "; ".join(filter(None, [f"{image} is on {done} of {online} online nodes", budget_waits]))
     if failure:
         return PartCondition(False, "PullFailed", f"{progress}, and the pull will be retried; {failure}")
-    return PartCondition(False, "Pulling", progress)
+    return PartCondition(False, WAITING_FOR_BUDGET if budget_waits else "Pulling", progress)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from cloudcore.controllers.apps.spec import APP_LABEL, App
+from cloudcore.controllers.jobs.budget_waits import WAITING_FOR_BUDGET
 from cloudcore.kube.conditions import Readiness, StandardCondition, set_condition, set_readiness
 from kubetether.logs import printable
 from proto.json_struct import Json
@@ -19,7 +20,8 @@ class PartCondition(NamedTuple):
     message: str = ""
 
 
-def rollout_condition(deployment: Json) -> PartCondition:
+def rollout_condition(deployment: Json, budget_waits: str = "") -> PartCondition:
+    """`budget_waits` describes the nodes on which a pod's image waits for the budget."""
     status, desired = deployment.get("status", {}), deployment["spec"]["replicas"]
     if status.get("observedGeneration", 0) < deployment["metadata"]["generation"]:
         return PartCondition(False, "RollingOut", "the Deployment's controller has not seen the change yet")
@@ -29,11 +31,14 @@ def rollout_condition(deployment: Json) -> PartCondition:
     if total == updated == available == desired:
         return PartCondition(True, "RolledOut", f"{available} of {desired} pods are available")
     faults = {(one["type"], one["status"]): one for one in status.get("conditions", ())}
-    if fault := faults.get(("ReplicaFailure", "True")) or faults.get(("Progressing", "False")):
+    late = None if budget_waits else faults.get(("Progressing", "False"))
+    if fault := faults.get(("ReplicaFailure", "True")) or late:
         return PartCondition(False, fault.get("reason") or "Stalled", fault.get("message", ""))
     progress = (
         f"{updated} of {desired} pods are up to date, {total - updated} are old, {available} are available"
     )
+    if budget_waits:
+        return PartCondition(False, WAITING_FOR_BUDGET, f"{progress}; {budget_waits}")
     return PartCondition(False, "RollingOut", progress)
 
 

@@ -8,6 +8,7 @@ item, which travels through the desired state like any other object. The node an
     runner         one reconcile of a running job; `run_once` adds the rules for work that must not repeat
     kind           the interface that a job kind implements
     schedule       which nodes start next, and which have timed out
+    budget_waits   the words for nodes that wait for their budgets
     state          the job state; `state_secret` saves it, so that it survives a restart
     dispatch       assigns work items to nodes
     status_writer  the job's status and Events

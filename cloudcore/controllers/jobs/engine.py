@@ -5,6 +5,7 @@ import logging
 from typing import Generic
 
 from cloudcore.controllers.jobs import schedule
+from cloudcore.controllers.jobs.budget_waits import budget_wait_changed
 from cloudcore.controllers.jobs.clock import StepDetectingClock
 from cloudcore.controllers.jobs.conditions import spec_digest
 from cloudcore.controllers.jobs.controller import WorkController
@@ -112,6 +113,8 @@ class JobEngine(WorkController[Job], Generic[S, P]):
         if not (old and new and (old.labels, old.fingerprint) == (new.labels, new.fingerprint)):
             for uid in self._runners:
                 self._queue.add(uid, _START_SECONDS)
+        elif budget_wait_changed(old, new):
+            self.on_device(new.name)
 
     def on_pause(self) -> None:
         for uid in {*self._jobs, *self._store.saved}:

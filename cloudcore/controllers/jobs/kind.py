@@ -56,6 +56,7 @@ class JobKind(ABC, Generic[S, P]):
     # True if the work is not safe to repeat; see `run_once`. Such a job is never continuous, and if its saved
     # state is lost it fails instead of starting again.
     once: bool = False
+    needs_budget: bool = False  # its work moves bulk data, so it waits for a node's budget
 
     @abstractmethod
     def read(self, job: Job) -> tuple[JobOptions, S]:

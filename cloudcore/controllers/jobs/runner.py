@@ -19,7 +19,7 @@ from cloudcore.controllers.jobs.clock import StepDetectingClock
 from cloudcore.controllers.jobs.dispatch import Dispatcher, read_item_name
 from cloudcore.controllers.jobs.kind import Job, JobKind, JobWork
 from cloudcore.controllers.jobs.options import InvalidJob, JobOptions, read_window
-from cloudcore.controllers.jobs.schedule import Availability, Plan
+from cloudcore.controllers.jobs.schedule import Availability, NodeBudget, Plan
 from cloudcore.controllers.jobs.state import JobState, NodePhase, P, S
 from cloudcore.controllers.jobs.state_secret import JobStateSecrets
 from cloudcore.controllers.jobs.status_writer import JobStatusWriter, PublishedStatus, failed_rounds
@@ -186,7 +186,20 @@ class JobRunner(Generic[S, P]):
 
     def _plan(self, job: Job, now: float, *, blocked: bool) -> Plan:
         continuous = self._kind.is_continuous(job)
-        return schedule.plan(self._state, self._availability, now, continuous=continuous, blocked=blocked)
+        return schedule.plan(
+            self._state,
+            self._availability,
+            now,
+            continuous=continuous,
+            blocked=blocked,
+            budget_of=self._budget,
+        )
+
+    def _budget(self, name: str) -> NodeBudget:
+        node = self._context.node_cache.edges.get(name)
+        if not (node and node.budget_wait and self._kind.needs_budget):
+            return NodeBudget()
+        return NodeBudget(node.budget_wait, self._context.presence.pulls_over_link(name))
 
     def _availability(self, name: str) -> Availability:
         presence = self._context.presence
@@ -209,6 +222,8 @@ class JobRunner(Generic[S, P]):
             node = self._state.nodes[name]
             node.phase, node.since, node.round = NodePhase.RUNNING, now, node.round + 1
             node.stage = self._state.stage
+            if node.waits_for_budget:
+                node.spent_seconds = 0.0
             if work.failure:
                 node.end(now, work.failure)
         self._unsaved = True

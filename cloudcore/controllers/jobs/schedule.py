@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from cloudcore.controllers.jobs.budget_waits import node_reason
 from cloudcore.controllers.jobs.state import JobNode, JobState, NodePhase
 
 _JOIN_LAG_SECONDS = 2.0  # a Node made just before the job may not have reached our cache
@@ -30,6 +31,11 @@ class Plan(NamedTuple):
     dispatch: list[str]  # the nodes to start now
     changed: bool  # the state was changed
     wake_at: float  # the next deadline
+
+
+class NodeBudget(NamedTuple):
+    wait: str = ""  # why images wait for it; empty if they do not
+    is_enforced: bool = False  # its images come over the link, where cloudcore holds them back
 
 
 def set_nodes(state: JobState[Any, Any], names: Iterable[str]) -> bool:
@@ -70,9 +76,23 @@ def set_delivery_paused(state: JobState[Any, Any], delivery_paused: bool, now: f
         for node in state.nodes.values():
             if not node.ended and node.since is not None:
                 node.since = now
+            if node.waits_for_budget:
+                node.spent_seconds = 0.0
         if state.paused_at is not None:
             state.paused_at = now
     return True
+
+
+def follow_budget(node: JobNode[Any], budget_wait: str, now: float) -> None:
+    """Stops the node's deadline while its budget holds images back. It then has the time that was left."""
+    if node.ended:
+        return
+    if budget_wait and node.spent_seconds is None:
+        node.spent_seconds = 0.0 if node.since is None else max(now - node.since, 0.0)
+    elif not budget_wait and node.spent_seconds is not None:
+        node.since = None if node.since is None else now - node.spent_seconds
+        node.spent_seconds = None
+    node.reason = node_reason(budget_wait)
 
 
 def shift_times(state: JobState[Any, Any], step_seconds: float) -> None:
@@ -117,27 +137,36 @@ def plan(
     continuous: bool,
     blocked: bool,
     once: bool = False,
+    budget_of: Callable[[str], NodeBudget] = lambda _: NodeBudget(),
 ) -> Plan:
     """Applies the deadlines, and chooses the nodes to dispatch.
 
     While `blocked`, no node starts, and a waiting node does not time out. Work that runs `once` may itself take
     a node offline, so such a node still counts towards the concurrency.
+
+    A node that waits for its budget does not count. It starts after the others, and only if the budget is enforced.
     """
     if state.delivery_paused:
         return Plan([], False, math.inf)
-    ready, busy, missing, changed, wake_at = [], 0, 0, False, math.inf
+    ready, ready_last, busy, missing, changed, wake_at = [], [], 0, 0, False, math.inf
     blocked |= state.paused_at is not None
     for name, node in state.nodes.items():
-        availability, before = availability_of(name), (node.phase, node.since)
+        availability, budget = availability_of(name), budget_of(name)
+        before = node.phase, node.since, node.reason
+        follow_budget(node, budget.wait, now)
         wake_at = min(
             wake_at, _apply_deadline(state, node, availability, now, continuous=continuous, blocked=blocked)
         )
-        changed |= before != (node.phase, node.since)
+        follow_budget(node, budget.wait, now)  # it may just have been made to wait again
+        changed |= before != (node.phase, node.since, node.reason)
         missing += availability is Availability.MISSING and not node.ended
         if node.phase is NodePhase.RUNNING and (once or availability is not Availability.OFFLINE):
-            busy += 1
+            busy += not budget.wait
         elif node.phase is NodePhase.WAITING and availability in _CONNECTED and not blocked:
-            ready.append(name)
+            if not budget.wait:
+                ready.append(name)
+            elif budget.is_enforced:
+                ready_last.append(name)
     if once and not state.within_tolerance:
         return Plan([], _stop_unfinished(state, now) or changed, wake_at)
     if (
@@ -151,7 +180,7 @@ def plan(
         return plan(state, availability_of, now, continuous=continuous, blocked=blocked, once=once)._replace(
             changed=True
         )
-    return Plan(ready[: max(state.options.concurrency - busy, 0)], changed, wake_at)
+    return Plan([*ready, *ready_last][: max(state.options.concurrency - busy, 0)], changed, wake_at)
 
 
 def _stop_unfinished(state: JobState[Any, Any], now: float) -> bool:
@@ -194,7 +223,7 @@ def _apply_deadline(
     if node.phase is NodePhase.WAITING and (availability in _CONNECTED or continuous or blocked):
         node.since = None
         return math.inf
-    if state.paused_at is not None:
+    if state.paused_at is not None or node.waits_for_budget:
         return math.inf
     if node.since is None:
         node.since = now

@@ -37,6 +37,12 @@ class JobNode(msgspec.Struct, Generic[P], omit_defaults=True):
     # The totals of the images in `progress`, which a state that is too large drops.
     moved_bytes: int = 0
     saved_bytes: int = 0
+    # Set while it waits for its budget: how much of its timeout had passed. `reason` then has the cause.
+    spent_seconds: float | None = None
+
+    @property
+    def waits_for_budget(self) -> bool:
+        return self.spent_seconds is not None
 
     @property
     def ended(self) -> bool:
@@ -46,6 +52,7 @@ class JobNode(msgspec.Struct, Generic[P], omit_defaults=True):
         """The node has succeeded if `failure` is None."""
         self.phase = NodePhase.SUCCEEDED if failure is None else NodePhase.FAILED
         self.since, self.reason, self.timed_out = now, failure or "", timed_out
+        self.spent_seconds = None
 
     def wait_again(self) -> None:
         self.phase, self.since, self.reason, self.timed_out, self.progress = (
@@ -55,7 +62,7 @@ class JobNode(msgspec.Struct, Generic[P], omit_defaults=True):
             False,
             None,
         )
-        self.moved_bytes = self.saved_bytes = 0
+        self.moved_bytes, self.saved_bytes, self.spent_seconds = 0, 0, None
 
 
 class JobState(msgspec.Struct, Generic[S, P]):

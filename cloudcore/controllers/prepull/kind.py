@@ -23,6 +23,7 @@ class PrePullKind(JobKind[PullSpec, PullProgress]):
     resource = PRE_PULL_JOBS
     state_type = JobState[PullSpec, PullProgress]
     work_kinds = frozenset({PULL_KIND, KEEP_KIND})
+    needs_budget = True
 
     def __init__(self, api: Api, system_namespace: str) -> None:
         self._api = api

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from enum import IntEnum
 from functools import lru_cache
 
+from cloudcore.controllers.jobs.budget_waits import describe_waits
 from cloudcore.controllers.jobs.conditions import tolerance_words
 from cloudcore.controllers.jobs.state import JobNode, JobState, NodePhase
 from cloudcore.controllers.jobs.status_size import stored_size_bytes
@@ -67,6 +68,8 @@ def job_status(job_state: JobState[PullSpec, PullProgress], blocked_by: str) -> 
     state, transitions = job_history(list(histories.values()), job_state.started_at, outcome)
     counts, total = job_state.counts, len(job_state.nodes)
     reasons = [blocked_by] if blocked_by and counts[NodePhase.WAITING] else []
+    if waits := {name: node.reason for name, node in job_state.nodes.items() if node.waits_for_budget}:
+        reasons.append(describe_waits(waits))
     if not total:
         reasons.append("labelSelector matches no edge node yet")
     if failed := counts[NodePhase.FAILED]:

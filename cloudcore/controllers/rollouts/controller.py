@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from cloudcore.controllers.jobs.budget_waits import budget_wait_changed
 from cloudcore.controllers.jobs.controller import WorkController
 from cloudcore.controllers.jobs.runner import BATCH_SECONDS
 from cloudcore.controllers.rollouts.context import RolloutContext
@@ -54,6 +55,8 @@ class RolloutController(WorkController[None]):
         if not (old and new and _relevant(old) == _relevant(new)):
             if new and (old is None or _relevant(old)[1:] != _relevant(new)[1:]):
                 self.pods.on_node(new.name)
+            self._enqueue_all()
+        elif budget_wait_changed(old, new):
             self._enqueue_all()
 
     def on_device(self, node: str) -> None:

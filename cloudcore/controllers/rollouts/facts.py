@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from cloudcore.controllers.jobs.schedule import NodeBudget
 from cloudcore.controllers.rollouts.context import RolloutContext
 from cloudcore.controllers.rollouts.edits import Observed
 from cloudcore.controllers.rollouts.history import History
@@ -96,5 +97,7 @@ def node_facts(
                 node in affected or any(pod.daemon_set in changed_names for pod in own),
                 pulls.result(state, node),
                 node in holders,
+                NodeBudget(context.nodes.edges[node].budget_wait, presence.pulls_over_link(node)),
+                pulls.link_bytes(state, node),
             )
     return facts

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from cloudcore.controllers.jobs.schedule import NodeBudget
+from cloudcore.controllers.prepull.link_bytes import LinkBytes
 from cloudcore.controllers.rollouts.changes import Changes
 from cloudcore.controllers.rollouts.health import Verdict, judge_disk, judge_pods, short_uid
 from cloudcore.controllers.rollouts.pods import Pod
@@ -33,6 +35,13 @@ class NodeFacts(NamedTuple):
     is_affected: bool = True  # by the revision in progress
     pulled: str | None = None  # once its pull has ended: why it failed, or empty
     holds_objects: bool = True  # if not, it has only pods of a DaemonSet
+    budget: NodeBudget = NodeBudget()
+    link_bytes: LinkBytes = LinkBytes()  # of its pull, once that has ended
+
+    @property
+    def may_start_pull(self) -> bool:
+        """Nothing would hold back a pull from the registry."""
+        return not self.budget.wait or self.budget.is_enforced
 
     @property
     def answered_probes(self) -> int:
@@ -57,10 +66,12 @@ class Timers:
     answered_probes: int = 0  # when it became late, or its soak ended
     soaked_at: float | None = None  # when its soak ended
     healthy_at: float = math.inf  # known once it has answered a probe after that
+    budget_wait: str = ""  # why its images wait for its budget, which stops its timeout
 
     def suspend(self, *, is_offline: bool) -> None:
         self.ticked_at = None
         if is_offline:
+            self.budget_wait = ""
             self.back_at, self.failed_pulls, self.late_cause, self.soaked_at = math.inf, 0, "", None
 
     def tick(self, now: float) -> float:
@@ -100,33 +111,42 @@ class NodeStepper:
                 timers.spent_seconds, max(self._spec.timeout_seconds - SILENCE_SECONDS, 0)
             )
         elapsed = timers.tick(self._now)
+        if timers.budget_wait:
+            elapsed, timers.budget_wait = 0, ""
         if timers.late_cause:
             self._fail_if_online(node, facts, timers)
         elif record.step is Step.WAITING:
-            self._start(record, facts)
+            self._start(record, facts, timers)
         elif record.step is Step.PULLING:
             self._pull(node, record, facts, timers, elapsed)
         elif not (facts.pods and self._now < timers.back_at + _RETURN_SECONDS):
             self._update(node, record, facts, timers, elapsed)
 
-    def _start(self, record: NodeRecord, facts: NodeFacts) -> None:
+    def _start(self, record: NodeRecord, facts: NodeFacts, timers: Timers) -> None:
         change = self._changes.between((*record.earlier, record.given), record.goal)
         is_blocked = any(
             pod.daemon_set in change.daemon_sets & change.unknown_templates for pod in facts.pods
         )
         if self._is_paused or not self._is_open or is_blocked:
             return
-        if pull := self._changes.pull_for(change, record.goal, facts.pods):
+        if not (pull := self._changes.pull_for(change, record.goal, facts.pods)):
+            record.give(record.goal, Step.UPDATING)
+        elif facts.may_start_pull:
             record.step, record.pull = Step.PULLING, pull
         else:
-            record.give(record.goal, Step.UPDATING)
+            timers.budget_wait = facts.budget.wait
 
     def _pull(self, node: str, record: NodeRecord, facts: NodeFacts, timers: Timers, elapsed: float) -> None:
         state = self._state
         if facts.pulled == "":
             state.failures.pop(node, None)
             if not self._is_paused:
+                revision = state.get(record.goal)
+                revision.moved_bytes, revision.saved_bytes = LinkBytes.total([revision, facts.link_bytes])
                 record.give(record.goal, Step.UPDATING)
+            return
+        if facts.budget.wait and not (facts.pulled and facts.may_start_pull):
+            timers.budget_wait = facts.budget.wait
             return
         timers.spent_seconds += elapsed
         if node in state.failures:
@@ -152,7 +172,10 @@ class NodeStepper:
         self, node: str, record: NodeRecord, facts: NodeFacts, timers: Timers, elapsed: float
     ) -> None:
         state, verdict = self._state, self._judge(record, facts, timers)
-        timers.spent_seconds += elapsed
+        if facts.budget.wait and any(pod.may_wait_for_image for pod in facts.pods):
+            timers.budget_wait = facts.budget.wait
+        else:
+            timers.spent_seconds += elapsed
         if verdict is None:
             return
         timers.cause = verdict.cause

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from cloudcore.controllers.jobs.budget_waits import may_wait_for_image
 from cloudcore.controllers.pods.references import CONFIG_MAP, SECRET, references
 from cloudcore.controllers.pods.withheld import why_withheld
 from cloudcore.desired.nodes import NodeCache
@@ -40,6 +41,7 @@ class Pod(NamedTuple):
     images: Set[str] = frozenset()
     pull_secrets: tuple[str, ...] = ()
     requires: Set[tuple[Key, str]] = frozenset()  # to start: each object with one of its keys, or with ""
+    may_wait_for_image: bool = False
 
     @property
     def daemon_set(self) -> str:
@@ -104,6 +106,7 @@ def read_pod(key: Key, pod: Json) -> Pod:
         {container["image"] for container in containers_of(spec)},
         pull_secrets_of(spec),
         set(_required(key.namespace, spec)),
+        may_wait_for_image(status),
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from cloudcore.controllers.jobs.budget_waits import describe_waits
 from cloudcore.controllers.jobs.conditions import PAST_TOLERANCE
 from cloudcore.controllers.jobs.options import is_tolerated
 from cloudcore.controllers.rollouts import transitions
@@ -24,6 +25,7 @@ class Standing:
     waits_for: str = ""  # why the open wave cannot pass by itself
     replace: list[tuple[str, Pod]] = field(default_factory=list)  # each pod with its node
     probe: list[str] = field(default_factory=list)  # the nodes that are about to time out or end their soak
+    budget_waits: dict[str, str] = field(default_factory=dict)  # the cause, by node
 
 
 def failed_nodes(state: RolloutState) -> list[str]:
@@ -69,7 +71,7 @@ class Progress:
                 del known[node]
         is_paused |= state.halted
         # A wave with a limit takes the nodes that can test the revision.
-        order = sorted(facts, key=lambda node: (not facts[node].online, not facts[node].is_affected, node))
+        order = sorted(facts, key=lambda node: (*_unfitness(facts[node]), node))
         standing = Standing(
             assign_waves(spec.waves, {node: facts[node].labels for node in order}, state.waves)
         )
@@ -79,15 +81,18 @@ class Progress:
         stepper = NodeStepper(state, spec, changes, now, is_paused=is_paused, is_open=is_open)
         self._step_nodes(state, facts, stepper)
         standing.probe = stepper.probe
+        standing.budget_waits = {
+            node: one.budget_wait
+            for node, one in self.timers.items()
+            if one.budget_wait and node not in state.failures
+        }
         standing.replace = [*stepper.replace, *_stray_pods(state, facts, changes)]
         if (
             state.in_progress
             and not state.halted
             and not self._stop_on_failures(state, spec, facts, standing)
         ):
-            standing.waits_for = self._pass_wave(
-                state, spec, facts, changes, standing.waves, is_paused=is_paused
-            )
+            standing.waits_for = self._pass_wave(state, spec, facts, changes, standing, is_paused=is_paused)
         return standing
 
     def _take_nodes(
@@ -140,16 +145,21 @@ class Progress:
         spec: RolloutSpec,
         facts: _Facts,
         changes: Changes,
-        waves: Mapping[str, int],
+        standing: Standing,
         *,
         is_paused: bool,
     ) -> str:
-        """Opens the next wave or completes the revision, if it may. Returns what a person may have to see to."""
+        """Opens the next wave or completes the revision, if it may. Returns what a person may have to see to.
+
+        A node that waits for its budget holds back no later wave, but the revision is not complete without it.
+        """
+        waves, waits = standing.waves, standing.budget_waits
         if not waves:
             return "no edge node holds the objects"
         opened = [node for node, wave in waves.items() if wave <= state.wave]
         if is_paused or any(
-            facts[node].online is not False and not _has_ended(state, node) for node in opened
+            facts[node].online is not False and not _has_ended(state, node) and node not in waits
+            for node in opened
         ):
             return ""
         own, is_last = [node for node in opened if waves[node] == state.wave], len(opened) == len(waves)
@@ -158,7 +168,10 @@ class Progress:
             return "its selector matches no node that holds the objects"
         # While the broker is down, every node is offline, and none may count as having passed.
         witnesses = own if own and not is_last else opened
-        if not any(facts[node].online and _is_healthy(state, node) for node in witnesses):
+        has_witness = any(facts[node].online and _is_healthy(state, node) for node in witnesses)
+        if (is_last or not has_witness) and (held := {n: waits[n] for n in witnesses if n in waits}):
+            return describe_waits(held)
+        if not has_witness:
             offline = sorted(node for node in witnesses if not facts[node].online)
             if len(offline) == len(witnesses):
                 return f"all its nodes are offline ({', '.join(offline[:3])}{', ...' if offline[3:] else ''})"
@@ -170,6 +183,10 @@ class Progress:
         else:
             state.wave += 1
         return ""
+
+
+def _unfitness(facts: NodeFacts) -> tuple[bool, ...]:
+    return not facts.online, not facts.is_affected, bool(facts.budget.wait)
 
 
 def _is_healthy(state: RolloutState, node: str) -> bool:

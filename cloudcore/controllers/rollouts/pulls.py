@@ -1,11 +1,13 @@
 """Has each node pull a DaemonSet's new images, with the work item of an ImagePrePullJob."""
 
 import hashlib
+from typing import NamedTuple
 
 import msgspec
 
 from cloudcore.controllers.jobs.dispatch import Dispatcher, WorkItem
 from cloudcore.controllers.prepull.kind import PrePullKind
+from cloudcore.controllers.prepull.link_bytes import LinkBytes
 from cloudcore.controllers.prepull.spec import PullSpec
 from cloudcore.controllers.rollouts.context import RolloutContext
 from cloudcore.controllers.rollouts.spec import title_of
@@ -14,9 +16,21 @@ from cloudcore.kube.informer import Name
 from kubetether.logs import printable
 from proto.items import Key
 from proto.messages import Report
-from proto.work.prepull import MAX_REASON_LENGTH, PULL_KIND, PullAction, PullEvent, read_pull_report
+from proto.work.prepull import (
+    MAX_REASON_LENGTH,
+    PULL_KIND,
+    PullAction,
+    PullEvent,
+    PullReport,
+    read_pull_report,
+)
 
 _RETRIES = 1
+
+
+class _Result(NamedTuple):
+    failure: str
+    link_bytes: LinkBytes
 
 
 def _item_key(uid: str, record: NodeRecord) -> Key:
@@ -31,10 +45,16 @@ class Pulls:
         self._dispatcher = Dispatcher(context.planned_work, title_of(rollout))
         self._specs: dict[Key, msgspec.Struct] = {}
         self._assigned: dict[str, Key] = {}
-        self._results: dict[tuple[str, Key], str] = {}
+        self._results: dict[tuple[str, Key], _Result] = {}
 
     def result(self, state: RolloutState, node: str) -> str | None:
         """None until the node's pull has ended. Then why it failed, or empty."""
+        return result.failure if (result := self._result(state, node)) else None
+
+    def link_bytes(self, state: RolloutState, node: str) -> LinkBytes:
+        return result.link_bytes if (result := self._result(state, node)) else LinkBytes()
+
+    def _result(self, state: RolloutState, node: str) -> _Result | None:
         record = state.nodes.get(node)
         return self._results.get((node, _item_key(state.uid, record))) if record and record.pull else None
 
@@ -44,14 +64,15 @@ class Pulls:
         if self._assigned.get(node) != key:
             return False
         try:
-            steps = read_pull_report(report.body).steps if not report.refusal else ()
+            pull = read_pull_report(report.body) if not report.refusal else PullReport()
             failures = [
-                step.reason or "no cause given" for step in steps if step.action != PullAction.SUCCESS
+                step.reason or "no cause given" for step in pull.steps if step.action != PullAction.SUCCESS
             ]
         except ValueError:
-            steps, failures = (), ["the node's report cannot be read"]
-        if report.refusal or failures or any(step.event == PullEvent.PULL for step in steps):
-            self._results[node, key] = printable(report.refusal or "".join(failures[:1]), MAX_REASON_LENGTH)
+            pull, failures = PullReport(), ["the node's report cannot be read"]
+        if report.refusal or failures or any(step.event == PullEvent.PULL for step in pull.steps):
+            failure = printable(report.refusal or "".join(failures[:1]), MAX_REASON_LENGTH)
+            self._results[node, key] = _Result(failure, LinkBytes.total(pull.images))
         return True
 
     async def assign(self, state: RolloutState | None) -> None:

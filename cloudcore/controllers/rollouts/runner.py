@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from cloudcore.controllers.jobs.budget_waits import describe_waits
 from cloudcore.controllers.rollouts import facts, spec_checks, status_text, transitions
 from cloudcore.controllers.rollouts.changes import Changes
 from cloudcore.controllers.rollouts.context import RolloutContext
@@ -130,6 +131,7 @@ class RolloutRunner:
             problems=[*around.problems, *unaware],
             notes=spec_checks.unmatched(self._context, spec, rollout, nodes),
             outdated_pods=facts.outdated_pods(history.state, nodes),
+            budget_waits=describe_waits(standing.budget_waits),
         )
         return _Result(status, around, standing.waits_for, due_at)
 
@@ -210,6 +212,7 @@ class RolloutRunner:
         if has_more or before != (state.in_progress, state.wave):
             return standing, now
         active = [node for node, record in state.nodes.items() if record.goal and nodes[node].online]
-        if any(node not in state.failures and state.nodes[node].step is not Step.WAITING for node in active):
+        timed = (node for node in active if node not in state.failures and node not in standing.budget_waits)
+        if any(state.nodes[node].step is not Step.WAITING for node in timed):
             return standing, now + _TICK_SECONDS
         return standing, now + RETRY_SECONDS if active or (spec.window and state.in_progress) else math.inf

@@ -31,6 +31,8 @@ class Revision(msgspec.Struct, omit_defaults=True):
     pod_hashes: dict[str, str] = {}  # by DaemonSet: the controller-revision-hash of the pods of its template
     changes: tuple[str, ...] = ()
     message: str = ""
+    moved_bytes: int = 0  # these two are the totals of the pulls that succeeded
+    saved_bytes: int = 0
 
 
 class Pull(msgspec.Struct, frozen=True, array_like=True):

@@ -57,6 +57,8 @@ class HistoryEntry(JsonStruct, frozen=True):
     outcome: str  # an `Outcome`
     changes: tuple[str, ...] = ()  # such as "ConfigMap prices changed"
     message: str = ""
+    bytes_moved: int = 0
+    bytes_saved: int = 0
 
 
 class Answer(JsonStruct, frozen=True, omit_defaults=False):

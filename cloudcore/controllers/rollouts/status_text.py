@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from cloudcore.controllers.jobs.budget_waits import WAITING_FOR_BUDGET, node_reason
 from cloudcore.controllers.jobs.conditions import PAST_TOLERANCE
 from cloudcore.controllers.jobs.options import is_tolerated
 from cloudcore.controllers.rollouts.edits import observed_in
@@ -52,6 +53,7 @@ class Circumstances(NamedTuple):
     tolerance: str = "1"
     notes: Sequence[str] = ()  # on what may be a typo
     outdated_pods: Sequence[str] = ()  # notes on pods that no revision will replace
+    budget_waits: str = ""  # describes the nodes whose images wait for their budgets
 
 
 def with_nodes(
@@ -73,7 +75,7 @@ def with_nodes(
     for node in (listed_moved := _within_size(moved)):
         revisions.setdefault(str(state.given_to(node)), []).append(node)
     waiting = ((node, timers[node].cause) for node in states if node in timers and facts[node].online)
-    causes = dict(state.failures)
+    causes = state.failures | {node: node_reason(cause) for node, cause in standing.budget_waits.items()}
     causes |= {node: cause for node, cause in waiting if cause and node not in causes}
     refused = ((node, one.report.refusal) for node, one in facts.items() if one.report and one.online)
     troubles = (
@@ -120,7 +122,15 @@ def with_revisions(status: RolloutStatus, state: RolloutState, *, is_paused: boo
         stable_revision=state.stable,
         wave=state.wave,
         history=tuple(
-            HistoryEntry(one.number, one.created_at, one.outcome.value, one.changes, one.message)
+            HistoryEntry(
+                one.number,
+                one.created_at,
+                one.outcome.value,
+                one.changes,
+                one.message,
+                one.moved_bytes,
+                one.saved_bytes,
+            )
             for one in state.revisions
         ),
         request=state.answer,
@@ -170,6 +180,7 @@ def _readiness(
         for count, word in ((status.failed, "failed"), (status.offline, "offline"))
         if count
     )
+    counts += around.budget_waits and f"; {around.budget_waits}"
     reverting = sum(record.step is Step.REVERTING for record in state.nodes.values())
     not_back = f"; nodes that are not back yet: {reverting}" if reverting else ""
     if status.phase == Phase.COMPLETE:
@@ -180,6 +191,8 @@ def _readiness(
             )
         if any(NodeState.REVERTING in wave.nodes for wave in status.waves):  # those that are online
             return Readiness(reconciling, NodeState.REVERTING.value, message + not_back)
+        if around.budget_waits:
+            return Readiness(reconciling, WAITING_FOR_BUDGET, message + not_back)
         return Readiness(StandardCondition.READY, Phase.COMPLETE.value, message + not_back)
     if status.phase == Phase.ROLLED_BACK:
         message = f"{revision} is rolled back to revision {state.stable}: {state.current.message}"

@@ -375,6 +375,14 @@ spec:
                       message:
                         type: string
                         description: Why it was rolled back.
+                      bytesMoved:
+                        type: integer
+                        format: int64
+                        description: The bytes of its images that nodes pulled over the link before their update.
+                      bytesSaved:
+                        type: integer
+                        format: int64
+                        description: How many more bytes the registry's blobs would have been.
                 request:
                   type: object
                   description: The answer to the annotation kubetether.io/request.

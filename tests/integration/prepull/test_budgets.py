@@ -1,0 +1,97 @@
+"""Jobs and apps on a node that is past its budget, and pulls from the registry."""
+
+import pytest
+
+from lab import manifests
+from lab.manifests import condition
+from lab.servers.registry import Registry
+from lab.waiting import until, until_equal
+from support.app_checks import CHILDREN, roll_out, spec_of, wait_reasons
+from support.job_checks import nodes_of, phases_of, start_job, status_of, wait_ended, wait_phases, work_on
+from support.kubelet_checks import announce_kubelet, report_status
+
+BUDGET = "kubetether.io/budget"
+NO_DEADLINE = 2**31 - 1
+
+
+@pytest.fixture(scope="module")
+def registry(module_site, tmp_path_factory):
+    module_site.add_edges("spent", "free", flags=["--max-used-percent=100", "--allow-tasks"])
+    with Registry(tmp_path_factory.mktemp("registry")) as registry:
+        yield registry
+
+
+@pytest.fixture
+def site(module_site, registry):
+    """The node `spent` is past its budget."""
+    set_budget(module_site, "1KB/month", "True")
+    yield module_site
+    for kind in ("EdgeApp", *CHILDREN):
+        module_site.api.delete_all(kind, module_site.namespace)
+
+
+def set_budget(site, budget, is_exhausted):
+    def shown():
+        return condition(site.api.get("Node", "spent"), "BudgetExhausted").get("status")
+
+    site.api.patch("Node", "spent", {"metadata": {"annotations": {BUDGET: budget}}})
+    until_equal(shown, is_exhausted, "the node's condition")
+
+
+def test_a_job_waits_for_the_node_across_a_restart_and_goes_on_with_the_others(site, registry):
+    image = registry.push("kiosk:1")
+    start_job(site, "waits", [image], "spent", "free")
+    wait_phases(site, "waits", {"spent": "Pending", "free": "Successful"})
+    site.cloud.stop()
+    site.cloud.start()
+    start_job(site, "later", [image], "free")
+    wait_ended(site, "later")
+    status = status_of(site, "waits")
+    assert (status["phase"], phases_of(status)["spent"]) == ("InProgress", "Pending")
+    assert status["reason"].startswith("1 node waits for its budget (spent: the budget of 1KB/month is used")
+    assert nodes_of(status)["spent"]["reason"].startswith("waiting for its budget: the budget of 1KB/month")
+    assert work_on(site.edges["spent"]) == []
+
+    set_budget(site, "1GB/month", "False")
+    status = wait_ended(site, "waits")
+    assert status["phase"] == "Completed" and "reason" not in status | nodes_of(status)["spent"]
+
+
+def test_a_pipeline_does_not_wait(site):
+    site.api.create(manifests.pipeline("runs", [{"shell": "true"}], nodeNames=["spent"]))
+    until_equal(lambda: site.api.get("Pipeline", "runs")["status"].get("phase"), "Succeed", "the Pipeline")
+
+
+def test_an_apps_image_does_not_roll_out_before_the_node_has_it(site, registry):
+    announce_kubelet(site, site.edges["spent"])
+    site.api.create(manifests.edge_app("kiosk", registry.push("kiosk:2"), prepull=True))
+    app = wait_reasons(site, Prepull="WaitingForBudget", Deployment="WaitingForImage")
+    assert "spent: the budget of 1KB/month is used" in app["status"]["message"]
+    set_budget(site, "1GB/month", "False")
+    wait_reasons(site, Prepull="Released")
+
+
+def test_an_apps_deployment_has_no_deadline_while_a_pod_waits_for_its_image(site):
+    api, spent = site.api, site.edges["spent"]
+    announce_kubelet(site, spent)
+    spec = {"nodeName": "spent", "containers": [{"name": "main", "image": "kiosk:3"}]}
+    metadata = {"name": "kiosk-1", "labels": {"kubetether.io/app": "kiosk"}}
+    spec["automountServiceAccountToken"] = False
+    api.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    until(lambda: spent.api.find("Pod", "kiosk-1"), "the pod on its node")
+    container = {"name": "main", "image": "kiosk:3", "imageID": "", "ready": False, "restartCount": 0}
+    waiting = container | {"state": {"waiting": {"reason": "ImagePullBackOff"}}}
+    report_status(spent, "Pod", "kiosk-1", {"containerStatuses": [waiting]})
+    until(lambda: api.get("Pod", "kiosk-1")["status"].get("containerStatuses"), "the pod's status")
+
+    api.create(manifests.edge_app("kiosk", "kiosk:3"))
+    assert (
+        until(lambda: spec_of(site, "Deployment"), "the Deployment")["progressDeadlineSeconds"] == NO_DEADLINE
+    )
+    late = {"type": "Progressing", "status": "False", "reason": "ProgressDeadlineExceeded"}
+    roll_out(site, readyReplicas=0, availableReplicas=0, conditions=[late])
+    app = wait_reasons(site, Deployment="WaitingForBudget")
+    assert condition(app, "Stalled")["status"] == "False" and "spent: the budget" in app["status"]["message"]
+
+    set_budget(site, "1GB/month", "False")
+    until_equal(lambda: spec_of(site, "Deployment")["progressDeadlineSeconds"], 600, "the deadline")
