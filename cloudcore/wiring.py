@@ -148,7 +148,7 @@ class Replica(Parts):
             self.node_status.on_node,
             self.node_endpoints.on_node,
             *(controller.on_node for controller in self.work_controllers),
-            self.apps.pulls.on_node,
+            self.apps.on_node,
         )
         self.devices.changed.add(
             self.policy_status.mark_node,

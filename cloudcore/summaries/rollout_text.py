@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from cloudcore.controllers.prepull.link_bytes import LinkBytes
 from cloudcore.controllers.rollouts.status import COLLECTING, CONFLICT, NodeState, Phase, RolloutStatus
 from cloudcore.kube.conditions import StandardCondition, find_condition
 from cloudcore.summaries.job_status import NodeFailure
@@ -67,7 +68,17 @@ def history_lines(status: RolloutStatus) -> list[str]:
             f"{one.revision}{' (stable)' if one.revision == status.stable_revision else ''}",
             one.created_at,
             one.outcome,
-            "; ".join(filter(None, [", ".join(one.changes), one.message])) or "-",
+            "; ".join(
+                filter(
+                    None,
+                    [
+                        ", ".join(one.changes),
+                        one.message,
+                        LinkBytes(one.bytes_moved, one.bytes_saved).words(),
+                    ],
+                )
+            )
+            or "-",
         )
         for one in status.history
     ]
