@@ -164,13 +164,20 @@ services:
 
   cloudcore:
     <<: *ours
-    command: [cloudcore, run, "--broker=mqtts://broker:8883", "--kubelet-listen=kubelet-port:10250"]
+    command:
+      - cloudcore
+      - run
+      - --broker=mqtts://broker:8883
+      - --kubelet-listen=kubelet-port:10250
+      - --image-registry=http://registry:5000
+      - --cache-dir=/var/lib/kubetether
+      - --cache-size=2GiB
     environment: {KUBECONFIG: /admin/kubeconfig, NO_PROXY: "*", no_proxy: "*"}
     restart: unless-stopped
     networks:
       cloud: {aliases: [kubelet-port]}  # so that this port is bound only where the API server is
       edge:
-    volumes: ["admin:/admin:ro"]
+    volumes: ["admin:/admin:ro", "cache:/var/lib/kubetether"]
     depends_on:
       setup: {condition: service_completed_successfully}
       broker: {condition: service_started}
@@ -217,6 +224,7 @@ volumes:
   broker:
   token:
   registry:
+  cache:
   edge-1:
   edge-2:
   edge-3:

@@ -60,6 +60,19 @@ rollouts:
   # templates. Needs pods.enabled. Rollouts of the syncedKinds work without it.
   daemonSets: true
 
+# Images for devices that run with --images-over-link. cloudcore reads them, and sends what has changed.
+images:
+  # The only registries that cloudcore reads, such as [https://ghcr.io, docker.io]. With none it has no cache.
+  registries: []
+  # The runtimes' sandbox images, which every node may fetch. With none listed, any image named pause is one.
+  sandboxImages: []
+  # Each replica's cache, in Mi, Gi or Ti. Its emptyDir is a tenth larger. Losing it costs only time.
+  cacheSize: 10Gi
+  # A Secret in the release's namespace, and its key, with CA certificates to trust besides the public ones.
+  ca:
+    secret: ""
+    key: ca.crt
+
 image:
   repository: kubetether
   tag: ""  # the chart's appVersion

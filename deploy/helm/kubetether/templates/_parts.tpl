@@ -90,6 +90,20 @@ that the command sets, so the defaults stand here too.
 {{- end }}
 {{- end }}
 
+{{/*
+The `images` values as YAML with their defaults, as for `kubectl`, or nothing if no registry is listed. The kubelet
+evicts a pod that overfills an emptyDir, so `volumeSize` leaves room for the file system's own blocks.
+*/}}
+{{- define "kubetether.images" -}}
+{{- $given := .Values.images | default dict -}}
+{{- if $given.registries }}
+{{- $images := merge (deepCopy $given) (dict "cacheSize" "10Gi" "ca" (dict "key" "ca.crt")) }}
+{{- $unit := get (dict "Mi" 1 "Gi" 1024 "Ti" 1048576) (regexFind "[MGT]i" $images.cacheSize) }}
+{{- $mebibytes := mul (atoi (regexFind "[0-9]+" $images.cacheSize)) $unit }}
+{{- toYaml (set $images "volumeSize" (printf "%dMi" (add $mebibytes (div $mebibytes 10) 1))) }}
+{{- end }}
+{{- end }}
+
 {{/* A Service: root, component, port name. */}}
 {{- define "kubetether.service" -}}
 {{- $component := index . 1 -}}

@@ -32,6 +32,13 @@
 {{- range .Values.cloudcore.extraArgs }}
   {{- if regexMatch "^--watch-namespace([= ]|$)" . }}
     {{- fail "cloudcore.extraArgs cannot have --watch-namespace: set watchNamespaces, which also confines the account's rights" }}
+  {{- else if regexMatch "^--image-registry([= ]|$)" . }}
+    {{- fail "cloudcore.extraArgs cannot have --image-registry: set images.registries, which also gives cloudcore its cache" }}
+  {{- end }}
+{{- end }}
+{{- with .Values.images }}
+  {{- if and (not .registries) (or .sandboxImages (dig "ca" "secret" "" .)) }}
+    {{- fail "images.sandboxImages and images.ca do nothing by themselves: set images.registries" }}
   {{- end }}
 {{- end }}
 {{- range .Values.cloudcore.extraEnv }}

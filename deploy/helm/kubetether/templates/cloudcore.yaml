@@ -2,6 +2,7 @@
 {{- $own := .Values.cloudcore }}
 {{- $secret := .Values.broker.secret }}
 {{- $kubectl := include "kubetether.kubectl" . | fromYaml }}
+{{- $images := include "kubetether.images" . | fromYaml }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "kubetether.metadata" $me | nindent 2 }}
@@ -73,6 +74,19 @@ spec:
             - --kubelet-self-approve
             {{- end }}
             {{- end }}
+            {{- with $images }}
+            - --cache-dir=/var/cache/kubetether
+            - --cache-size={{ .cacheSize }}
+            {{- range .registries }}
+            - {{ printf "--image-registry=%s" . | quote }}
+            {{- end }}
+            {{- range .sandboxImages }}
+            - {{ printf "--sandbox-image=%s" . | quote }}
+            {{- end }}
+            {{- if .ca.secret }}
+            - --image-registry-ca=/etc/kubetether/registries/ca.crt
+            {{- end }}
+            {{- end }}
             {{- range $own.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -106,12 +120,28 @@ spec:
             {{- if $secret.name }}
             - {name: broker, mountPath: /etc/kubetether/broker, readOnly: true}
             {{- end }}
+            {{- with $images }}
+            - {name: cache, mountPath: /var/cache/kubetether}
+            {{- if .ca.secret }}
+            - {name: registries, mountPath: /etc/kubetether/registries, readOnly: true}
+            {{- end }}
+            {{- end }}
       volumes:
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 16Mi}
         {{- with $secret.name }}
         - name: broker
           secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- with $images }}
+        - name: cache
+          emptyDir: {sizeLimit: {{ .volumeSize }}}
+        {{- if .ca.secret }}
+        - name: registries
+          secret:
+            secretName: {{ quote .ca.secret }}
+            items: [{key: {{ quote .ca.key }}, path: ca.crt}]
+        {{- end }}
         {{- end }}
 ---
 {{ include "kubetether.service" (list . "cloudcore" "https") }}
