@@ -56,7 +56,9 @@ class Registry(Process):
 
     def push(self, name: str, layers: Sequence[Layer] | None = None, **options: Any) -> str:
         """Builds `REPOSITORY[:TAG]` with the options of `build_image`, and returns its full name."""
-        image = build_image([name.encode()] if layers is None else layers, **options)
+        return self.push_image(name, build_image([name.encode()] if layers is None else layers, **options))
+
+    def push_image(self, name: str, image: Image) -> str:
         repository, _, tag = name.partition(":")
         for blob in (*image.layers, *image.configs.values()):
             upload = urlsplit(self._send("POST", f"/v2/{repository}/blobs/uploads/"))

@@ -6,7 +6,6 @@ import contextlib
 import datetime
 import json
 import socket
-import ssl
 from types import SimpleNamespace
 
 import aiohttp
@@ -17,11 +16,19 @@ from bus.registry import destinations
 from bus.registry.errors import ImageError
 from edgecore.images.embedded import EmbeddedBackend
 from lab.images import NATIVE_PLATFORM
-from lab.servers.certificates import LabAuthority
 from lab.servers.proxy import HttpProxy
 from lab.servers.registry import Registry
 from proto.work.image_names import parse_reference
 from proto.work.prepull import RegistryLogin
+from support.registry_front import (
+    answering,
+    asked_for,
+    challenge,
+    fronts_of,
+    redirect,
+    send_only,
+    serving_tls,
+)
 
 LOGIN = RegistryLogin("user", "sesame")
 BASIC = "Basic " + base64.b64encode(b"user:sesame").decode()
@@ -49,29 +56,8 @@ def every_name_is_loopback(monkeypatch):
 
 @pytest.fixture
 async def front(registry):
-    """`await front(quirk)` is a server that passes on whatever `quirk(request)` does not answer."""
-    async with contextlib.AsyncExitStack() as stack:
-        session = await stack.enter_async_context(aiohttp.ClientSession())
-
-        async def start(quirk=None, tls=None, address="127.0.0.1"):
-            async def handle(request):
-                seen.append(request)
-                if quirk and (answer := await quirk(request)) is not None:
-                    return answer
-                headers = {
-                    name: request.headers[name] for name in ("Accept", "Range") if name in request.headers
-                }
-                async with session.get(f"http://{registry.address}{request.path}", headers=headers) as real:
-                    return web.Response(status=real.status, headers=real.headers, body=await real.read())
-
-            seen = []
-            runner = web.ServerRunner(web.Server(handle, handler_cancellation=True))
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-            await web.TCPSite(runner, address, 0, ssl_context=tls).start()
-            return SimpleNamespace(port=runner.addresses[0][1], seen=seen)
-
-        yield start
+    async with fronts_of(registry) as front:
+        yield front
 
 
 @pytest.fixture
@@ -87,45 +73,6 @@ def pull(tmp_path):
         assert await store.has(reference)
 
     return pull
-
-
-def challenge(text):
-    return web.Response(status=401, headers={"WWW-Authenticate": text})
-
-
-def redirect(url):
-    return web.Response(status=307, headers={"Location": url})
-
-
-def answering(part, make_answer):
-    async def quirk(request):
-        return make_answer(request) if part in request.path else None
-
-    return quirk
-
-
-def asked_for(server, blob):
-    return [request for request in server.seen if blob.digest in request.path]
-
-
-async def send_only(request, body, start, end):
-    headers = {"Content-Length": str(len(body) - start), "Content-Range": f"bytes {start}-{len(body) - 1}/*"}
-    response = web.StreamResponse(status=206 if start else 200, headers=headers)
-    await response.prepare(request)
-    await response.write(body[start:end])
-    return response
-
-
-def serving_tls(tmp_path, monkeypatch=None):
-    """With `monkeypatch`, its CA stands in for the system's."""
-    authority = LabAuthority()
-    (tmp_path / "ca.pem").write_bytes(authority.certificate)
-    (tmp_path / "server.pem").write_bytes(b"".join(authority.issue("registry")))
-    if monkeypatch:
-        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tmp_path / "server.pem")
-    return context
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ OWN_BROKER = {
         "signer": "kubernetes.io/kubelet-serving",
         "selfApprove": True,
     },
+    "images": {"registries": ["docker.io"], "sandboxImages": ["pause:3"], "ca": {"secret": "registry-ca"}},
     "syncedKinds": [],
     "watchNamespaces": ["default"],
     "nodeSelector": {"pool": "system"},
@@ -93,6 +94,9 @@ def test_it_passes_lint(helm, values):
         (BUNDLED | {"watchNamespaces": [""]}, "watchNamespaces/0"),
         (BUNDLED | {"watchNamespaces": ["shop"], "pods": {"nodeNames": ["till"]}}, "remove pods.nodeNames"),
         (BUNDLED | {"syncedKinds": [CLUSTER_SCOPED | {"resources": ["secrets"]}]}, "are namespaced"),
+        (BUNDLED | {"images": {"registries": ["ghcr.io/shop"]}}, "images/registries/0"),
+        (BUNDLED | {"images": {"sandboxImages": ["pause"]}}, "set images.registries"),
+        (BUNDLED | {"cloudcore": {"extraArgs": ["--image-registry=ghcr.io"]}}, "set images.registries"),
         (BUNDLED | {"kubectl": {"port": 8443}}, "cloudcore's HTTPS port"),
         (BUNDLED | {"kubectl": {"address": "edge.example.com"}}, "kubectl/address"),
         (BUNDLED | {"kubectl": {"idleTimeout": "soon"}}, "kubectl/idleTimeout"),
@@ -108,6 +112,17 @@ def test_a_bad_value_is_named(helm, values, message):
     result = helm("template", "kubetether", CHART, values=values, check=False)
     assert result.returncode == 1
     assert message in result.stderr
+
+
+def test_a_listed_registry_gives_cloudcore_a_cache_in_a_larger_volume(helm):
+    images = {"registries": ["http://[::1]:5000"], "cacheSize": "2Gi"}
+    rendered = helm("template", "kubetether", CHART, values=BUNDLED | {"images": images}).stdout
+    pod = pod_of(filter(None, yaml.safe_load_all(rendered)), "cloudcore")
+    (container,) = pod["containers"]
+    flags = {"--image-registry=http://[::1]:5000", "--cache-size=2Gi", "--cache-dir=/var/cache/kubetether"}
+    assert flags <= set(container["args"])
+    assert {"name": "cache", "mountPath": "/var/cache/kubetether"} in container["volumeMounts"]
+    assert {"name": "cache", "emptyDir": {"sizeLimit": "2253Mi"}} in pod["volumes"]
 
 
 def test_advertised_names_reach_the_certificates(helm):

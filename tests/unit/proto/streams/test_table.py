@@ -185,6 +185,15 @@ def test_pods_watches_have_small_windows_and_leave_the_large_ones_to_other_strea
     assert [end.window_bytes for end in connect((cloud, edge))] == [2 * MIB, 2 * MIB]
 
 
+def test_requests_for_images_take_nothing_from_a_replicas_other_streams():
+    edge, cloud = End(cloud=False), End(cloud=True, shared=StreamBudget(1, 1, 4 * MIB))
+    near, far = connect((edge, cloud), service="images")
+    assert (near.window_bytes, far.window_bytes) == (2 * MIB, 32 * KIB)
+    assert connect((edge, cloud), service="api")[1].error is None
+    assert connect((edge, cloud), service="images")[1].error is None
+    assert connect((cloud, edge))[0].window_bytes == 2 * MIB
+
+
 def test_a_replica_bounds_the_streams_of_all_its_nodes_and_devices_cannot_use_up_its_own():
     shared = StreamBudget(1, 3, 128 * KIB)
     links = [(End(cloud=False), End(cloud=True, shared=shared)) for _ in range(4)]
