@@ -132,6 +132,11 @@ class NodeLeaseWriter:
         """Writes the node's present vitals now. Raises ApiError."""
         await self._write(name, renew=False, always=True)
 
+    def save_soon(self, name: str) -> None:
+        """Has the counts written with the next change, and within a second."""
+        self._unconfirmed.add(name)
+        self._queue.add(name, _DEBOUNCE_SECONDS)
+
     def unsaved_bytes(self, name: str) -> int:
         """The IP bytes that the node's Lease may lack."""
         stored = self._saved.get(name)

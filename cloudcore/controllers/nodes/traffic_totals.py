@@ -17,6 +17,7 @@ IP_BYTES = Counter("kubetether_ip_bytes", "Estimated IP bytes on the nodes' link
 
 _IP_BYTES_BY_CAUSE = {cause: IP_BYTES.labels(cause) for cause in (*Cause, OBJECTS)}
 _NO_BYTES = Vitals(0, 0)
+_MAX_DIRECT_BYTES = 10**15  # a device can report any size
 
 
 def _with_bytes_of(vitals: Vitals, source: Vitals) -> Vitals:
@@ -27,6 +28,9 @@ def _with_bytes_of(vitals: Vitals, source: Vitals) -> Vitals:
         bytes_this_month=source.bytes_this_month,
         ip_bytes_today=source.ip_bytes_today,
         ip_bytes_this_month=source.ip_bytes_this_month,
+        direct_bytes_today=source.direct_bytes_today,
+        direct_bytes_this_month=source.direct_bytes_this_month,
+        counted_pulls=source.counted_pulls,
     )
 
 
@@ -61,6 +65,22 @@ class TrafficTotals:
 
     def in_period(self, name: str, period: Period) -> Traffic:
         return self._update(name).ip_bytes_in(period)
+
+    def direct_bytes(self, name: str) -> int:
+        """Of this month."""
+        return self._update(name).direct_bytes_this_month
+
+    def counted_pulls(self, name: str) -> Mapping[str, int]:
+        return self._totals.get(name, _NO_BYTES).counted_pulls
+
+    def add_direct(self, name: str, size_bytes: int, counted_pulls: dict[str, int]) -> None:
+        totals = self._update(name)
+        self._totals[name] = replace(
+            totals,
+            direct_bytes_today=min(totals.direct_bytes_today + size_bytes, _MAX_DIRECT_BYTES),
+            direct_bytes_this_month=min(totals.direct_bytes_this_month + size_bytes, _MAX_DIRECT_BYTES),
+            counted_pulls=counted_pulls,
+        )
 
     def _update(self, name: str) -> Vitals:
         totals = as_of(self._totals.get(name, _NO_BYTES), time.time())

@@ -75,6 +75,12 @@ class Vitals(JsonStruct, frozen=True):
     ip_bytes_this_month: Traffic = Traffic()
     heartbeat_seconds: int | None = None  # of its latest session
     waiting_transfer_bytes: int = 0  # IP bytes of the largest transfer that waits for the node's budget
+    pulls_directly: bool | None = None  # in its latest session, it took no images over the link
+    # The sizes of the images that its jobs pulled from registries. They are no part of the IP bytes.
+    direct_bytes_today: int = 0
+    direct_bytes_this_month: int = 0
+    # By running work item: how many of its images those two include.
+    counted_pulls: dict[str, int] = msgspec.field(default_factory=dict)
 
     def ip_bytes_in(self, period: Period) -> Traffic:
         return self.ip_bytes_today if period == "day" else self.ip_bytes_this_month
@@ -113,5 +119,9 @@ def as_of(vitals: Vitals, now: float) -> Vitals:
     if vitals.day == today:
         return vitals
     if vitals.day[:7] != today[:7]:
-        vitals = msgspec.structs.replace(vitals, bytes_this_month=0, ip_bytes_this_month=Traffic())
-    return msgspec.structs.replace(vitals, day=today, bytes_today=0, ip_bytes_today=Traffic())
+        vitals = msgspec.structs.replace(
+            vitals, bytes_this_month=0, ip_bytes_this_month=Traffic(), direct_bytes_this_month=0
+        )
+    return msgspec.structs.replace(
+        vitals, day=today, bytes_today=0, ip_bytes_today=Traffic(), direct_bytes_today=0
+    )

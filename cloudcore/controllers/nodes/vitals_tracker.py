@@ -25,6 +25,7 @@ from cloudcore.hub.pause import PauseState
 from cloudcore.hub.served_shards import ServedShards
 from kubetether.handlers import Handlers
 from kubetether.logs import printable
+from proto.capabilities import Capability
 from proto.items import Key, is_frozen
 from proto.sync.cloud import CloudSync
 from proto.work.items import is_work
@@ -206,6 +207,7 @@ class VitalsTracker:
             connected=device.connected,
             last_contact=int(device.heard_at),
             heartbeat_seconds=device.terms.heartbeat_seconds,
+            pulls_directly=not device.terms.has(Capability.IMAGES_OVER_LINK),
             agent=printable(device.agent, 40),
             certificate_expires=device.certificate_expires,
         )
