@@ -26,9 +26,10 @@ def status(
     kubeconfig: Kubeconfig = None,
     system_namespace: SystemNamespace = DEFAULT_SYSTEM_NAMESPACE,
 ) -> None:
-    """Show each edge node's connection, pending objects and traffic.
+    """Show each edge node's connection, pending objects, traffic and budget.
 
     A count that ends in ? is the last one known, and may be out of date. TODAY and MONTH are estimated IP bytes.
+    A size after + is that of the images which jobs pulled directly from registries.
 
     Example:
       cloudcore status -l region=north -w
@@ -64,7 +65,14 @@ def status(
                     raise
         if paused:
             print(node_text.PAUSED, file=sys.stderr, flush=True)
-        for notice in filter(None, [node_text.frozen_notice(rows), *held_notices(rollouts, rows)]):
+        notices = [
+            node_text.frozen_notice(rows),
+            *held_notices(rollouts, rows),
+            node_text.budget_notice(rows),
+        ]
+        if output is not Output.json:
+            notices.append(node_text.direct_notice(rows))
+        for notice in filter(None, notices):
             print(notice, file=sys.stderr, flush=True)
         if output is Output.json:
             print(

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from cloudcore.kube import resources
 from cloudcore.kube.events import EventRecorder, ObjectReference
+from cloudcore.kube.node_budget import BUDGET_ANNOTATION
 from cloudcore.kube.resources import Resource
 from proto.json_struct import Json
 from proto.work.rights import API_ANNOTATION
@@ -44,6 +45,7 @@ ANNOTATIONS_BY_KIND: dict[Resource, tuple[str, ...]] = {
     resources.EDGE_APPS: (),
     resources.EDGE_ROLLOUTS: (PAUSE_ANNOTATION, REQUEST_ANNOTATION),
     resources.PODS: (EVICT_AFTER_ANNOTATION, API_ANNOTATION, NO_PULL_SECRETS_ANNOTATION),
+    resources.NODES: (BUDGET_ANNOTATION,),  # without cloudcore's own, so only its misspellings are reported
 }
 
 _PREFIX = "kubetether.io"

@@ -8,22 +8,27 @@ from typing import NamedTuple
 from cloudcore.controllers.nodes.traffic import OBJECTS, Traffic
 from cloudcore.controllers.nodes.vitals import PendingObject, Vitals
 from cloudcore.summaries.delivery import KnownState
+from cloudcore.summaries.node_budget import BudgetUse
 from cloudcore.summaries.node_row import STATES, NodeRow
 from cloudcore.summaries.rollout import NodeRevision
 from cloudcore.summaries.tables import column_widths, table_lines
 from kubetether.durations import short_duration
 from kubetether.logs import printable
+from kubetether.sizes import format_size
 
 PAUSED = "Delivery is paused until you run `cloudcore resume`."
 
-_BYTE_UNITS = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
 _MAX_HELD_NAMED = 10
 _MAX_SECONDS = 253402300799  # the end of the year 9999
 
 
 def size(count_bytes: int) -> str:
-    scaled = (f"{count_bytes / scale:.1f}{unit}" for unit, scale in _BYTE_UNITS if count_bytes >= scale)
-    return next(scaled, f"{count_bytes}B")
+    """One word, for a table."""
+    return format_size(count_bytes).replace(" ", "")
+
+
+def _with_direct(traffic: Traffic, direct_bytes: int) -> str:
+    return size(traffic.total) + (f"+{size(direct_bytes)}" if direct_bytes else "")
 
 
 def _timestamp(at: int, now: float) -> str:
@@ -58,8 +63,14 @@ COLUMNS = (
     StatusColumn("IN-SYNC", lambda row, vitals, now: _counts(row.known)[0]),
     StatusColumn("PENDING", lambda row, vitals, now: _counts(row.known)[1]),
     StatusColumn("AGENT", lambda row, vitals, now: printable(vitals.agent, 40) or "-"),
-    StatusColumn("TODAY", lambda row, vitals, now: size(vitals.ip_bytes_today.total)),
-    StatusColumn("MONTH", lambda row, vitals, now: size(vitals.ip_bytes_this_month.total)),
+    StatusColumn(
+        "TODAY", lambda row, vitals, now: _with_direct(vitals.ip_bytes_today, vitals.direct_bytes_today)
+    ),
+    StatusColumn(
+        "MONTH",
+        lambda row, vitals, now: _with_direct(vitals.ip_bytes_this_month, vitals.direct_bytes_this_month),
+    ),
+    StatusColumn("BUDGET", lambda row, vitals, now: row.budget.brief if row.budget else "-"),
 )
 HEADINGS = ("NODE", "STATE", *(column.heading for column in COLUMNS))
 
@@ -68,7 +79,8 @@ def watched_fields(row: NodeRow) -> object:
     """`status -w` appends a row when one of these changes. A heartbeat alone changes none."""
     vitals = row.vitals
     counts = vitals and (vitals.in_step, vitals.pending, vitals.counted_at)
-    return row.state, counts, vitals and (vitals.agent, vitals.last_error, vitals.work, vitals.pause)
+    budget = row.budget and (row.budget.text, row.budget.wait)
+    return row.state, counts, budget, vitals and (vitals.agent, vitals.last_error, vitals.work, vitals.pause)
 
 
 def cells(row: NodeRow, now: float) -> tuple[str, ...]:
@@ -112,8 +124,40 @@ def frozen_summary(known: KnownState) -> str:
 
 def frozen_notice(rows: Sequence[NodeRow]) -> str:
     names = [row.name for row in rows if frozen_summary(row.known)]
-    others = f" and {len(names) - 1} more" if names[1:] else ""
-    return f"Objects are frozen on {names[0]}{others}: see `cloudcore describe`." if names else ""
+    return f"Objects are frozen on {_first_of(names)}: see `cloudcore describe`." if names else ""
+
+
+def budget_notice(rows: Sequence[NodeRow]) -> str:
+    causes = {
+        row.name: cause for row in rows if row.budget and (cause := row.budget.wait or row.budget.error)
+    }
+    if not causes:
+        return ""
+    first, *others = causes
+    more = f" It is the first of {len(causes)} nodes that wait for their budgets." if others else ""
+    return f"On {first}, {printable(causes[first], 600)}.{more}"
+
+
+def direct_notice(rows: Sequence[NodeRow]) -> str:
+    counted = [(row.name, row.vitals) for row in rows if row.vitals]
+    if not (names := [name for name, vitals in counted if direct_summary(vitals)]):
+        return ""
+    has_sizes = any(vitals.direct_bytes_this_month for _, vitals in counted)
+    return f"Images pulled directly from registries are not counted, on {_first_of(names)}." + (
+        " A size after + is what jobs pulled that way." if has_sizes else ""
+    )
+
+
+def direct_summary(vitals: Vitals) -> str:
+    """Empty unless the node pulls images directly, or did so this month."""
+    if not (vitals.pulls_directly or vitals.direct_bytes_this_month):
+        return ""
+    today, month = size(vitals.direct_bytes_today), size(vitals.direct_bytes_this_month)
+    return f"not counted in the traffic or the budget; jobs pulled {today} today, {month} this month"
+
+
+def _first_of(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
 def description(row: NodeRow, now: float, revisions: Sequence[NodeRevision] | None = ()) -> list[str]:
@@ -124,6 +168,7 @@ def description(row: NodeRow, now: float, revisions: Sequence[NodeRevision] | No
     if is_held and row.state == "in-step":
         facts[-1] = "State", facts[-1][1].replace("in-sync", "held: in sync only with the revisions below")
     facts += (("" if number else "Rollouts", text) for number, text in enumerate(_rollouts(revisions)))
+    facts += (("" if number else "Budget", text) for number, text in enumerate(_budget(row.budget, now)))
     if vitals := row.vitals:
         facts += _facts(row.known, vitals, now, "in sync with its revisions" if is_held else "in sync")
     return [f"{name and name + ':':<15}{printable(text, 2000)}" for name, text in facts]
@@ -137,6 +182,17 @@ def _state(row: NodeRow, now: float) -> str:
         return f"unknown: cloudcore last reported on it {age} ago; check that cloudcore is running"
     state = _state_name(row.state)
     return f"{state}; delivery is paused" if row.vitals.pause else state
+
+
+def _budget(budget: BudgetUse | None, now: float) -> Iterator[str]:
+    if budget is None:
+        yield "none"
+    elif budget.error:
+        yield f"invalid: {budget.wait or budget.error}"
+    else:
+        yield f"{budget.used} used, {budget.brief}; the {budget.period} ends {_timestamp(budget.period_end, now)}"
+        if budget.wait:
+            yield budget.wait
 
 
 def _rollouts(revisions: Sequence[NodeRevision] | None) -> Iterator[str]:
@@ -190,6 +246,7 @@ def _facts(known: KnownState, vitals: Vitals, now: float, in_sync: str) -> list[
         *(("" if number else "Frozen", text) for number, text in enumerate(frozen)),
         ("Outbox", outbox),
         *(("" if number else "Traffic", text) for number, text in enumerate(_traffic(vitals))),
+        *([("Direct pulls", direct)] if (direct := direct_summary(vitals)) else []),
         ("Last error", error),
         ("Clock", clock),
         ("Certificate", "not known" if expires is None else f"valid until {_timestamp(expires, now)}"),

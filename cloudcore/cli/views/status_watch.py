@@ -11,23 +11,17 @@ from cloudcore.kube.api import Api
 from cloudcore.kube.informer import Informer
 from cloudcore.kube.resources import LEASES, NODES
 from cloudcore.summaries import node_text
-from cloudcore.summaries.node_list import is_edge, row_json
+from cloudcore.summaries.node_list import part_for_row, row_json
 from cloudcore.summaries.node_row import NodeRow, node_row
 from cloudcore.summaries.tables import aligned
 from kubetether.logs import printable
-from proto.json_struct import Json
 
 _REFRESH_SECONDS = 0.5
 _URGENCY = {"failing": 0, "unknown": 1, "offline": 2, "pending": 3, "in-step": 4}
 
 
-def _edge(node: Json) -> Json | None:
-    kept = {name: node["metadata"].get(name) for name in ("name", "uid", "labels")}
-    return {"metadata": kept} if is_edge(node) else None
-
-
 async def follow(api: Api, selector: str, *, as_json: bool) -> None:
-    nodes = Informer(api, NODES, _edge, lambda *_: None, label_selector=selector)
+    nodes = Informer(api, NODES, part_for_row, lambda *_: None, label_selector=selector)
     leases = Informer(
         api, LEASES, lambda obj: vitals_by_uid([obj]), lambda *_: None, namespace=LEASE_NAMESPACE
     )
@@ -64,12 +58,16 @@ async def _redraw(views: AsyncIterator[list[NodeRow]], read_problem: Callable[[]
     """Nodes that need attention come first, because only a few fit on the screen."""
     async for rows in views:
         columns, height = shutil.get_terminal_size()
-        shown = sorted(rows, key=lambda row: _URGENCY[row.state])[: max(height - 3, 1)]
+        shown = sorted(rows, key=lambda row: (_URGENCY[row.state], not (row.budget and row.budget.wait)))[
+            : max(height - 3, 1)
+        ]
         more = f"; {len(rows) - len(shown)} not shown" if len(shown) < len(rows) else ""
         summary = (
             node_text.pause_notice(rows),
             node_text.state_counts(rows) + more,
             node_text.frozen_notice(rows),
+            node_text.budget_notice(rows),
+            node_text.direct_notice(rows),
         )
         lines = [*node_text.table(shown, time.time()), read_problem() or "  ".join(filter(None, summary))]
         print(

@@ -29,14 +29,17 @@ def find_obstacle(
 ) -> Obstacle | None:
     """All are IP bytes. With no `needed_bytes`, it asks only whether the node is past its budget."""
     if budget.error:
-        return Obstacle(WaitReason.INVALID, f"{budget.error}; until then images and pods' API requests wait")
+        return Obstacle(
+            WaitReason.INVALID,
+            f"{budget.error}; until then, images over the link and pods' API requests wait",
+        )
     until = f"until {timestamp(budget.period_end(now))} or a larger budget"
     transfer = f"a transfer of {budget.size(needed_bytes)}"
     if needed_bytes > budget.limit_bytes > used_bytes:
         cause = f"{transfer} is larger than the whole budget of {budget.text}, and can never fit: raise the budget"
         return Obstacle(WaitReason.TRANSFER_TOO_LARGE, cause)
     if used_bytes >= budget.limit_bytes:
-        cause = f"the budget of {budget.text} is used, so images and pods' API requests wait {until}"
+        cause = f"the budget of {budget.text} is used, so images over the link and pods' API requests wait {until}"
         if needed_bytes > budget.limit_bytes:
             cause += f"; {transfer} is larger than the whole budget, and can never fit"
         return Obstacle(WaitReason.USED, cause, f" ({budget.size(used_bytes)} used when the wait began)")

@@ -13,6 +13,7 @@ from cloudcore.desired.nodes import Node, NodeCache
 from cloudcore.desired.state import DesiredState
 from cloudcore.kube.api import Api
 from cloudcore.kube.errors import ApiError
+from cloudcore.kube.node_budget import BudgetWait
 from cloudcore.kube.resources import (
     CLUSTER_OBJECT_SYNCS,
     CLUSTER_SYNC_POLICIES,
@@ -20,6 +21,7 @@ from cloudcore.kube.resources import (
     OBJECT_SYNCS,
     SYNC_POLICIES,
 )
+from cloudcore.summaries.node_budget import budget_use
 from cloudcore.summaries.node_row import NodeRow, node_row
 from cloudcore.summaries.node_text import frozen_summary, traffic_rows
 from cloudcore.web.dashboard.history import NodeHistory
@@ -47,6 +49,7 @@ class _Tile(JsonStruct, frozen=True):
     problem: str = ""
     counts: str = ""  # the known object counts, in words
     last_contact: int | None = None
+    budget_wait: str = ""
 
 
 _Leases = Mapping[tuple[str, str], Mapping[str, Vitals]]  # by the Lease's name, then by its Node's UID
@@ -56,7 +59,11 @@ def _row(node: Node, leases: _Leases, now: float, *, names: bool) -> NodeRow:
     vitals = leases.get((LEASE_NAMESPACE, node.name), {}).get(node.uid)
     if vitals and not names:
         vitals = without_names(vitals)
-    return node_row({"metadata": {"name": node.name, "labels": node.labels}}, vitals, now)
+    row = node_row({"metadata": {"name": node.name, "labels": node.labels}}, vitals, now)
+    if node.budget is None:
+        return row
+    wait = BudgetWait(node.budget_reason, node.budget_wait)
+    return msgspec.structs.replace(row, budget=budget_use(node.budget, wait, row.vitals, now))
 
 
 def _problem(row: NodeRow) -> str:
@@ -77,11 +84,12 @@ def _counts(row: NodeRow) -> str:
 
 
 def _tile(row: NodeRow) -> _Tile:
+    wait = printable(row.budget.wait or row.budget.error, 600) if row.budget else ""
     if not (vitals := row.vitals):
-        return _Tile(row.state, row.labels, _problem(row))
+        return _Tile(row.state, row.labels, _problem(row), budget_wait=wait)
     last_contact = None if vitals.connected else vitals.last_contact
     counts = _counts(row)
-    return _Tile(row.state, row.labels, _problem(row), counts, last_contact)
+    return _Tile(row.state, row.labels, _problem(row), counts, last_contact, wait)
 
 
 class NodeViews:
@@ -137,10 +145,11 @@ class NodeViews:
         row = _row(node, leases, now, names=names)
         head = msgspec.structs.asdict(row.vitals) if row.vitals else {}
         facts = {f.encode_name: head[f.name] for f in msgspec.structs.fields(Vitals) if f.name in head}
-        for field in ("oldestPending", "removals", "frozen"):
+        for field in ("oldestPending", "removals", "frozen", "countedPulls"):
             facts.pop(field, None)  # these name objects, which needs another permission
         own: Json = {"state": row.state, "labels": row.labels, "problem": _problem(row), "known": row.known}
         own["held"] = len(self._desired.held_keys(name))
+        own["budget"] = row.budget
         own["traffic"] = traffic_rows(row.vitals) if row.vitals else []
         return ViewSnapshot(facts | own | {"history": self._history.plot(node.uid, now)})
 

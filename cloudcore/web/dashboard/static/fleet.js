@@ -17,8 +17,12 @@ const MAX_GROUPS = 60;
 
 function detail(row) {
   const contact = row.state === "offline" && row.lastContact && `last contact ${moment(row.lastContact)}`;
-  return row.problem || [row.counts, contact].filter(Boolean).join(", ");
+  return [row.problem || [row.counts, contact].filter(Boolean).join(", "), row.budgetWait].filter(Boolean).join("; ");
 }
+
+// A node that waits for its budget is still in sync, but needs attention.
+export const BUDGET_WAIT = ["warn", "Waits for its budget"];
+const stateOf = (row) => (row.budgetWait && row.state === "in-step" ? BUDGET_WAIT : STATES[row.state]);
 
 const labelOf = (labels, key) => (Object.hasOwn(labels, key) ? labels[key] : undefined);
 
@@ -43,7 +47,7 @@ export function fleetPage(page) {
   const map = tileMap(), attention = h("div");
   const list = pager(
     attention,
-    (shown) => table(["Node", "State", "Why"], shown.map((name) => [link("fleet", name), badge(...STATES[rows.get(name).state]), detail(rows.get(name))])),
+    (shown) => table(["Node", "State", "Why"], shown.map((name) => [link("fleet", name), badge(...stateOf(rows.get(name))), detail(rows.get(name))])),
     () => "None of the nodes shown needs attention.",
     () => 20,
   );
@@ -61,7 +65,7 @@ export function fleetPage(page) {
       if (tile.row === row) continue;
       relabelled ||= JSON.stringify(tile.row?.labels) !== JSON.stringify(row.labels);
       tile.row = row;
-      describeTile(tile.element, STATES[row.state], row.problem || row.counts, detail(row));
+      describeTile(tile.element, stateOf(row), row.problem || row.counts, detail(row));
     }
     if (changed) names = [...rows.keys()].sort(byName);
     if (relabelled) offerLabels();
@@ -98,7 +102,7 @@ export function fleetPage(page) {
     fill(totals, total("", h("span", {}, "All nodes")), ["in-step", "pending", "failing", "offline", "unknown"].map((key) => total(key, badge(...STATES[key]))));
     drawMap(shown);
     const rank = (name) => RANKS.indexOf(rows.get(name).state);
-    list(shown.filter((name) => rows.get(name).state !== "in-step").sort((a, b) => rank(a) - rank(b)));
+    list(shown.filter((name) => rows.get(name).state !== "in-step" || rows.get(name).budgetWait).sort((a, b) => rank(a) - rank(b)));
   }
 
   function drawMap(shown) {

@@ -1,7 +1,7 @@
 // One node: its state, its traffic and lag, and its objects.
 
 import { badge, byName, bytes, card, count, field, fill, h, moment, note, pager, plural, searchInput, seconds, svg, table } from "./dom.js";
-import { STATES } from "./fleet.js";
+import { BUDGET_WAIT, STATES } from "./fleet.js";
 
 const MIN_PLOT_MINUTES = 30;
 const HELD = ["idle held", "Held back"];
@@ -28,20 +28,29 @@ function plot(values, end, format) {
   );
 }
 
+function budgetUse(budget) {
+  if (!budget) return "none";
+  if (budget.error) return "not valid";
+  if (budget.usedBytes === null) return `${budget.text}; its use is not known`;
+  const bar = h("progress", { value: budget.usedBytes, max: Math.max(1, budget.limitBytes), "aria-label": "Share of the budget that is used" });
+  return [h("span", { class: "progress" }, `${bytes(budget.usedBytes)} of ${budget.text}`, bar), note(`until ${moment(budget.periodEnd)}`)];
+}
+
 // `node.known` has null for whatever cloudcore does not know.
 function facts(node) {
   const known = (value, format) => (value == null || value === "" ? "not known" : format(value));
   const { lastCounts, outbox, lastOutbox, clockSkewSeconds, work, unnamedWork } = node.known;
   const objects = (which) => known(node.known[which], count) + (lastCounts ? ` (${count(lastCounts[which])} as of ${moment(lastCounts.at)})` : "");
-  const estimate = ({ total = 0 }) => (total ? `about ${bytes(total)}` : bytes(0));
+  const estimate = (direct) => ({ total = 0 }) => (total ? `about ${bytes(total)}` : bytes(0)) + (direct ? `, and ${bytes(direct)} pulled directly` : "");
   const pairs = [
     ["Last contact", known(node.lastContact, moment)],
     ["Heartbeat", known(node.heartbeatSeconds, (period) => `every ${count(period)} s`)],
     ["Objects in sync", objects("inStep")],
     ["Objects pending", objects("pending")],
     ["Outbox", known(outbox, count) + (lastOutbox == null ? "" : ` (${count(lastOutbox)} at the last report)`)],
-    ["Traffic today", known(node.ipBytesToday, estimate)],
-    ["Traffic this month", known(node.ipBytesThisMonth, estimate)],
+    ["Traffic today", known(node.ipBytesToday, estimate(node.directBytesToday))],
+    ["Traffic this month", known(node.ipBytesThisMonth, estimate(node.directBytesThisMonth))],
+    ["Budget", budgetUse(node.budget)],
     ["Agent", known(node.agent, String)],
     ["Clock skew", known(clockSkewSeconds, (skew) => `${count(skew)} s`)],
     ["Certificate expires", known(node.certificateExpires, moment)],
@@ -50,19 +59,22 @@ function facts(node) {
   ];
   const state = node.held && node.state === "in-step" ? HELD : STATES[node.state];
   const held = node.held > 0 && h("span", {}, `${plural(node.held, "object")} not at the cluster's version`);
+  const wait = node.budget?.wait || node.budget?.error;
   return [
     h("p", { class: "verdict" }, badge(...state), node.problem, held),
+    wait && h("p", { class: "verdict" }, badge(...BUDGET_WAIT), wait),
     h("dl", {}, pairs.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)))),
     h("p", { class: "labels" }, Object.entries(node.labels).map(([key, value]) =>
       h("a", { href: `#/fleet?${new URLSearchParams({ label: `${key}=${value}` })}`, "data-key": key }, value ? `${key}=${value}` : key))),
   ];
 }
 
-function causes(rows) {
+function causes({ traffic: rows, pullsDirectly, directBytesToday, directBytesThisMonth }) {
   if (!rows.length) return note("No traffic is counted for this month.");
   return [
     table(["Cause", "Today", "This month"], rows.map(([cause, today, month]) => [cause, bytes(today), bytes(month)])),
     note("An estimate of IP bytes in both directions, with TLS and TCP. Days and months are in UTC."),
+    (pullsDirectly || directBytesThisMonth > 0) && note(`Images pulled directly from registries are not counted here, or in the budget. Jobs pulled ${bytes(directBytesToday)} that way today, and ${bytes(directBytesThisMonth)} this month.`),
   ];
 }
 
@@ -106,7 +118,7 @@ export function nodePage(page, name) {
   const showNode = (node) => {
     fill(summary, facts(node));
     fill(traffic, plot(node.history.bytes, node.history.end, bytes));
-    fill(split, causes(node.traffic));
+    fill(split, causes(node));
     fill(lag, plot(node.history.lag, node.history.end, seconds));
   };
   page.show(name, page.live(

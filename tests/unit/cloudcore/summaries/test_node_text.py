@@ -48,8 +48,8 @@ def test_text_from_a_node_cannot_control_a_terminal():
 def test_the_table_says_in_sync_where_json_keeps_in_step():
     shown = row(connected=True, in_step=3, pending=0, agent="0.2.0")
     assert [line.split() for line in node_text.table([shown], NOW)] == [
-        ["NODE", "STATE", "CONTACT", "IN-SYNC", "PENDING", "AGENT", "TODAY", "MONTH"],
-        ["till", "in-sync", "never", "3", "0", "0.2.0", "0B", "0B"],
+        ["NODE", "STATE", "CONTACT", "IN-SYNC", "PENDING", "AGENT", "TODAY", "MONTH", "BUDGET"],
+        ["till", "in-sync", "never", "3", "0", "0.2.0", "0B", "0B", "-"],
     ]
     document = json.loads(row_json(shown))
     assert (document["state"], document["known"]["inStep"]) == ("in-step", 3)

@@ -28,7 +28,7 @@ def test_the_dashboard_names_the_pause_only_where_it_holds_something_back():
 )
 def test_a_failing_node_shows_names_only_to_a_viewer_who_may_read_its_lease(error, summary):
     vitals = Vitals(1, 0, connected=True, failing=True, last_error=error, work=("Pipeline payroll",))
-    node = SimpleNamespace(name="till", uid="u", labels={})
+    node = SimpleNamespace(name="till", uid="u", labels={}, budget=None)
     leases = {(LEASE_NAMESPACE, "till"): {"u": vitals}}
     shown, hidden = (_row(node, leases, 0, names=names) for names in (True, False))
     assert (_tile(shown).problem, shown.known.work) == (error, ("Pipeline payroll",))
