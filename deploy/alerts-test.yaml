@@ -26,3 +26,17 @@ tests:
           - exp_labels: {severity: warning, job: cloudcore, status: "403"}
             exp_annotations:
               summary: API calls keep failing with status 403, where 0 is no answer.
+  - name: nodes that wait for their budgets are summed over the replicas
+    interval: 1m
+    input_series:
+      - {series: 'kubetether_budget_exhausted_nodes{job="cloudcore", instance="one", reason="BudgetUsed"}', values: 0x5 1x10}
+      - {series: 'kubetether_budget_exhausted_nodes{job="cloudcore", instance="other", reason="BudgetUsed"}', values: 0x5 2x10}
+      - {series: 'kubetether_budget_exhausted_nodes{job="cloudcore", instance="one", reason="InvalidBudget"}', values: 0x16}
+    alert_rule_test:
+      - {eval_time: 8m, alertname: KubetetherBudgetExhausted, exp_alerts: []}
+      - eval_time: 12m
+        alertname: KubetetherBudgetExhausted
+        exp_alerts:
+          - exp_labels: {severity: warning, job: cloudcore, reason: BudgetUsed}
+            exp_annotations:
+              summary: "Nodes that wait for their byte budget (BudgetUsed): 3. See `cloudcore status`."

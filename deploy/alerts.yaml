@@ -54,6 +54,12 @@ groups:
         labels: {severity: info}
         annotations:
           summary: A job of kind {{ $labels.kind }} did not succeed. Its status names the cause.
+      - alert: KubetetherBudgetExhausted
+        expr: sum by (namespace, job, reason) (kubetether_budget_exhausted_nodes) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes that wait for their byte budget ({{ $labels.reason }}): {{ $value }}. See `cloudcore status`."
       - alert: KubetetherStoreFailing
         expr: kubetether_store_failing == 1
         for: 5m

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from proto.images.exchange import IMAGES_SERVICE, INVENTORY_SERVICE
 from proto.limits import KIB
 from proto.messages import (
     Ack,
@@ -19,6 +20,7 @@ from proto.messages import (
     Status,
     StatusAnswer,
     StreamData,
+    StreamOpen,
     Summary,
 )
 from proto.rpc import EVENTS_CALL, TOKEN_CALL
@@ -90,6 +92,25 @@ def test_the_estimate_adds_records_headers_and_acks():
     assert publish_bytes(20, 34) == 58 and publish_bytes(20, 200) == 225
     assert ip_bytes(58) == 58 + 22 + 52 + 52
     assert ip_bytes(20_000) == 20_000 + 2 * 22 + 14 * 52 + 7 * 52
+
+
+@pytest.mark.parametrize(("number", "service"), [(2, IMAGES_SERVICE), (1, INVENTORY_SERVICE)])
+def test_an_image_stream_counts_as_images_until_its_session_ends(link, number, service):
+    (link.cloud if number % 2 else link.edge).send(StreamOpen(number, service, False, 1000))
+    link.step()
+    link.cloud.send(StreamData(number, bytes(5000)))
+    assert link.finish().keys() == {"images"}
+    link.open()
+    link.cloud.send(StreamData(number, bytes(5000)))
+    assert link.finish().keys() == {"images", "streams" if number % 2 else "api"}
+
+
+def test_an_alarm_rings_once_when_its_bytes_have_moved(link):
+    rung_at = []
+    link.account.set_alarm(10_000, lambda: rung_at.append(link.cost_bytes))
+    link.cloud.send(StreamData(1, bytes(50_000)))
+    link.finish()
+    assert len(rung_at) == 1 and 3000 < rung_at[0] < 10_000  # without the frame that rang it
 
 
 def test_a_probe_and_its_answer_are_a_heartbeat(link):
