@@ -16,6 +16,7 @@ from cloudcore.controllers.jobs.controller import WorkController
 from cloudcore.controllers.jobs.engine import JobEngine
 from cloudcore.controllers.jobs.kind import JobKind
 from cloudcore.controllers.machines.controller import MachineController
+from cloudcore.controllers.nodes.direct_pulls import DirectPulls
 from cloudcore.controllers.nodes.endpoint import KubeletEndpointWriter
 from cloudcore.controllers.nodes.lease_writer import NodeLeaseWriter
 from cloudcore.controllers.nodes.status import NodeStatusWriter
@@ -173,7 +174,8 @@ class Parts:
         )
         self.node_status = NodeStatusWriter(api, nodes, devices, served, self.node_leases)
         self.budgets = NodeBudgets(nodes, devices, self.traffic_totals, self.node_leases.is_restored)
-        self.budget_writer = BudgetWriter(api, nodes, self.budgets, self.node_leases, self.traffic)
+        self.budget_writer = BudgetWriter(api, nodes, self.budgets, self.node_leases, self.traffic, events)
+        self.direct_pulls = DirectPulls(desired, self.traffic_totals, self.node_leases)
         self.node_endpoints = KubeletEndpointWriter(api, nodes, served, lambda: self.kubelet_endpoint)
 
         self.impersonation_role = ImpersonationRole(api, nodes, devices, self.election.is_leader)
@@ -240,7 +242,12 @@ class Parts:
             self.devices, {TOKEN_CALL: self.pod_tokens.answer, EVENTS_CALL: self.kubelet_events.answer}
         )
         self.pod_api = PodApiProxy(
-            api, self.desired, self.ownership, self.status_owners.node_of, enabled=settings.pod_api
+            api,
+            self.desired,
+            self.ownership,
+            self.status_owners.node_of,
+            self.budgets,
+            enabled=settings.pod_api,
         )
         planner = self.image_planner = ImagePlanner(settings.images)
         self.image_access = ImageAccess(
@@ -284,6 +291,6 @@ class Parts:
         idle_seconds = settings.kubelet_idle_timeout.total_seconds()
         kubelet = KubeletRoutes(api, self.nodes, self.auth, owners, self.streams, pages, idle_seconds)
         kubelet.add_to(self.kubelet_app, app)
-        app.add_routes([node_metrics_route(self.auth, self.traffic_totals)])
+        app.add_routes([node_metrics_route(self.auth, self.traffic_totals, self.nodes)])
         self.dashboard.add_to(app)
         self.replica_link.add_to(app)

@@ -47,12 +47,16 @@ class Replica(Parts):
         route(Ack, self.hub.on_ack)
         route(Health, self.hub.on_health)
         route(Close, self.peers.on_close)
-        route(Report, self.follower.on_report)  # the leader has a FollowerState too, for its own nodes
+        route(Report, self._on_report)
         route(Status, self.kubelet_status.on_status)
         route(ObjectStatus, self.device_status.on_status)
         route(Request, self.calls.on_request)
         for message_type in STREAM_TYPES:
             route(message_type, self.streams.on_message)
+
+    def _on_report(self, node: str, report: Report) -> None:
+        self.direct_pulls.on_report(node, report)  # first, while the work item cannot have ended
+        self.follower.on_report(node, report)  # the leader has a FollowerState too, for its own nodes
 
     def _connect_desired_state(self) -> None:
         """From the watches to the hub."""
@@ -175,8 +179,10 @@ class Replica(Parts):
     def _connect_budgets(self) -> None:
         budgets, writer = self.budgets, self.budget_writer
         self.nodes.changed.add(budgets.on_node, writer.on_node)
-        self.node_leases.restored.add(budgets.on_restored, writer.check)
-        self.node_leases.forgotten.add(budgets.forget)
+        self.node_leases.restored.add(budgets.on_restored, writer.check, self.direct_pulls.check)
+        self.node_leases.forgotten.add(budgets.forget, self.direct_pulls.forget)
+        self.devices.stored.add(self.direct_pulls.check)
+        self.desired.kinds_changed.add(self.direct_pulls.on_kinds)
         self.devices.changed.add(writer.check)
         budgets.changed.add(writer.check)
         self.vitals.waiting_bytes_of = budgets.waiting_bytes

@@ -6,9 +6,9 @@ from proto.json_struct import Json
 _PAGE_OBJECTS = 1000
 
 
-async def list_metadata(api: Api, path: str, label_selector: str = "") -> list[Json]:
+async def list_metadata(api: Api, path: str) -> list[Json]:
     found = []
-    async for obj in api.list_all(path, limit=_PAGE_OBJECTS, labelSelector=label_selector):
+    async for obj in api.list_all(path, limit=_PAGE_OBJECTS):
         obj["metadata"].pop("managedFields", None)
         found.append({"metadata": obj["metadata"]})
     return found

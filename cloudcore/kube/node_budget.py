@@ -9,9 +9,9 @@ from cloudcore.kube.conditions import find_condition
 from kubetether.logs import printable
 from kubetether.sizes import size_in_bytes
 from proto.json_struct import Json
+from proto.sync.status_conditions import BUDGET_CONDITION
 
 BUDGET_ANNOTATION = "kubetether.io/budget"
-BUDGET_CONDITION = "BudgetExhausted"
 
 Period = Literal["day", "month"]
 

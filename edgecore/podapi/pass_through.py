@@ -3,7 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 from aiohttp import web
@@ -13,6 +13,7 @@ from bus.streams import AsyncStream
 from edgecore.agent.streams import CloudStreams
 from edgecore.localapi.errors import StatusError
 from edgecore.localapi.sending import SLICE_BYTES
+from edgecore.podapi.budget_wait import BudgetWait, OverBudget
 from edgecore.podapi.caller import Caller
 from edgecore.podapi.limits import AccountLimit, AccountLimits
 from kubetether.logs import printable
@@ -38,18 +39,27 @@ class PassThrough:
     def __init__(self, streams: CloudStreams, limits: AccountLimits) -> None:
         self._streams = streams
         self._limits = limits
+        self._budget_wait = BudgetWait()
 
     async def handle(self, request: web.Request, caller: Caller, token: str) -> web.StreamResponse:
         """Raises StatusError."""
+        self._budget_wait.check()
         with self._limits.admit(caller) as limit:
             opening, body_follows = await _opening(request, token)
             try:
-                with self._streams.open(API_SERVICE, opening, idle_seconds=IDLE_SECONDS) as stream:
+                with ExitStack() as opened:
+                    stream = opened.enter_context(
+                        self._streams.open(API_SERVICE, opening, idle_seconds=IDLE_SECONDS)
+                    )
                     limit.charge(len(opening))
                     stream.count_received(limit.charge)
                     async with asyncio.timeout(_ACCEPT_SECONDS):
                         await stream.accepted()
-                    return await _Exchange(request, stream, limit).run(body_follows=body_follows)
+                    try:
+                        return await _Exchange(request, stream, limit).run(body_follows=body_follows)
+                    except OverBudget as refusal:
+                        self._budget_wait.follow(stream, opened, refusal.cause)
+                        raise
             except TimeoutError:
                 raise StatusError(503, "cannot reach the API server: the cloud does not answer") from None
             except StreamError as error:
@@ -91,6 +101,8 @@ class _Exchange:
         if not (line := await self._stream.read_line(MAX_HEAD_BYTES)):
             raise StatusError(503, "the headers of the API server's response are too large")
         head = msgspec.json.decode(line, type=ApiResponse)
+        if head.over_budget:
+            raise OverBudget(head.refusal)
         if head.refusal:
             refusal = StatusError(head.status, head.refusal)
             if head.status == 429:

@@ -33,6 +33,6 @@ class Estimates:
                 sample.labels.get("kind", sample.labels["cause"]): int(sample.value)
                 for family in text_string_to_metric_families(self.page(replica))
                 for sample in family.samples
-                if sample.labels["node"] == node
+                if sample.name == "kubetether_node_ip_bytes_total" and sample.labels["node"] == node
             }
         )

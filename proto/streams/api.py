@@ -42,11 +42,15 @@ class ApiRequest(msgspec.Struct, frozen=True, array_like=True):
 
 
 class ApiResponse(msgspec.Struct, frozen=True, array_like=True):
-    """`refusal` is set if cloudcore answers in the API server's place. No body follows then."""
+    """`refusal` is set if cloudcore answers in the API server's place. No body follows then.
+
+    With `over_budget`, cloudcore would refuse every request of the node for as long as it keeps this stream open.
+    """
 
     status: int
     headers: Headers = []
     refusal: str = ""
+    over_budget: bool = False
 
 
 def request_headers(headers: Iterable[tuple[str, str]]) -> Headers:

@@ -166,6 +166,21 @@ def test_the_bytes_are_counted_at_both_ends(shop):
     until(lambda: Estimates(shop.site).of("till")["api"] > 1_400_000, "cloudcore's count")
 
 
+def test_past_the_nodes_budget_edgecore_refuses_requests_without_the_link(shop):
+    def set_budget(text):
+        shop.api.patch("Node", "till", {"metadata": {"annotations": {"kubetether.io/budget": text}}})
+
+    def ask():
+        return sh(shop, shlex.join([sys.executable, "-c", ONE_REQUEST])).stdout
+
+    set_budget("1KB/month")
+    until(lambda: ask().startswith("429"), "the budget")
+    assert re.fullmatch(r"429 10 .*the budget of 1KB/month is used.*\n", ask())
+    assert shop.site.cloud.metric("kubetether_pod_api_requests_total", status="429") == 1
+    set_budget(None)
+    until_equal(ask, "200\n", "requests to pass again")
+
+
 def test_offline_a_pod_gets_503_also_after_a_restart_at_a_new_address(shop):
     machine = shop.devices["till"].machine
     machine.link.cut()

@@ -71,6 +71,10 @@ class Device:
         self.session.send(StreamClose(number))
         return data
 
+    def received(self, kind):
+        """The messages of that type that nothing has taken."""
+        return [event for event in self._dialer.events if isinstance(event, kind)]
+
     def ask_token(self, pod):
         metadata = pod["metadata"]
         request = [metadata["namespace"], metadata["name"], metadata["uid"], "app", [], 3600]

@@ -9,7 +9,9 @@ import time
 from functools import partial
 
 import msgspec
+from prometheus_client import Gauge
 
+from cloudcore.controllers.annotations import annotation_warnings, warning_for
 from cloudcore.controllers.budgets.budgets import NodeBudgets
 from cloudcore.controllers.budgets.waits import Obstacle
 from cloudcore.controllers.nodes.lease_writer import NodeLeaseWriter
@@ -17,11 +19,17 @@ from cloudcore.desired.nodes import Node, NodeCache
 from cloudcore.hub.traffic import TrafficMeter
 from cloudcore.kube.api import Api
 from cloudcore.kube.conditions import set_condition, timestamp
-from cloudcore.kube.node_budget import BUDGET_CONDITION, Budget
+from cloudcore.kube.events import EventRecorder, ObjectReference
+from cloudcore.kube.node_budget import BUDGET_ANNOTATION, Budget, WaitReason
 from cloudcore.kube.queue import WorkQueue
 from cloudcore.kube.resources import NODES
 from cloudcore.kube.status import write_status
 from proto.limits import KIB
+from proto.sync.status_conditions import BUDGET_CONDITION
+
+WAITING_NODES = Gauge(
+    "kubetether_budget_exhausted_nodes", "Nodes whose BudgetExhausted condition is true.", ["reason"]
+)
 
 # A crash forgets at most this share of a budget, and what moved since the last check.
 _UNSAVED_SHARE = 0.01
@@ -33,6 +41,10 @@ def _max_unsaved_bytes(budget: Budget) -> int:
     return max(int(budget.limit_bytes * _UNSAVED_SHARE), _MIN_UNSAVED_BYTES)
 
 
+def _resembles_budget(annotation: str) -> bool:
+    return warning_for(NODES, annotation).endswith(f"{BUDGET_ANNOTATION}?")
+
+
 def _is_shown(node: Node, obstacle: Obstacle | None) -> bool:
     if obstacle is None:
         return not node.budget_wait
@@ -41,7 +53,13 @@ def _is_shown(node: Node, obstacle: Obstacle | None) -> bool:
 
 class BudgetWriter:
     def __init__(
-        self, api: Api, nodes: NodeCache, budgets: NodeBudgets, leases: NodeLeaseWriter, meter: TrafficMeter
+        self,
+        api: Api,
+        nodes: NodeCache,
+        budgets: NodeBudgets,
+        leases: NodeLeaseWriter,
+        meter: TrafficMeter,
+        events: EventRecorder,
     ) -> None:
         self._api = api
         self._nodes = nodes
@@ -49,6 +67,9 @@ class BudgetWriter:
         self._leases = leases
         self._meter = meter
         self._queue = WorkQueue("node budgets", self._reconcile, workers=4, per_second=200)
+        self._events = events
+        for reason in WaitReason:
+            WAITING_NODES.labels(reason).set_function(partial(self._count_waiting, reason))
 
     async def run(self) -> None:
         await self._queue.run()
@@ -58,9 +79,18 @@ class BudgetWriter:
             self.check(new.name)
 
     def check(self, name: str, *_: object) -> None:
-        node = self._nodes.edges.get(name)
-        if node and (node.budget or node.budget_wait) and self._leases.is_restored(name):
+        if not self._leases.is_restored(name):
+            return
+        node = self._nodes.edges[name]
+        if node.budget or node.budget_wait:
             self._queue.add(name)
+        # A Node has other annotations of ours, and any that a template reads.
+        for warning in annotation_warnings(NODES, filter(_resembles_budget, node.annotations)):
+            self._events.record(ObjectReference(NODES, "", name, node.uid), "AnnotationIgnored", warning)
+
+    def _count_waiting(self, reason: str) -> int:
+        nodes = self._nodes.edges.values()
+        return sum(node.budget_reason == reason and self._leases.is_restored(node.name) for node in nodes)
 
     async def _reconcile(self, name: str) -> None:
         if not self._leases.is_restored(name):

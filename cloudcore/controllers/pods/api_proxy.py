@@ -5,9 +5,11 @@ node, so that a stolen device cannot use it to reach the API server as anyone el
 """
 
 import asyncio
+import re
 import time
 import zlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from urllib.parse import unquote
 
 import aiohttp
@@ -16,6 +18,7 @@ from prometheus_client import Counter
 
 from bus.metrics import status_label
 from bus.streams import AsyncStream, copying_input
+from cloudcore.controllers.budgets import NodeBudgets
 from cloudcore.controllers.pods.ownership import Ownership
 from cloudcore.desired.state import DesiredState
 from cloudcore.hub.streams import NodeService
@@ -25,7 +28,7 @@ from cloudcore.kube.pod_requests import PodResponse, send_as_pod
 from kubetether.network_errors import describe_network_error
 from kubetether.rates import TokenBucket
 from proto.items import Key
-from proto.limits import MIB
+from proto.limits import KIB, MIB
 from proto.streams.api import (
     DEFLATE_WINDOW_BITS,
     IDLE_SECONDS,
@@ -46,6 +49,9 @@ _BURST = 300
 _BYTES_PER_SECOND = MIB
 _BURST_BYTES = 32 * MIB
 _DEFLATE_MEMORY_LEVEL = 5  # with the window, 80 KiB for each open watch
+# Past the budget, a response that ends by itself may still send this much, so that a usual request does not hang.
+_FINISHING_BYTES = 256 * KIB
+_ENDLESS = re.compile(r"[?&](watch|follow)=(?!(false|0)(&|$))|^/(api|apis/[^/]+)/[^/]+/watch/", re.IGNORECASE)
 
 # From a group, a plural, a namespace and a name to the node that owns that object's status, if one is to own it.
 StatusOwnerOf = Callable[[str, str, str, str], str | None]
@@ -58,6 +64,7 @@ class PodApiProxy:
         desired: DesiredState,
         ownership: Ownership,
         status_owner: StatusOwnerOf,
+        budgets: NodeBudgets,
         *,
         enabled: bool,
     ) -> None:
@@ -66,6 +73,7 @@ class PodApiProxy:
         self._desired = desired
         self._ownership = ownership
         self._status_owner = status_owner
+        self._budgets = budgets
         self._enabled = enabled
         self._rate_limits: dict[str, TokenBucket] = {}
         self._byte_limits: dict[str, TokenBucket] = {}
@@ -80,13 +88,18 @@ class PodApiProxy:
         has_answered = False
         try:
             request = self._admit(node, line)
+            if cause := self._budgets.why_not(node):
+                await self._refuse_until_room(node, stream, cause)
+                return
             async with send_as_pod(
                 self._api.transport, request, _read_body(stream) if request.body_follows else body
             ) as response:
                 has_answered = True
                 await _send_head(stream, ApiResponse(response.status, response_headers(response.headers)))
                 limit = self._byte_limits.setdefault(node, TokenBucket(_BYTES_PER_SECOND, _BURST_BYTES))
-                await _copy(stream, response, limit)
+                is_endless = response.write or _ENDLESS.search(request.target)
+                wait = partial(self._budgets.wait_for_room, node)
+                await _copy(stream, response, limit, wait, 0 if is_endless else _FINISHING_BYTES)
         except ApiError as error:
             await _send_head(stream, ApiResponse(error.status, refusal=error.message))
         except (OSError, ValueError, aiohttp.ClientError) as error:
@@ -94,6 +107,11 @@ class PodApiProxy:
             if has_answered:
                 raise StreamError(ResetReason.FAILED, cause) from None
             await _send_head(stream, ApiResponse(503, refusal=cause))
+
+    async def _refuse_until_room(self, node: str, stream: AsyncStream, cause: str) -> None:
+        """While the stream is open, edgecore refuses its pods' requests by itself."""
+        await _send_head(stream, ApiResponse(429, refusal=f"node {node}: {cause}", over_budget=True))
+        await self._budgets.wait_for_room(node)
 
     def _admit(self, node: str, line: bytes) -> ApiRequest:
         if not self._enabled:
@@ -149,11 +167,27 @@ async def _send_head(stream: AsyncStream, head: ApiResponse) -> None:
     await stream.write(msgspec.json.encode(head) + b"\n")
 
 
-async def _copy(stream: AsyncStream, response: PodResponse, limit: TokenBucket) -> None:
+async def _copy(
+    stream: AsyncStream,
+    response: PodResponse,
+    limit: TokenBucket,
+    wait_for_budget: Callable[[], Awaitable[None]],
+    free_bytes: int,
+) -> None:
+    """After `free_bytes`, it pauses while the node is past its budget. So a watch loses nothing."""
+
+    async def write_input(data: bytes) -> None:
+        if response.write:
+            await wait_for_budget()
+            await response.write(data)
+
     deflate = zlib.compressobj(wbits=DEFLATE_WINDOW_BITS, memLevel=_DEFLATE_MEMORY_LEVEL)
-    with copying_input(stream, response.write):
+    with copying_input(stream, write_input if response.write else None):
         while data := await response.read():
             limit.charge(len(data), now := time.monotonic())
             if seconds := limit.debt_seconds(now):
                 await asyncio.sleep(seconds)
-            await stream.write(deflate.compress(data) + deflate.flush(zlib.Z_SYNC_FLUSH))
+            packed = deflate.compress(data) + deflate.flush(zlib.Z_SYNC_FLUSH)
+            if (free_bytes := free_bytes - len(packed)) < 0:
+                await wait_for_budget()
+            await stream.write(packed)

@@ -125,3 +125,25 @@ async def test_a_client_is_told_when_to_repeat_a_request_that_cloudcore_has_rati
 
     async with pod_client(tls, refuse) as http:
         assert (await http.get("/api")).headers["Retry-After"] == "1"
+
+
+async def test_past_the_budget_only_one_request_crosses_the_link_until_the_cloud_closes_its_stream(tls):
+    asked, has_room = [], asyncio.Event()
+
+    async def serve(stream):
+        asked.append(stream)
+        if has_room.is_set():
+            await stream.write(HEAD)
+        else:
+            await stream.write(b'[429, [], "the budget is used", true]\n')
+            await has_room.wait()
+
+    async with pod_client(tls, serve) as http, asyncio.timeout(10):
+        for _ in range(3):
+            response = await http.get("/api")
+            assert (response.status, response.headers["Retry-After"]) == (429, "10")
+            assert (await response.json())["message"] == "the budget is used"
+        assert len(asked) == 1
+        has_room.set()
+        while (await http.get("/api")).status != 200:
+            assert len(asked) == 1

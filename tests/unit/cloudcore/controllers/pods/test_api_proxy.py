@@ -26,7 +26,8 @@ async def test_a_nodes_responses_are_slowed_once_it_has_had_its_burst_and_others
     monkeypatch.setattr(api_proxy, "asyncio", Mock(wraps=asyncio, sleep=sleep))
     monkeypatch.setattr(api_proxy, "send_as_pod", send_as_pod)
     monkeypatch.setattr(api_proxy, "pod_of_token", lambda _: TokenPod("shop", "till", "uid"))
-    proxy = api_proxy.PodApiProxy(Mock(), Mock(), Mock(), Mock(), enabled=True)
+    budgets = Mock(why_not=lambda _: "", wait_for_room=AsyncMock())
+    proxy = api_proxy.PodApiProxy(Mock(), Mock(), Mock(), Mock(), budgets, enabled=True)
     ended_at = []
     for node in ("a", "b", "a"):
         stream = Mock(request=json.dumps(["GET", "/openapi/v2", "token"]).encode(), write=AsyncMock())
