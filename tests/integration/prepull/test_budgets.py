@@ -58,8 +58,9 @@ def test_a_job_waits_for_the_node_across_a_restart_and_goes_on_with_the_others(s
 
 
 def test_a_pipeline_does_not_wait(site):
-    site.api.create(manifests.pipeline("runs", [{"shell": "true"}], nodeNames=["spent"]))
-    until_equal(lambda: site.api.get("Pipeline", "runs")["status"].get("phase"), "Succeed", "the Pipeline")
+    site.api.create(manifests.pipeline("runs", [{"module": {"name": "shell", "args": "true"}}], nodeNames=["spent"]))
+    status = until(lambda: manifests.ended_status(site.api.get("Pipeline", "runs")), "the Pipeline to end")
+    assert status["phase"] == "Succeed"
 
 
 def test_an_apps_image_does_not_roll_out_before_the_node_has_it(site, registry):
