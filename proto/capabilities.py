@@ -17,6 +17,7 @@ class Capability(IntFlag):
     DEVICE_STATUS = 32
     VOLUME_REFRESH = 64  # a stored ConfigMap or Secret is in the mounted files within seconds
     IMAGES_OVER_LINK = 128  # offered only with --images-over-link
+    NEEDED_IMAGES = 256  # a node that asks is sent the list of the images that are needed on it
 
 
 NO_CAPABILITIES = Capability(0)

@@ -9,6 +9,7 @@ from cloudcore.controllers.jobs.conditions import EDIT_IGNORED, PAST_TOLERANCE, 
 from cloudcore.controllers.jobs.options import is_continuous
 from cloudcore.controllers.machines.machine import MachinePhase
 from cloudcore.controllers.prepull.link_bytes import LinkBytes
+from cloudcore.controllers.prepull.status import TRUNCATION_MARK
 from cloudcore.kube.conditions import find_condition, read_readiness
 from cloudcore.kube.resources import EDGE_APPS, EDGE_MACHINES, PRE_PULL_JOBS, Resource
 from cloudcore.kube.watch_namespaces import NOT_WATCHED
@@ -16,7 +17,6 @@ from cloudcore.summaries.job_status import JOB_READERS, JobStatus, NodeFailure, 
 from proto.json_struct import Json
 
 _APP_FAULTS = ("NotOwned", "ProgressDeadlineExceeded", "PullFailed", "WriteFailed", "FailedCreate")
-_TRUNCATION_MARK = "within 1 MiB"  # in the last clause of a job's reason, if its status leaves results out
 
 
 class WaitState(StrEnum):
@@ -84,7 +84,7 @@ def _job(job: JobStatus) -> WaitStatus:
     reason = job.reason
     if job.failures and "failureTolerate" in reason:  # it repeats the counts and the first failure
         last_clause = reason.rpartition("; ")[2]
-        reason = last_clause if _TRUNCATION_MARK in last_clause else ""
+        reason = last_clause if TRUNCATION_MARK in last_clause else ""
     return progress._replace(counts_text=_final_counts(job), message_text=reason)
 
 

@@ -16,6 +16,8 @@ from proto.json_struct import Json
 from proto.limits import KIB, MIB
 from proto.work.prepull import ImageResult, PullAction, PullEvent, PullState
 
+TRUNCATION_MARK = "within 1 MiB"  # in the last clause of a job's reason, if its status leaves results out
+
 _BUDGET_BYTES = MIB - 16 * KIB  # leaves room for the job's own fields
 _SHORT_REASON_LENGTH = 100
 _NODE_PHASES = {
@@ -85,7 +87,9 @@ def job_status(job_state: JobState[PullSpec, PullProgress], blocked_by: str) -> 
         if complete:
             break
     if truncation:
-        reasons.append(f"to stay within 1 MiB, {_TRUNCATION_NOTES[truncation].format(listed=len(entries))}")
+        reasons.append(
+            f"to stay {TRUNCATION_MARK}, {_TRUNCATION_NOTES[truncation].format(listed=len(entries))}"
+        )
     return {
         "state": state,
         "event": transitions[-1].event,

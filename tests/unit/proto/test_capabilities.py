@@ -19,6 +19,7 @@ def test_the_bits_are_those_of_the_protocol_page():
         "DEVICE_STATUS": 32,
         "VOLUME_REFRESH": 64,
         "IMAGES_OVER_LINK": 128,
+        "NEEDED_IMAGES": 256,
     }
 
 
