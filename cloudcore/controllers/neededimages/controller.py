@@ -133,7 +133,7 @@ class NeededImagesController:
 
     def _current_needs(self) -> frozenset[Need] | None:
         """The same object for as long as they stay the same."""
-        if self._is_stale or self._needs is None:  # not every cache says when it is loaded
+        if self._is_stale:
             self._is_stale = False
             if (found := self._read_needs()) != self._needs:
                 self._needs = found

@@ -58,7 +58,9 @@ def test_a_job_waits_for_the_node_across_a_restart_and_goes_on_with_the_others(s
 
 
 def test_a_pipeline_does_not_wait(site):
-    site.api.create(manifests.pipeline("runs", [{"module": {"name": "shell", "args": "true"}}], nodeNames=["spent"]))
+    site.api.create(
+        manifests.pipeline("runs", [{"module": {"name": "shell", "args": "true"}}], nodeNames=["spent"])
+    )
     status = until(lambda: manifests.ended_status(site.api.get("Pipeline", "runs")), "the Pipeline to end")
     assert status["phase"] == "Succeed"
 
