@@ -17,7 +17,6 @@ import msgspec
 from bus.registry.errors import ImageError
 from bus.uplink import Uplink
 from edgecore.agent.calls import CallFailed, CloudCaller
-from edgecore.images.backend import ImageBackend
 from edgecore.images.choice import NO_RUNTIME, ImageOptions, choose_backend, runtime_endpoint
 from edgecore.images.pins.needed import Needed, normalised, read_needed, unneeded
 from edgecore.images.pins.records import FILE_NAME, PinRecords, load_records, save_records
@@ -73,7 +72,7 @@ class PinKeeper:
         self._has_asked, self._confirm_at = False, 0.0
         self._due.set()
 
-    async def on_present(self, _backend: ImageBackend, reference: ImageReference, spec: PullWork) -> None:
+    async def on_present(self, reference: ImageReference, spec: PullWork) -> None:
         """A job has pulled or found the image. A pin that fails is tried again at the next check."""
         name, endpoint = str(reference), runtime_endpoint(self._options)
         async with self._lock:
