@@ -16,6 +16,7 @@ from cloudcore.controllers.jobs.controller import WorkController
 from cloudcore.controllers.jobs.engine import JobEngine
 from cloudcore.controllers.jobs.kind import JobKind
 from cloudcore.controllers.machines.controller import MachineController
+from cloudcore.controllers.neededimages.controller import NeededImagesController
 from cloudcore.controllers.nodes.direct_pulls import DirectPulls
 from cloudcore.controllers.nodes.endpoint import KubeletEndpointWriter
 from cloudcore.controllers.nodes.lease_writer import NodeLeaseWriter
@@ -65,7 +66,7 @@ from cloudcore.ha.policy_counts import ReplicaCounts
 from cloudcore.ha.presence import DevicePresence
 from cloudcore.ha.replica_link import ReplicaLink
 from cloudcore.ha.shards import ShardBalancer
-from cloudcore.hub.calls import CallServer
+from cloudcore.hub.calls import CallHandler, CallServer
 from cloudcore.hub.change_queue import ChangeQueue
 from cloudcore.hub.devices import DeviceRegistry
 from cloudcore.hub.handshakes import HandshakeLimiter
@@ -97,6 +98,7 @@ from proto.images.exchange import IMAGES_SERVICE
 from proto.names import cloud_user
 from proto.rpc import EVENTS_CALL, TOKEN_CALL
 from proto.streams.api import API_SERVICE
+from proto.work.needed_images import NEEDED_IMAGES_CALL
 
 
 class Parts:
@@ -238,9 +240,15 @@ class Parts:
             keyring,
             self.node_status.renewals_are_late,
         )
-        self.calls = CallServer(
-            self.devices, {TOKEN_CALL: self.pod_tokens.answer, EVENTS_CALL: self.kubelet_events.answer}
+        self.needed_images = NeededImagesController(
+            api, nodes, devices, self.pause, self.desired, self.staging.cache, settings.sandbox_images
         )
+        calls: dict[str, CallHandler] = {
+            TOKEN_CALL: self.pod_tokens.answer,
+            EVENTS_CALL: self.kubelet_events.answer,
+            NEEDED_IMAGES_CALL: self.needed_images.answer,
+        }
+        self.calls = CallServer(self.devices, calls)
         self.pod_api = PodApiProxy(
             api,
             self.desired,

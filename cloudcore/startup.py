@@ -91,6 +91,7 @@ class Startup:
             tasks.create_task(replica.events.run(), name="events")
             tasks.create_task(replica.impersonation_role.run(), name="impersonation role")
             tasks.create_task(self.run_sync(), name="sync")
+            tasks.create_task(replica.needed_images.run(), name="needed images")
             tasks.create_task(self._serve_nodes(), name="serving")
             await replica.balancer.run(self._relist_for_new_shards, replica.node_leases.save_released)
 

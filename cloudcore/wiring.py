@@ -34,6 +34,7 @@ class Replica(Parts):
         self._connect_services()
         self._connect_templates()
         self._connect_rollouts()
+        self._connect_needed_images()
         self._connect_device_status()
         self._connect_nodes()
         self._connect_budgets()
@@ -127,6 +128,14 @@ class Replica(Parts):
         reports.changed.add(self.follower.on_device, self.policy_status.mark_node)
         self.follower.probe_requested.add(self.hub.probe, reports.on_probe)
         self.follower.revisions_of = reports.reports_of
+
+    def _connect_needed_images(self) -> None:
+        needed = self.needed_images
+        self.staging.state_changed.add(needed.on_change)
+        self.pause.changed.add(needed.on_change)
+        self.nodes.changed.add(needed.on_node)
+        self.devices.changed.add(needed.on_device)
+        self.devices.removed.add(needed.forget)
 
     def _connect_device_status(self) -> None:
         self.status_owners.owned_item_changed.add(self.device_status.on_owned_item)

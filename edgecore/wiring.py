@@ -30,6 +30,7 @@ from edgecore.diagnostics.routes import diagnostic_routes
 from edgecore.diagnostics.session_history import SessionHistory
 from edgecore.identity.files import Identity
 from edgecore.images.choice import choose_backend
+from edgecore.images.pins.keeper import PinKeeper
 from edgecore.images.prepull import PrePuller
 from edgecore.kubelet.client import KubeletClient
 from edgecore.kubelet.events import EventForwarder
@@ -64,6 +65,7 @@ from proto.streams.kubelet import KUBELET_SERVICE
 from proto.streams.logs import LOGS_SERVICE
 from proto.streams.usage import USAGE_SERVICE
 from proto.sync.status_overlay import PODS_COMPLETE
+from proto.work.needed_images import NEEDED_IMAGES
 from proto.work.rights import RIGHTS_KIND
 
 if TYPE_CHECKING:
@@ -170,9 +172,10 @@ class Edgecore:
             self.local_pod_api,
         )
 
+        self.pins = PinKeeper(settings.images, store, uplink, self.caller, link)
         purge = DataFolderPurge(data_dir, store, self.tokens.forget, *([link.stop_pulls] if link else []))
         agent = self.agent = Agent(
-            uplink, store, TransferFiles(data_dir), _workers(settings, store, node, link), purge
+            uplink, store, TransferFiles(data_dir), _workers(settings, store, node, link, self.pins), purge
         )
 
         # What the local API serves besides reads of the store.
@@ -231,6 +234,7 @@ class Edgecore:
             self.session_history.on_session_opened,
             self.status_sender.on_session_opened,
             self.tokens.on_session_opened,
+            self.pins.on_session_opened,
             self.streams.on_session_changed,
         )
         self.uplink.session_ended.add(
@@ -278,6 +282,7 @@ class Edgecore:
             tasks.create_task(self.tokens.run(), name="tokens")
             tasks.create_task(self.events.run(), name="events")
             tasks.create_task(self.volumes.run(), name="volumes")
+            tasks.create_task(self.pins.run(), name="pins")
             if self.link_images:
                 tasks.create_task(self.link_images.run(), name="bases")
 
@@ -301,12 +306,15 @@ def _link_images(settings: Settings, streams: CloudStreams) -> "LinkImages | Non
     return LinkImages(settings.images, streams)
 
 
-def _workers(settings: Settings, store: Store, node: str, link: "LinkImages | None") -> dict[str, Worker]:
+def _workers(
+    settings: Settings, store: Store, node: str, link: "LinkImages | None", pins: PinKeeper
+) -> dict[str, Worker]:
     """The worker of each kind of work item."""
     images = settings.images
     return {
-        **PrePuller(lambda: choose_backend(images), images.max_used_percent, link).workers(),
+        **PrePuller(lambda: choose_backend(images), images.max_used_percent, link, pins.on_present).workers(),
         **task_workers(settings.data_dir, store, node, settings.allow_tasks),
         PODS_COMPLETE.kind: no_work,
         RIGHTS_KIND: no_work,
+        NEEDED_IMAGES.kind: no_work,
     }

@@ -26,9 +26,6 @@ class ImageBackend(Protocol):
 
     async def pull(self, reference: ImageReference, login: RegistryLogin | None) -> None: ...
 
-    async def pin(self, reference: ImageReference) -> None:
-        """Keep the image from the kubelet's garbage collection, where that can be done. Never raises."""
-
     async def images(self) -> list[StoredImage]: ...
 
     async def remove(self, reference: ImageReference) -> None: ...

@@ -1,12 +1,8 @@
 """Images in a container runtime, through CRI v1.
 
 The numbers are those of the fields in Kubernetes' `runtime.v1` and containerd's `services.images.v1`.
-
-CRI can report that an image is pinned, but has no call to pin one. containerd takes a label through its own
-API on the same socket. CRI-O pins only what `pinned_images` in its configuration names.
 """
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -24,9 +20,7 @@ from proto.work.image_names import DOCKER_HUB, ImageReference
 from proto.work.prepull import RegistryLogin
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
-_PIN_LABEL = "io.cri-containerd.pinned"
 _TIMEOUT_SECONDS = 30
 _REMOVE_TIMEOUT_SECONDS = 120
 
@@ -65,17 +59,6 @@ class CriBackend:
             timeout_seconds=None,  # The job's deadline cancels it.
             explain=lambda message: describe_pull_error(message, reference, login, runtime),
         )
-
-    async def pin(self, reference: ImageReference) -> None:
-        image = encode({1: str(reference), 2: encode({1: _PIN_LABEL, 2: "pinned"})})
-        only_that_label = encode({1: f"labels.{_PIN_LABEL}"})
-        try:
-            if await self._is_containerd():
-                await ContainerdApi(self.endpoint).call(
-                    "Images/Update", encode({1: image, 2: only_that_label})
-                )
-        except ImageError as error:
-            log.warning("%s is not pinned, so the kubelet may remove it: %s", reference, error)
 
     async def images(self) -> list[StoredImage]:
         def stored(response: ProtobufMessage) -> list[StoredImage]:

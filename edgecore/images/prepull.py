@@ -37,12 +37,7 @@ log = logging.getLogger(__name__)
 
 _KEEP_CHECK_SECONDS = 10
 
-OnPresent = Callable[[ImageBackend, ImageReference, PullWork], Awaitable[None]]
-
-
-async def _pin(backend: ImageBackend, reference: ImageReference, spec: PullWork) -> None:
-    if spec.pin:
-        await backend.pin(reference)
+OnPresent = Callable[[ImageReference, PullWork], Awaitable[None]]
 
 
 class PrePuller:
@@ -53,7 +48,7 @@ class PrePuller:
         choose_backend: Callable[[], ImageBackend],
         max_used_percent: float,
         link: "LinkImages | None" = None,
-        on_present: OnPresent = _pin,
+        on_present: OnPresent | None = None,
     ) -> None:
         self._link = link
         self._on_present = on_present
@@ -115,7 +110,8 @@ class PrePuller:
                     over_link = await self._link.pull(reference, work.key.name)
                 elif not present:
                     direct_bytes += await _pull_directly(backend, reference, spec)
-                await self._on_present(backend, reference, spec)
+                if self._on_present:
+                    await self._on_present(reference, spec)
                 reason = f"{'already in' if present else 'pulled into'} {await backend.name()}"
                 return ImageResult(True, reason, over_link.moved_bytes, over_link.saved_bytes, direct_bytes)
             except ImageError as error:

@@ -21,6 +21,7 @@ from edgecore.kubelet.token_files import TokenFiles
 from edgecore.localapi.errors import StatusError
 from edgecore.localapi.writes import WriteRequest, WriteRoutes
 from edgecore.store import Store, StoreError, Withheld, store_backoff
+from edgecore.store import pods as stored_pods
 from edgecore.store.history import Change
 from kubetether.logs import WarnOnce, printable
 from kubetether.waiting import wait_at_most
@@ -158,9 +159,7 @@ class TokenManager:
             await self._keep_only(uids)
 
     def has_all_pods(self) -> bool:
-        """A new store lacks pods that still run. Only a node with a kubelet is sent the kind of PODS_COMPLETE."""
-        awaits_marker = any(info.kind == PODS_COMPLETE.kind for info in self._store.kinds())
-        return self._store.is_loaded(POD) and (not awaits_marker or self._store.contains(PODS_COMPLETE))
+        return stored_pods.has_all_pods(self._store)
 
     def _load_requests(self) -> set[str]:
         """Returns the UIDs of the pods whose tokens must stay, which include the damaged pods."""

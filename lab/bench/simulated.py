@@ -96,9 +96,6 @@ class MemoryBackend:
     async def pull(self, reference: ImageReference, login: RegistryLogin | None) -> None:
         self._names.add(str(reference))
 
-    async def pin(self, reference: ImageReference) -> None:
-        """No garbage collector runs here."""
-
     async def images(self) -> list[StoredImage]:
         return [StoredImage(name, "", 0) for name in self._names]
 

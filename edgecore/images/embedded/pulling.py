@@ -58,9 +58,6 @@ class EmbeddedBackend:
                 raise
             await on_thread(self._layout.collect)
 
-    async def pin(self, reference: ImageReference) -> None:
-        """No kubelet collects from this store."""
-
     async def images(self) -> list[StoredImage]:
         with disk_errors(self._layout.folder):
             return await on_thread(self._layout.images)

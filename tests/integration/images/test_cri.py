@@ -7,6 +7,7 @@ import pytest
 
 from bus.registry.errors import ImageError
 from edgecore.images.cri import CriBackend
+from edgecore.images.pins.labels import add_pin
 from lab.ports import LOOPBACK, reserved_port
 from lab.process import run
 from lab.servers.registry import Registry
@@ -42,7 +43,7 @@ async def test_an_image_is_pulled_listed_pinned_and_removed(backend, containerd,
     (stored,) = await backend.images()
     assert (stored.name, stored.digest) == (name, registry.images[name].top.digest) and stored.size_bytes > 0
 
-    await backend.pin(reference)
+    await add_pin(containerd.endpoint, name)
     row = containerd.ctr("images", "list", f"name=={name}").stdout
     assert "io.cri-containerd.pinned=pinned" in row and "io.cri-containerd.image=managed" in row
 
@@ -108,7 +109,6 @@ async def test_a_stopped_runtime_is_named_and_serves_again_once_started(backend,
         halt()
         cause = await failure(backend.pull(reference, None))
         assert cause == f"the container runtime at {containerd.endpoint} is not running"
-        await backend.pin(reference)
         containerd.start()
         await backend.pull(reference, None)
         assert str(reference) in containerd.images()
