@@ -21,13 +21,13 @@ from bus.registry.errors import ImageError
 from edgecore.images.containerd.calls import ContainerdApi
 from edgecore.images.containerd.content import add_labels, encode_descriptor, write_blob
 from edgecore.images.containerd.leases import leased
-from edgecore.images.containerd.snapshots import cri_snapshotter, lease_snapshot, unpack_layer
+from edgecore.images.containerd.snapshots import SNAPSHOT_LABEL, cri_snapshotter, lease_snapshot, unpack_layer
 from edgecore.images.cri_queries import image_status
 from edgecore.images.cri_wire import encode, map_entries
 from edgecore.images.received import ReceivedImage
 from proto.images.layers import chain_ids
 
-_REFERENCE_LABEL = "containerd.io/gc.ref"
+_CONTENT_LABEL = "containerd.io/gc.ref.content."
 _MANAGED_LABEL = "io.cri-containerd.image"
 _LISTING_SECONDS = 30
 _LISTING_POLL_SECONDS = 0.05
@@ -42,7 +42,7 @@ async def import_image(endpoint: str, image: ReceivedImage) -> None:
     snapshotter = await cri_snapshotter(endpoint)
     async with leased(endpoint) as api:
         snapshot = await _unpack(api, snapshotter, image)
-        labels = {f"{_REFERENCE_LABEL}.snapshot.{snapshotter}": snapshot} if snapshot else {}
+        labels = {f"{SNAPSHOT_LABEL}{snapshotter}": snapshot} if snapshot else {}
         target, image_id = await _write_documents(api, image, labels)
         # A tag moves only once CRI has accepted the image.
         by_digest = str(image.reference._replace(tag="", digest=image.digest))
@@ -51,7 +51,7 @@ async def import_image(endpoint: str, image: ReceivedImage) -> None:
             await _wait_listed(endpoint, name, image_id)
 
 
-def media_type_of(document: ManifestOrIndex) -> str:
+def _media_type(document: ManifestOrIndex) -> str:
     """Only OCI's documents may leave it out."""
     return document.media_type or (OCI_MANIFEST if document.config else OCI_INDEX)
 
@@ -79,7 +79,7 @@ async def _write_documents(
     wanted = {image.digest}
     for body in bodies:
         document = read_document(body)
-        descriptors.append(Descriptor(_digest_among(wanted, body), len(body), media_type_of(document)))
+        descriptors.append(Descriptor(_digest_among(wanted, body), len(body), _media_type(document)))
         children = _children(document)
         await _write(api, descriptors[-1], body, children)
         wanted = set(children.values())
@@ -93,7 +93,7 @@ def _children(document: ManifestOrIndex) -> dict[str, str]:
     named = {"config": document.config} if document.config else {}
     named |= {f"l.{position}": layer for position, layer in enumerate(document.layers or ())}
     named |= {f"m.{position}": entry for position, entry in enumerate(document.manifests or ())}
-    return {f"{_REFERENCE_LABEL}.content.{name}": child.digest for name, child in named.items()}
+    return {f"{_CONTENT_LABEL}{name}": child.digest for name, child in named.items()}
 
 
 def _digest_among(digests: set[str], body: bytes) -> str:

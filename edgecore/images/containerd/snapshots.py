@@ -13,6 +13,9 @@ from edgecore.images.cri_wire import encode
 from edgecore.images.received import LayerFile
 from kubetether.logs import printable
 
+# With the snapshotter's name after it, the label by which an image's config keeps its top snapshot.
+SNAPSHOT_LABEL = "containerd.io/gc.ref.snapshot."
+
 _PLUGIN_TYPE = "io.containerd.snapshotter.v1"
 _ZSTD_LAYER = "application/vnd.oci.image.layer.v1.tar+zstd"
 _COMMITTED = 3
@@ -23,8 +26,8 @@ async def cri_snapshotter(endpoint: str) -> str:
     runtime, _ = await runtime_version(endpoint)
     if runtime != "containerd":
         raise ImageError(
-            f"images over the link need containerd, and the runtime at {endpoint} is "
-            f"{printable(runtime, 40) or 'unnamed'}: run edgecore without --images-over-link"
+            f"--images-over-link needs containerd, and the runtime at {endpoint} is "
+            f"{printable(runtime, 40) or 'unnamed'}"
         )
     # CRI tells only the snapshotter's folder. That is named after it, unless the snapshotter exports another.
     folder = PurePosixPath(await image_folder(endpoint))
