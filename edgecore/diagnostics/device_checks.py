@@ -9,7 +9,7 @@ from pathlib import Path
 from bus.registry.errors import ImageError
 from edgecore.diagnostics.certificate_dates import validity
 from edgecore.images.checks import disk_used_percent
-from edgecore.images.choice import ImageOptions, choose_backend
+from edgecore.images.choice import NO_RUNTIME, ImageOptions, choose_backend, runtime_endpoint
 from kubetether.durations import duration_in_words
 from kubetether.errors import UserError
 from proto.limits import MIB
@@ -68,8 +68,18 @@ def check_disk(data_dir: Path, store_error: str, max_used_percent: float) -> str
 
 async def check_runtime(options: ImageOptions) -> str:
     try:
-        return f"images go to {await choose_backend(options).name()}"
+        name = await choose_backend(options).name()
     except ImageError as error:
         raise UserError(
             str(error), "start it and let edgecore's user reach its socket, or correct --cri-endpoint"
         ) from None
+    if options.over_link and (endpoint := runtime_endpoint(options)) != NO_RUNTIME:
+        from edgecore.images.containerd.snapshots import cri_snapshotter
+
+        try:
+            name += f", with its {await cri_snapshotter(endpoint)} snapshotter"
+        except ImageError as error:
+            raise UserError(
+                str(error), "give --cri-endpoint a containerd, or leave out --images-over-link"
+            ) from None
+    return f"images go to {name}"

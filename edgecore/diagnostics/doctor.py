@@ -105,6 +105,13 @@ class Doctor:
                 await running
         return await self._check_device(identity, link_checks.skew_seconds)
 
+    async def check_mirror(self, address: str) -> Finding:
+        from edgecore.diagnostics.mirror_check import check_mirror
+
+        return await self._run_check(
+            "mirror", check_mirror(self._settings.images, address, self._timeout_seconds)
+        )
+
     def _check_identity(self) -> Identity | None:
         try:
             identity = load_identity(self._settings.data_dir)

@@ -51,3 +51,5 @@ class DaemonStatus(JsonStruct, frozen=True, omit_defaults=False):
     )  # the first few objects that are known to be damaged
     heartbeat_seconds: int | None = None  # of the open session, or else the one that it asks for
     refused_statuses: list[str] = msgspec.field(default_factory=list)  # the first few, with their causes
+    mirror: str = ""  # HOST:PORT
+    mirror_pulls: list[str] = msgspec.field(default_factory=list)  # the images that are on their way

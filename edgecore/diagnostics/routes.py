@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from bus.address import BrokerAddress
 from bus.uplink import Uplink
@@ -29,6 +30,9 @@ from edgecore.settings import Settings
 from edgecore.store import Store
 from kubetether import __version__
 
+if TYPE_CHECKING:
+    from edgecore.images.mirror.mirror import ImageMirror
+
 _MAX_WITHHELD_NAMED = 10
 
 
@@ -48,6 +52,7 @@ def diagnostic_routes(
     kubelet_client: KubeletClient,
     refusals: Refusals,
     refused_statuses: Callable[[], list[str]],
+    mirror: "ImageMirror | None" = None,
 ) -> dict[str, ExtraRoute]:
     doctor_lock = asyncio.Lock()
 
@@ -70,6 +75,8 @@ def diagnostic_routes(
             withheld=[str(key) for key in sorted(store.withheld)[:_MAX_WITHHELD_NAMED]],
             heartbeat_seconds=(uplink.session.terms if uplink.session else uplink.offer).heartbeat_seconds,
             refused_statuses=refused_statuses(),
+            mirror=mirror.address if mirror else "",
+            mirror_pulls=[str(name) for name in mirror.pulls.running()] if mirror else [],
         )
 
     async def doctor(query: Mapping[str, str]) -> list[Finding]:
@@ -94,6 +101,8 @@ def diagnostic_routes(
                 kubelet_checks,
                 PodApiChecks(store, refusals, settings.pod_address),
             )
+            if mirror:
+                found.append(await checks.check_mirror(mirror.address))
         if refused := refused_statuses():
             detail = f"the cloud refused the status of {'; '.join(refused)}"
             remedy = "correct what the app writes, or see the conditions of the policy in the cloud"

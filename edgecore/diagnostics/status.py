@@ -34,6 +34,12 @@ class DeviceStatus(DaemonStatus, frozen=True):
     transfer_bytes: int = 0  # that have arrived of large objects which are not whole yet
 
 
+def query_status(data_dir: Path) -> DaemonStatus | None:
+    """None if no edgecore runs on the folder. Raises UserError."""
+    with lock_if_stopped(data_dir) as stopped:
+        return None if stopped else query_daemon(data_dir, STATUS_PATH, DaemonStatus, _ANSWER_SECONDS)
+
+
 def read_status(data_dir: Path) -> DeviceStatus:
     stored = load_stored_identity(data_dir)
     with lock_if_stopped(data_dir) as stopped:
@@ -102,6 +108,8 @@ def status_lines(status: DeviceStatus) -> list[str]:
         "Outbox": f"{status.outbox_depth:,} {'waiting to be sent' if running else 'kept for the next session'}",
         "Work": (", ".join(status.running_work) or "none") if running else "",
         "Kubelet": kubelet if running else "",
+        "Mirror": status.mirror
+        + (f", bringing {', '.join(status.mirror_pulls)}" if status.mirror_pulls else ""),
         "Certificate": _expiry(status.certificate_expires),
         "Store": f"{status.store_bytes // 1024:,} KiB" + (status.store_error and f": {status.store_error}"),
     }

@@ -43,6 +43,10 @@ class DeviceSpec(NamedTuple):
     kubelet_overrides: Json | str = ""  # merged over what that prints; it may be YAML
     proxy_mode: str = ""  # kube-proxy's, if not its default
     pod_address: str | None = POD_ADDRESS  # for `run` and `kubelet-config`, in a version that has the flag
+    images_over_link: bool = False  # gives it that flag, and no route to the registry
+    mirror: bool = (
+        False  # containerd gets what `kubelet-config --containerd` prints, before the kubelet starts
+    )
 
 
 class ClientInside(Client):
@@ -72,7 +76,9 @@ class Device(Edge):
         self.resolver_address = str(ip_network(machine.link.pod_range)[1])
         self.resolv_conf.write_text(f"nameserver {self.resolver_address}\n")
         counted = site.add_relay() if spec.relay else None
-        self._allowed_ports = [(counted or site.broker).port, world.registry.port]
+        self._allowed_ports = [(counted or site.broker).port]
+        if not spec.images_over_link:
+            self._allowed_ports.append(world.registry.port)
         machine.link.limit(self._allowed_ports)
         machine.link.drop_incoming()
         flags = [
@@ -81,6 +87,7 @@ class Device(Edge):
             f"--pod-logs-dir={machine.folder / 'log' / 'pods'}",
             # The lab's disk is not the device's, and may be nearly full.
             "--max-used-percent=100",
+            *(["--images-over-link"] if spec.images_over_link else []),
             *spec.flags,
         ]
         super().__init__(site, spec.name, counted, flags)
@@ -120,6 +127,17 @@ class Device(Edge):
         if not _has_pod_address(*self.spec.configured_by or self._version):
             settings |= SWAP_ALLOWED
         self.machine.start_kubelet(merged(settings, self.spec.kubelet_overrides), [*printed_flags, *flags])
+
+    def use_mirror(self) -> None:
+        """Configures containerd as `edgecore kubelet-config --containerd` says for a configuration of version 2."""
+        text = self.edgecore("kubelet-config", "--containerd").stdout
+        path = re.search(r"Save this as (\S+)\. ", text)
+        table = re.search(r'`version = 2`:\n#(.*\n)#( +config_path = "(.*)"\n)', text)
+        if not (path and table):
+            raise LabError(
+                f"`edgecore kubelet-config --containerd` does not say where its text goes:\n{text}"
+            )
+        self.machine.containerd.use_hosts_file(table[1] + table[2], table[3], path[1], text)
 
     def start_proxy(self) -> None:
         settings, flags = self._printed("kube-proxy", "--kube-proxy")

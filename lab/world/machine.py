@@ -6,6 +6,7 @@ process owns its mount and PID namespaces, so killing that process is a power cu
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -87,12 +88,28 @@ class _Runtime(Containerd):
         super().__init__(folder)
         self.command = [*enter, "containerd", "--config", self._config_path]
         self._pause_image = pause_image
+        self._registry_table = ""
+
+    def use_hosts_file(self, table: str, folder: str, path: str, text: str) -> None:
+        """Adds `table` to its configuration, saves `text` at `path`, and restarts.
+
+        /etc is the host's, so `folder` is moved to the machine's own disk.
+        """
+        own = str(self.folder / "certs.d")
+        file = Path(path.replace(folder, own))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+        self._registry_table = table.replace(folder, own)
+        self._config_path.write_text(self._config())
+        self.restart()
 
     def _config(self, **changes: object) -> str:
         # overlayfs avoids a copy of the image for each container, but does not work on top of another overlay.
         on_overlay = "overlay" in run(["stat", "--file-system", "--format=%T", self.folder]).stdout
         text = super()._config(state="/run/containerd", snapshotter="native" if on_overlay else "overlayfs")
-        return f'{text}cni.bin_dir = "{CNI_FOLDER}"\nsandbox_image = "{self._pause_image}"\n'
+        # As in a stock containerd, no folder of hosts files is read unless a device is told to set one.
+        text = re.sub(r"(?m)^registry\.config_path.*\n", "", text)
+        return f'{text}cni.bin_dir = "{CNI_FOLDER}"\nsandbox_image = "{self._pause_image}"\n{self._registry_table}'
 
 
 class Machine:
@@ -109,7 +126,7 @@ class Machine:
         self.name = name
         self.link = link
         self._init = _Init(folder, name, link)
-        self.containerd: Containerd = _Runtime(folder / "containerd", self._init.enter, pause_image)
+        self.containerd = _Runtime(folder / "containerd", self._init.enter, pause_image)
         self._services: list[Process] = []
 
     def __enter__(self) -> Self:

@@ -92,6 +92,8 @@ class Shop:
             device.join(token=device.spec.token or plain_token)
             device.start()
             device.wait_synced()
+            if device.spec.mirror:
+                device.use_mirror()
             if device.spec.start_kubelet:
                 device.start_kubelet()
                 device.start_proxy()
