@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from edgecore.cleanup.reset import resume_purge
@@ -60,6 +60,7 @@ async def _run(settings: Settings, systemd: SystemdNotifier) -> None:
                     device.refusals,
                     device.volumes.on_kubelet_watch,
                 ) as address,
+                device.mirror.serve() if device.mirror else nullcontext(),
             ):
                 log.info("node %s serves its local API on %s port %d", node, *address)
                 if not settings.images.cri_endpoint:

@@ -7,6 +7,7 @@ from bus.access import BrokerAccess
 from bus.address import BrokerAddress
 from bus.topics import Topics
 from edgecore.images.choice import ImageOptions
+from edgecore.images.mirror.address import DEFAULT_MIRROR_ADDRESS
 from edgecore.system.pod_address import DEFAULT_CLUSTER_DOMAIN
 from edgecore.system.resolv_conf import DEFAULT_RESOLV_CONF
 from proto.limits import HEARTBEAT_SECONDS, POD_API_BYTES_PER_HOUR
@@ -32,3 +33,4 @@ class Settings(NamedTuple):
     pod_api_bytes_per_hour: int = POD_API_BYTES_PER_HOUR
     cluster_domain: str = DEFAULT_CLUSTER_DOMAIN
     resolv_conf: Path = DEFAULT_RESOLV_CONF
+    mirror_listen: tuple[str, int] = DEFAULT_MIRROR_ADDRESS

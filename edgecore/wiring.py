@@ -29,7 +29,7 @@ from edgecore.devicestatus.writes import DeviceStatusHandler
 from edgecore.diagnostics.routes import diagnostic_routes
 from edgecore.diagnostics.session_history import SessionHistory
 from edgecore.identity.files import Identity
-from edgecore.images.choice import choose_backend
+from edgecore.images.choice import NO_RUNTIME, choose_backend
 from edgecore.images.pins.keeper import PinKeeper
 from edgecore.images.prepull import PrePuller
 from edgecore.kubelet.client import KubeletClient
@@ -70,6 +70,7 @@ from proto.work.rights import RIGHTS_KIND
 
 if TYPE_CHECKING:
     from edgecore.images.link.images import LinkImages
+    from edgecore.images.mirror.mirror import ImageMirror
 
 _CHECK_SECONDS = 2.0
 
@@ -162,6 +163,7 @@ class Edgecore:
         link = self.link_images = _link_images(settings, self.streams)
         if link:
             services.update(link.services)
+        self.mirror = _mirror(settings, link)
         self.device_status_sender = DeviceStatusSender(uplink, store)
         self.device_status = DeviceStatusHandler(store, node, self.device_status_sender)
         self.local_pod_api = LocalPodApi(store, self.device_status.routes())
@@ -208,6 +210,7 @@ class Edgecore:
             kubelet_client=self.kubelet,
             refusals=self.refusals,
             refused_statuses=self.device_status_sender.refusals,
+            mirror=self.mirror,
         )
 
         self._route_messages()
@@ -304,6 +307,14 @@ def _link_images(settings: Settings, streams: CloudStreams) -> "LinkImages | Non
     from edgecore.images.link.images import LinkImages
 
     return LinkImages(settings.images, streams)
+
+
+def _mirror(settings: Settings, link: "LinkImages | None") -> "ImageMirror | None":
+    if link is None or settings.images.cri_endpoint == NO_RUNTIME:
+        return None
+    from edgecore.images.mirror.mirror import ImageMirror
+
+    return ImageMirror(link, settings.images, settings.mirror_listen)
 
 
 def _workers(

@@ -81,6 +81,16 @@ ImagesOverLink = Annotated[
     ),
 ]
 
+MirrorListen = Annotated[
+    str | None,
+    typer.Option(
+        "--mirror-listen",
+        metavar="HOST:PORT",
+        help="Where, on loopback, --images-over-link serves containerd as its registry mirror. "
+        "Default: 127.0.0.1:10552, or a free port if --listen has port 0.",
+    ),
+]
+
 PodAddress = Annotated[
     str | None,
     typer.Option(

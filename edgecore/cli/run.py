@@ -24,6 +24,7 @@ from edgecore.cli.options import (
     InsecureRegistry,
     JoinUrl,
     MaxUsedPercent,
+    MirrorListen,
     NodeName,
     PodAddress,
     PullRate,
@@ -67,6 +68,7 @@ def run(
     pull_rate: PullRate = None,
     max_used_percent: MaxUsedPercent = 80,
     images_over_link: ImagesOverLink = False,
+    mirror_listen: MirrorListen = None,
     image_base_limit: Annotated[
         str,
         typer.Option(
@@ -118,11 +120,13 @@ def run(
     from bus.address import parse_broker
     from bus.topics import parse_topics
     from edgecore.images.choice import image_options
+    from edgecore.images.mirror.address import parse_mirror_listen
     from edgecore.settings import Settings
 
     settings = Settings(
         data_dir=data_dir,
         listen=parse_listen(listen),
+        mirror_listen=parse_mirror_listen(mirror_listen, parse_listen(listen)[1]),
         join_url=join,
         token_file=token_file,
         remove_token_file=remove_token_file,

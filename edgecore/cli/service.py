@@ -115,6 +115,7 @@ def _check_values(values: dict[str, Any]) -> None:
     from bus.topics import parse_topics
     from edgecore.identity.first_boot import check_join_flags
     from edgecore.images.choice import image_options
+    from edgecore.images.mirror.address import parse_mirror_listen
     from edgecore.system.pod_address import parse_cluster_domain, parse_pod_address
     from kubetether.addresses import parse_listen
     from kubetether.sizes import parse_size
@@ -122,6 +123,7 @@ def _check_values(values: dict[str, Any]) -> None:
     for url in values["broker"] or ():
         parse_broker(url)
     parse_listen(values["listen"])
+    parse_mirror_listen(values["mirror_listen"])
     parse_pod_address(values["pod_address"])
     parse_size(values["pod_api_limit"], "--pod-api-limit")
     parse_cluster_domain(values["cluster_domain"])
