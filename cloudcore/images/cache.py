@@ -38,6 +38,10 @@ class TooLargeForCache(ImageError):
     pass
 
 
+class CacheBusy(TransientImageError):
+    """There is room once other transfers have ended."""
+
+
 class CacheLost(TransientImageError):
     """Something else has deleted files in the cache. The next try makes them again."""
 
@@ -77,11 +81,21 @@ class ImageCache:
                 if self._is_closed:
                     raise OSError(errno.ESHUTDOWN, "this replica is stopping")
                 self._leave_folder()
-                self._folder = folder = await on_thread(CacheFolder, self._cache_folder)
-                for key, record in (await on_thread(folder.load)).items():
-                    self._add(key, Entry(folder.path / key, record))
-                await self._evict(folder, self.max_bytes)
+                return await self._load()
             return self._folder
+
+    async def _load(self) -> CacheFolder:
+        folder = CacheFolder(self._cache_folder)
+        try:
+            records = await on_thread(folder.load)
+        except BaseException:
+            folder.close()
+            raise
+        self._folder = folder
+        for key, record in records.items():
+            self._add(key, Entry(folder.path / key, record))
+        await self._evict(folder, self.max_bytes)
+        return folder
 
     def close(self) -> None:
         self._is_closed = True
@@ -97,8 +111,7 @@ class ImageCache:
     async def facts(self, key: str) -> Facts | None:
         async with self._translating_errors():
             await self.open()
-        async with self._changing:  # the folder may still be loading
-            return entry.record.facts if (entry := self._entries.get(key)) else self._facts.get(key)
+        return entry.record.facts if (entry := self._entries.get(key)) else self._facts.get(key)
 
     @asynccontextmanager
     async def hold(self, key: str) -> AsyncIterator[Entry | None]:
@@ -170,7 +183,7 @@ class ImageCache:
                     self._count(size_bytes)
                     return folder
             if loop.time() >= deadline or not await wait_at_most(self._released, deadline - loop.time()):
-                raise TransientImageError(
+                raise CacheBusy(
                     "cloudcore's cache is full of layers that other transfers use; raise --cache-size"
                 )
 

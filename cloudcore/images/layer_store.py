@@ -19,7 +19,7 @@ from bus.registry.blobs import RateLimiter, fetch_blob
 from bus.registry.documents import Descriptor
 from bus.registry.errors import ImageError
 from bus.registry.transport import TransientImageError
-from cloudcore.images.cache import CacheLost, Entry, ImageCache, entry_key
+from cloudcore.images.cache import CacheBusy, CacheLost, Entry, ImageCache, entry_key
 from cloudcore.images.cache_folder import ENTRY_OVERHEAD_BYTES, Facts
 from cloudcore.images.recent import Recent
 from cloudcore.images.registries import ImageSource, ListedRegistries
@@ -58,6 +58,14 @@ class Layer(NamedTuple):
     @property
     def max_index_bytes(self) -> int:
         return 16 * KIB + self.tar_bytes // 4
+
+
+class LostBase(TransientImageError):
+    """It was checked and then evicted, and its registry no longer gives it."""
+
+    def __init__(self, diff_id: str, error: ImageError) -> None:
+        super().__init__(f"the base {diff_id} cannot be had: {error}")
+        self.diff_id = diff_id
 
 
 class _Wanted(NamedTuple):
@@ -215,7 +223,12 @@ class LayerStore:
                 async with self._comparing, AsyncExitStack() as held:
                     paths = []
                     for layer in (target, *others):
-                        entry = await held.enter_async_context(self._hold(self._tar(layer)))
+                        try:
+                            entry = await held.enter_async_context(self._hold(self._tar(layer)))
+                        except ImageError as error:
+                            if layer is target or isinstance(error, CacheBusy | CacheLost):
+                                raise
+                            raise LostBase(layer.diff_id, error) from None
                         paths.append(_tar_paths(layer, entry.path))
                     return await self._cache.make(key, "a recipe", size_bytes, partial(write, paths))
             except (WorkerFailed, ValueError) as error:
@@ -264,7 +277,7 @@ class LayerStore:
                 if entry:
                     yield entry
                     return
-        raise TransientImageError("cloudcore's cache evicts layers before they are used; raise --cache-size")
+        raise CacheBusy("cloudcore's cache evicts layers before they are used; raise --cache-size")
 
 
 def _tar_paths(layer: Layer, folder: Path) -> tuple[str, Path, Path]:

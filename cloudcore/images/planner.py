@@ -15,7 +15,7 @@ from bus.registry.errors import ImageError
 from bus.registry.transport import TransientImageError
 from cloudcore.images.cache import ImageCache
 from cloudcore.images.descriptions import DescribedImage, ImageDescriptions, Logins
-from cloudcore.images.layer_store import PAYLOAD, Layer, LayerStore
+from cloudcore.images.layer_store import PAYLOAD, Layer, LayerStore, LostBase
 from cloudcore.images.registries import ListedRegistries
 from cloudcore.settings import ImageSettings
 from kubetether.errors import UserError
@@ -156,6 +156,17 @@ class ImagePlanner:
         return Transfer(self._store, payloads, request.partial)
 
     async def _best_recipe(
+        self, target: Layer, bases: dict[str, Layer], partial: PartialPayload | None
+    ) -> _Payload | None:
+        """It takes the bases that turn out to be lost out of `bases`."""
+        while True:
+            try:
+                return await self._recipe_from(target, bases, partial)
+            except LostBase as lost:
+                log.debug("%s", lost)
+                del bases[lost.diff_id]
+
+    async def _recipe_from(
         self, target: Layer, bases: dict[str, Layer], partial: PartialPayload | None
     ) -> _Payload | None:
         if partial and partial.bases and all(diff_id in bases for diff_id in partial.bases):

@@ -21,6 +21,7 @@ from cloudcore.controllers.budgets import NodeBudgets
 from cloudcore.controllers.images.access import ImageAccess, ImageDenied, Logins
 from cloudcore.hub.pause import PauseState
 from cloudcore.hub.streams import NodeService
+from cloudcore.images.cache import CacheBusy
 from cloudcore.images.planner import ImageChanged, ImagePlanner, Transfer
 from kubetether.logs import printable
 from kubetether.rates import TokenBucket
@@ -100,6 +101,8 @@ class ImageService:
                 REQUESTS.labels("budget").inc()
                 await stream.write(pack_with_length(BudgetWait(_bounded(wait.cause))))
                 await self._budgets.wait_for_room(node, wait.size_bytes)
+        except CacheBusy as error:
+            raise _busy(str(error)) from None
         except (ImageError, ImageDenied) as error:
             reason, cause = self._refusal(error)
             REQUESTS.labels(reason).inc()

@@ -356,6 +356,19 @@ async def test_a_deleted_cache_costs_only_time(registry, front, replica, tmp_pat
     assert not folders
 
 
+async def test_a_base_that_was_evicted_and_is_gone_leaves_the_others(registry, front, replica):
+    gone = []
+    server = await front(answering("/blobs/", lambda r: web.Response(status=404) if r.path in gone else None))
+    cloud = await replica(server, cache_bytes=2_200_000)
+    await cloud.fetch("other:1")
+    gone.append(f"/v2/other/blobs/{blob(registry, 'other:1').digest}")
+    registry.push("app:filling", [OLD * 5])
+    await cloud.fetch("app:filling")
+    planned, _ = await cloud.fetch("app:2", ["other:1", "app:1"])
+    assert planned.bases == (digest_of(tar(registry, "app:1")),)
+    assert len(asked_for(server, blob(registry, "other:1"))) == 2
+
+
 async def test_a_restart_finds_its_recipe(registry, front, replica):
     first = await replica(server := await front())
     sent, made = await first.fetch("app:2", ["app:1"]), recipes()
@@ -380,3 +393,14 @@ async def test_a_layer_goes_whole_if_its_worker_dies(registry, replica, monkeypa
         assert (await cloud.fetch("app:2", ["app:1"]))[1] == blob(registry, "app:2").content
     assert len(killed) == 1
     assert (await cloud.fetch("other:1"))[1] == blob(registry, "other:1").content
+
+
+async def test_a_worker_ends_in_the_middle_of_a_step_when_cloudcore_is_gone(tmp_path):
+    os.mkfifo(tmp_path / "blob")
+    worker = await workers.WorkerPool()._take()
+    worker.stdin.write(
+        json.dumps(["check_blob", str(tmp_path / "blob"), "sha256:", "sha256"]).encode() + b"\n"
+    )
+    with await asyncio.to_thread((tmp_path / "blob").open, "wb"):  # the worker now waits to read it
+        worker.stdin.close()
+        assert await worker.wait() == 0

@@ -14,6 +14,7 @@ from cloudcore.controllers.images import service as module
 from cloudcore.controllers.images.access import ImageDenied
 from cloudcore.controllers.images.service import ImageService
 from cloudcore.hub.pause import PauseState
+from cloudcore.images.cache import CacheBusy
 from cloudcore.images.planner import ImageChanged
 from lab.waiting import eventually
 from proto.images.exchange import (
@@ -135,6 +136,13 @@ async def test_a_refusal_has_its_reason_and_a_bounded_cause(cloud, error, reason
     assert refusal.reason == reason
     assert "cause" in refusal.cause
     assert refusal.cause.isprintable()
+
+
+async def test_a_cache_that_others_fill_is_no_failure_of_the_image(cloud):
+    cloud.error = CacheBusy("the cache is full")
+    with pytest.raises(StreamError, match="the cache is full") as raised:
+        await answer_of(cloud.ask(SEND))
+    assert raised.value.reason == "busy"
 
 
 async def test_nothing_is_planned_for_a_denied_node_and_a_pause_makes_no_denial_final(cloud):
