@@ -66,24 +66,23 @@ class ImageAccess:
             granted[image] = list(dict.fromkeys([*granted.get(image, ()), *logins]))
         if reference in granted:
             return granted[reference]
-        tags = [image for image in granted if image.tag] if reference.digest else []
-        for image in tags[:_MAX_RESOLVED_TAGS]:
+        for image in list(granted)[:_MAX_RESOLVED_TAGS]:
             if await self._has_digest(image, platforms, granted[image], reference.digest):
                 return granted[image]
         raise ImageDenied(self._why_denied(node, reference))
 
     def _grants(self, node: str, wanted: ImageReference) -> Iterator[_Grant]:
-        """Those in the repository of `wanted`."""
+        """Those that may cover `wanted`."""
         for key in self._desired.keys_of(node, PULL_KIND):
             if item := self._desired.unfilled(node, key):
                 pull = read_work(item.body, PullWork)
-                for image in _in_repository(pull.images, wanted):
+                for image in _candidates(pull.images, wanted):
                     yield _Grant(image, pull.logins_for(image))
         for pod in self._pods(node):
-            for image in _in_repository(images_of(pod), wanted):
+            for image in _candidates(images_of(pod), wanted):
                 yield _Grant(image, self._pod_logins(node, pod, image))
         if self._may_take_pods(node):
-            for image in _in_repository([str(one) for one in self._sandbox_images], wanted):
+            for image in _candidates([str(one) for one in self._sandbox_images], wanted):
                 yield _Grant(image, [None])
             if not self._sandbox_images and _is_pause(wanted):
                 yield _Grant(wanted, [None])
@@ -145,13 +144,15 @@ class ImageAccess:
         return f"no job or pod of {node} names {image}: {remedy}"
 
 
-def _in_repository(names: Sequence[str], wanted: ImageReference) -> Iterator[ImageReference]:
+def _candidates(names: Sequence[str], wanted: ImageReference) -> Iterator[ImageReference]:
+    """`wanted` itself, and for a digest also the tags of its repository."""
     for name in names:
         try:
             image = parse_reference(name)
         except ValueError:
             continue
-        if (image.registry, image.repository) == (wanted.registry, wanted.repository):
+        same_repository = (image.registry, image.repository) == (wanted.registry, wanted.repository)
+        if image == wanted or (same_repository and image.tag and wanted.digest):
             yield image
 
 
