@@ -12,16 +12,15 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import msgspec
 from aiohttp import web
 
-from bus.tls import client_context
 from cloudcore.desired.nodes import NodeCache
 from cloudcore.ha.shards import ShardBalancer
 from cloudcore.hub.streams import NodeStreams
 from cloudcore.kube.api import Api
 from cloudcore.trust.delegated_auth import DelegatedAuth, ResourceAttributes
-from cloudcore.trust.https_client import call_cloud, read_error_reply
 from cloudcore.trust.keyring import Keyring
 from cloudcore.trust.refusals import RequestRefused
 from cloudcore.web.fair_share import FairShare
+from cloudcore.web.forwarding import USER_PARAM, forward_get
 from cloudcore.web.pod_access import (
     FIRST_ANSWER_SECONDS,
     Read,
@@ -31,7 +30,6 @@ from cloudcore.web.pod_access import (
     no_answer_error,
     open_stream,
 )
-from kubetether.errors import UserError
 from kubetether.logs import printable
 from proto.join import ErrorReply
 from proto.json_struct import Json
@@ -42,7 +40,6 @@ from proto.streams.stream import ResetReason, StreamError
 log = logging.getLogger(__name__)
 
 _MAX_READERS = 256
-_USER_PARAM = "user"  # set by a replica that forwards a request, and read from no other caller
 _DEFAULT_CONTAINER_ANNOTATION = "kubectl.kubernetes.io/default-container"
 
 
@@ -92,7 +89,7 @@ class LogRoute:
         )
         # A replica that forwards a request has already authorized the caller.
         if forwarded := self._auth.is_replica(request):
-            user = request.query.get(_USER_PARAM, "")
+            user = request.query.get(USER_PARAM, "")
         else:
             user = await self._auth.require(
                 request, ResourceAttributes("get", "pods", "log", namespace, name)
@@ -107,7 +104,8 @@ class LogRoute:
             if owner_url := self._shards.owner_url(node):
                 if forwarded:
                     raise _offline_error(node)
-                yield await stack.enter_async_context(self._forward(request, owner_url, user))
+                body = await stack.enter_async_context(forward_get(request, self._keyring, owner_url, user))
+                yield body.readany
                 return
             what = f"logs of node {node} are being read"
             stack.enter_context(self._node_readers.hold(request.task, user, what, group=node))
@@ -120,22 +118,6 @@ class LogRoute:
             except StreamError as error:
                 raise _refusal_of(node, error) from None
             yield stream.read
-
-    @asynccontextmanager
-    async def _forward(self, request: web.Request, owner_url: str, user: str) -> AsyncIterator[Read]:
-        target = str(request.rel_url.update_query({_USER_PARAM: user}))
-        credentials = self._keyring.credentials
-        tls = client_context(credentials.bundle, credentials)
-        async with AsyncExitStack() as stack:
-            try:
-                answer = await stack.enter_async_context(call_cloud([owner_url], target, tls))
-            except UserError as error:
-                cause = f"another replica serves the node, and this one {error.cause}"
-                raise RequestRefused(503, "Unavailable", cause, "let the replicas reach each other") from None
-            if answer.status != 200:
-                refusal = await read_error_reply(answer)
-                raise RequestRefused(answer.status, refusal.code, refusal.cause, refusal.remedy)
-            yield answer.content.readany
 
 
 def _offline_error(node: str) -> RequestRefused:

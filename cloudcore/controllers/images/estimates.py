@@ -1,0 +1,73 @@
+"""The IP bytes and the disk that an image takes, over the link and in a direct pull. No I/O."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cloudcore.images.descriptions import DescribedImage
+from proto.images.disk import disk_needs
+from proto.images.exchange import (
+    DescribeImage,
+    ImageDocuments,
+    Inventory,
+    LayerPlan,
+    PlannedLayer,
+    Request,
+    SendLayers,
+    pack_request,
+    pack_with_length,
+)
+from proto.images.needs import layers_request
+from proto.traffic import ip_bytes, stream_ip_bytes
+
+# A job's work item, the node's reports and the item's removal, with their acks. It matters for a small transfer.
+JOB_IP_BYTES = 2300
+
+
+class DiskUse(NamedTuple):
+    needed_bytes: int
+    free_bytes: int
+
+
+def payload_bytes(plan: LayerPlan) -> int:
+    return sum(layer.size_bytes - layer.offset for layer in plan.layers)
+
+
+def link_bytes(inventory: Inventory, image: DescribedImage, request: SendLayers, plan: LayerPlan) -> int:
+    """Of a job that brings the image: the documents, and then any layers."""
+    prefix = f"{image.source.reference.registry}/{image.source.reference.repository}@"
+    has_documents = any(
+        one.digest == image.digest and one.image.startswith(prefix) for one in inventory.images
+    )
+    if has_documents and not request.layers and not image.source.reference.always_pull:
+        return JOB_IP_BYTES
+    describe = DescribeImage(request.image, request.platforms, image.digest if has_documents else None)
+    total = JOB_IP_BYTES + _exchange_bytes(describe, ImageDocuments(() if has_documents else image.documents))
+    return total + (_exchange_bytes(request, plan, payload_bytes(plan)) if request.layers else 0)
+
+
+def whole_bytes(image: DescribedImage) -> int:
+    """For a node that has nothing, by whichever way costs more."""
+    nothing = Inventory(("linux/amd64",))
+    request = layers_request(nothing, image.source.reference, image.digest, image.diff_ids)
+    blobs = (PlannedLayer(at, image.layers[at].digest, image.layers[at].size, 0) for at in request.layers)
+    return max(
+        link_bytes(nothing, image, request, LayerPlan(tuple(blobs))), direct_bytes(image, request.layers)
+    )
+
+
+def direct_bytes(image: DescribedImage, positions: Iterable[int]) -> int:
+    """The documents and these layers' blobs over TLS. Handshakes and HTTP's headers are left out."""
+    return ip_bytes(sum(map(len, image.documents)) + sum(image.layers[at].size for at in positions))
+
+
+def disk_use(inventory: Inventory, image: DescribedImage, plan: LayerPlan) -> DiskUse:
+    """Of the disk that would have the least left."""
+    own_bytes, runtime_bytes = disk_needs([(one, image.layers[one.position].size) for one in plan.layers])
+    if inventory.runtime_free_bytes is None:
+        return DiskUse(own_bytes + (runtime_bytes if inventory.has_runtime else 0), inventory.free_bytes)
+    disks = DiskUse(own_bytes, inventory.free_bytes), DiskUse(runtime_bytes, inventory.runtime_free_bytes)
+    return min(disks, key=lambda disk: disk.free_bytes - disk.needed_bytes)
+
+
+def _exchange_bytes(request: Request, answer: ImageDocuments | LayerPlan, more_bytes: int = 0) -> int:
+    return stream_ip_bytes(len(pack_request(request)) + len(pack_with_length(answer)) + more_bytes)
