@@ -1,6 +1,7 @@
 """Builds the parts of one cloudcore replica. `cloudcore.wiring` connects them."""
 
 import socket
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -11,6 +12,7 @@ from cloudcore.controllers.budgets import NodeBudgets
 from cloudcore.controllers.budgets.writer import BudgetWriter
 from cloudcore.controllers.devicestatus.writer import DeviceStatusWriter
 from cloudcore.controllers.images.access import ImageAccess
+from cloudcore.controllers.images.cost import CostEstimator
 from cloudcore.controllers.images.service import ImageService
 from cloudcore.controllers.jobs.controller import WorkController
 from cloudcore.controllers.jobs.engine import JobEngine
@@ -87,6 +89,7 @@ from cloudcore.trust.delegated_auth import DelegatedAuth
 from cloudcore.trust.keyring import Keyring
 from cloudcore.web.address import AddressPublisher
 from cloudcore.web.dashboard.routes import Dashboard
+from cloudcore.web.image_cost import ImageCostRoute
 from cloudcore.web.join import join_routes
 from cloudcore.web.kubelet.owners import NodeOwners
 from cloudcore.web.kubelet.pages import HEALTH_PAGE, health_page
@@ -292,6 +295,11 @@ class Parts:
             )
         )
         LogRoute(api, self.nodes, self.auth, keyring, self.balancer, self.streams).add_to(app)
+        estimator = partial(CostEstimator, self.devices, self.streams, self.image_planner, self.budgets)
+        jobs = PrePullKind(api, namespace)
+        ImageCostRoute(self.nodes, self.auth, keyring, self.served, self.balancer, jobs, estimator).add_to(
+            app
+        )
         self.kubelet_app = web.Application()
         owners = NodeOwners(self.nodes, self.devices, self.served, self.balancer, keyring)
         self.usage = UsagePage(self.devices, self.desired, self.ownership, self.streams)

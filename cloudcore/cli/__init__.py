@@ -9,6 +9,7 @@ from cloudcore.cli import (
     check,
     dashboard,
     describe,
+    image,
     install,
     logs,
     pause,
@@ -47,6 +48,7 @@ def main() -> None:
     app.command()(pause.pause)
     app.command()(pause.resume)
     app.command()(dashboard.dashboard)
+    app.add_typer(image.app, name="image")
     app.add_typer(rollout.app, name="rollout")
     app.add_typer(ca.app, name="ca")
     run_app(app, _explain)

@@ -51,12 +51,15 @@ class Device:
         return self.node()
 
     def names_sent_until(self, last):
-        names = set()
-        while last not in names:
+        return {put.name for put in self.puts_until(lambda puts: any(put.name == last for put in puts))}
+
+    def puts_until(self, are_all):
+        puts = []
+        while not are_all(puts):
             batch = self._dialer.next(Batch)
-            names |= {put.name for put in batch.puts}
+            puts += batch.puts
             self.session.send(Ack(batch.number))
-        return names
+        return puts
 
     def call(self, name, body):
         self.session.send(Request(next(numbers), name, body))

@@ -35,7 +35,7 @@ def read_spec(job: str, spec: Json, annotations: dict[str, str]) -> tuple[JobOpt
     if unknown := [check for check in checks if check not in _CHECKS]:
         raise InvalidJob(f"checkItems has {unknown[0][:40]!r}, which is none of {', '.join(_CHECKS)}")
     options = read_options(fields, tolerance="0.1", timeout_seconds=300)
-    secrets = _read_secrets(fields.get("imageSecrets") or "")
+    secrets = read_secrets(fields.get("imageSecrets") or "")
     retries = read_count(fields, "retryTimes", 0)
     return options, PullSpec(job, images, checks, retries, secrets, _read_pin(annotations))
 
@@ -47,7 +47,7 @@ def _read_pin(annotations: dict[str, str]) -> bool:
     return word == "true"
 
 
-def _read_secrets(text: str) -> tuple[tuple[str, str], ...]:
+def read_secrets(text: str) -> tuple[tuple[str, str], ...]:
     secrets: dict[tuple[str, str], None] = {}
     for entry in filter(None, (part.strip() for part in text.split(","))):
         if (match := _SECRET.fullmatch(entry)) is None:
