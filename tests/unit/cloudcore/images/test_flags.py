@@ -6,6 +6,7 @@ import pytest
 
 from bus.registry.errors import ImageError
 from cloudcore.images.flags import parse_image_settings, parse_sandbox_image
+from cloudcore.images.planner import ImagePlanner
 from cloudcore.images.registries import ListedRegistries
 from kubetether.errors import UserError
 from proto.work.image_names import parse_reference
@@ -86,3 +87,11 @@ def test_a_sandbox_image_is_an_image_name():
     assert str(parse_sandbox_image("pause:3.10")) == "docker.io/library/pause:3.10"
     with pytest.raises(UserError, match="--sandbox-image"):
         parse_sandbox_image("https://registry.k8s.io/pause")
+
+
+async def test_the_cache_folder_is_checked_at_the_start_and_only_with_a_registry(tmp_path):
+    (tmp_path / "file").touch()
+    await ImagePlanner(settings(folder=tmp_path / "cache")).run()
+    assert not (tmp_path / "cache").exists()
+    with pytest.raises(UserError, match=r"cannot use --cache-dir .*/file/cache: Not a directory"):
+        await ImagePlanner(settings("ghcr.io", folder=tmp_path / "file/cache")).run()
