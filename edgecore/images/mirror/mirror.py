@@ -4,7 +4,8 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-from edgecore.images.choice import ImageOptions, runtime_endpoint
+from bus.registry.errors import ImageError
+from edgecore.images.choice import NO_RUNTIME, ImageOptions, runtime_endpoint
 from edgecore.images.containerd.top_document import TopDocument
 from edgecore.images.link.images import LinkImages
 from edgecore.images.mirror.background_pulls import BackgroundPulls
@@ -37,4 +38,8 @@ class ImageMirror:
     async def _find_present(self, reference: ImageReference) -> TopDocument | None:
         from edgecore.images.containerd.present_image import present_image  # loads gRPC
 
-        return await present_image(runtime_endpoint(self._options), reference)
+        if (endpoint := runtime_endpoint(self._options)) == NO_RUNTIME:
+            raise ImageError(
+                "containerd's socket is at no usual path: give it to `edgecore run --cri-endpoint`"
+            )
+        return await present_image(endpoint, reference)

@@ -38,20 +38,16 @@ class ImageResolver:
         if present and reference.digest:
             return present
         self._raise_failure(reference)
-        use_stored = False
-        if reference not in self._pulls.running():
-            stored = await self._images.stored_documents(reference)
-            latest = await self._latest_document(reference) if reference.tag and (present or stored) else None
-            if present and latest is None:
-                return present
-            if present and latest == present.body:
-                if stored is None or stored[0] != latest:
-                    self._record_later(reference)
-                return present
-            use_stored = stored is not None and latest is None
+        stored = await self._images.stored_documents(reference)
+        # It asks also while a transfer runs, which cannot tell a slow link from a dead one.
+        latest = await self._latest_document(reference) if reference.tag and (present or stored) else None
+        if present and latest in (None, present.body):
+            if latest and not (stored and stored[0] == latest):
+                self._record_later(reference)
+            return present
 
         async def bring() -> None:
-            if not (use_stored and await self._images.restore(reference)):
+            if latest or not (stored and await self._images.restore(reference)):
                 await self._images.pull(reference)
 
         if cause := await self._wait(reference, self._pulls.start(reference, bring), deadline):

@@ -123,7 +123,7 @@ async def test_a_transfer_that_waits_for_the_budget_gives_its_cause_or_the_versi
     with pytest.raises(ImageError, match="the budget is used up"):
         await device.resolve()
     device.in_containerd = b"old"
-    assert await device.resolve() == b"old" and device.calls == ["pull"]
+    assert await device.resolve() == b"old" and device.calls.count("pull") == 1
 
 
 async def test_a_slow_transfer_outlives_its_requests_and_the_old_version_does_not_pass_for_the_new(device):
@@ -137,6 +137,15 @@ async def test_a_slow_transfer_outlives_its_requests_and_the_old_version_does_no
     device.open.set()
     await eventually(lambda: device.in_containerd == b"new", "the transfer to end")
     assert await device.resolve() == b"new" and device.calls.count("pull") == 1
+
+
+async def test_a_link_that_dies_silently_during_a_transfer_leaves_the_old_version_usable(device):
+    device.in_containerd = device.stored = b"old"
+    device.open.clear()
+    with pytest.raises(ImageError, match="still coming"):
+        await device.resolve()
+    device.is_silent = True
+    assert await device.resolve() == b"old" and device.pulls.running() == [TAG]
 
 
 async def test_a_failure_between_two_requests_is_told_to_the_next_one_and_then_tried_again(device):
