@@ -9,9 +9,9 @@ from lab.images import NATIVE_PLATFORM
 from proto.work.image_names import parse_reference
 
 
-def received(name, image, folder):
+def received(name, image, folder, platform=NATIVE_PLATFORM):
     """`image` is from `build_image`. Its layers become base files in `folder`."""
-    manifest, config = image.manifests[NATIVE_PLATFORM], image.configs[NATIVE_PLATFORM]
+    manifest, config = image.manifests[platform], image.configs[platform]
     documents = dict.fromkeys(blob.content for blob in (image.top, manifest, config))
     diff_ids = tuple(json.loads(config.content)["rootfs"]["diff_ids"])
     files = {}

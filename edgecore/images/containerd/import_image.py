@@ -47,8 +47,11 @@ async def import_image(endpoint: str, image: ReceivedImage) -> None:
         # A tag moves only once CRI has accepted the image.
         by_digest = str(image.reference._replace(tag="", digest=image.digest))
         for name in dict.fromkeys((by_digest, image_id, str(image.reference))):
-            await _name(api, name, target)
-            await _wait_listed(endpoint, name, image_id)
+            is_new = await _name(api, name, target)
+            if not await _wait_listed(endpoint, name, image_id):
+                if is_new:  # The kubelet would never see it, and so never collect it.
+                    await api.call_unless(Status.NOT_FOUND, "Images/Delete", encode({1: name}))
+                raise ImageError("containerd's CRI plugin does not accept the image: see containerd's log")
 
 
 def _media_type(document: ManifestOrIndex) -> str:
@@ -108,19 +111,20 @@ async def _write(api: ContainerdApi, descriptor: Descriptor, body: bytes, labels
     await add_labels(api, descriptor.digest, labels)
 
 
-async def _name(api: ContainerdApi, name: str, target: Descriptor) -> None:
-    """A name that exists keeps its other labels, such as a pin."""
+async def _name(api: ContainerdApi, name: str, target: Descriptor) -> bool:
+    """Returns whether the name is new. One that exists keeps its other labels, such as a pin."""
     record = encode({1: name, 2: map_entries({_MANAGED_LABEL: "managed"}), 3: encode_descriptor(target)})
-    if await api.call_unless(Status.ALREADY_EXISTS, "Images/Create", encode({1: record})) is None:
-        await api.call(
-            "Images/Update", encode({1: record, 2: encode({1: ["target", f"labels.{_MANAGED_LABEL}"]})})
-        )
+    if await api.call_unless(Status.ALREADY_EXISTS, "Images/Create", encode({1: record})):
+        return True
+    only_these = encode({1: ["target", f"labels.{_MANAGED_LABEL}"]})
+    await api.call("Images/Update", encode({1: record, 2: only_these}))
+    return False
 
 
-async def _wait_listed(endpoint: str, name: str, image_id: str) -> None:
+async def _wait_listed(endpoint: str, name: str, image_id: str) -> bool:
     """CRI learns of a name from an event, a moment later."""
     for _ in range(round(_LISTING_SECONDS / _LISTING_POLL_SECONDS)):
         if (await image_status(endpoint, name)).id == image_id:
-            return
+            return True
         await asyncio.sleep(_LISTING_POLL_SECONDS)
-    raise ImageError("containerd has the image, but its CRI plugin does not list it: see containerd's log")
+    return False

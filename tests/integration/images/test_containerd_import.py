@@ -109,6 +109,20 @@ async def test_images_that_share_or_repeat_layers_or_have_none_are_imported_at_o
     }
 
 
+async def test_an_image_that_cri_does_not_accept_is_removed_and_moves_no_tag(
+    containerd, endpoint, tmp_path, monkeypatch
+):
+    await import_image(endpoint, received(NAME, build_image(), tmp_path))
+    before = await image_status(endpoint, NAME), containerd.images(), listed(containerd, "content")
+    monkeypatch.setattr(importing, "_LISTING_SECONDS", 0.2)
+
+    foreign = build_image([b"other"], platforms=["linux/s390x"])
+    with pytest.raises(ImageError, match="does not accept the image"):
+        await import_image(endpoint, received(NAME, foreign, tmp_path, "linux/s390x"))
+
+    assert (await image_status(endpoint, NAME), containerd.images(), listed(containerd, "content")) == before
+
+
 async def test_a_wrong_damaged_or_lost_file_is_refused_and_leaves_nothing(containerd, endpoint, tmp_path):
     image = received(NAME, build_image([b"base", b"app"]), tmp_path)
     base, app = image.diff_ids
