@@ -30,6 +30,7 @@ _DEVICES_AT_ONCE = 8
 class Shop:
     """`replicas` counts `site.cloud` too. `chart_values` decide only cloudcore's rights, and none of its flags.
 
+    With `serves_images`, cloudcore may read the world's registry for devices that have `images_over_link`.
     `world.add_machine` adds a node that is wired straight to the API server, as a baseline.
     """
 
@@ -42,6 +43,7 @@ class Shop:
         cloudcore_flags: Sequence[str] = (),
         chart_values: Json | None = None,
         replicas: int = 1,
+        serves_images: bool = False,
     ) -> None:
         self.folder = folder
         self.world = World(
@@ -52,10 +54,13 @@ class Shop:
         self._cloudcore_flags = [f"--kubelet-listen={LOOPBACK}:0", *cloudcore_flags]
         self._chart_values = chart_values
         self._replicas = replicas
+        self._serves_images = serves_images
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             cluster = stack.enter_context(self.world).cluster
+            if self._serves_images:
+                self._cloudcore_flags.append(f"--image-registry=http://{self.world.registry.address}")
             installation = Installation(cluster)
             self._account = stack.enter_context(ExitStack())
             kubeconfig = self._account.enter_context(chart_account(cluster, self._chart_values))
