@@ -22,6 +22,7 @@ from edgecore.images.link.payloads import Payload
 from edgecore.images.link.rebuild import rebuilt_chunks
 from edgecore.images.link.store import BaseStore
 from edgecore.images.received import LayerFile
+from edgecore.system.memory import release_free_memory
 from kubetether.logs import printable
 from kubetether.threads import on_thread
 from proto.images.layers import tar_chunks
@@ -67,9 +68,15 @@ class BaseBuilder:
         await self._run(self._clear_scratch)
 
     async def _run(self, work: Callable[[], T]) -> T:
+        def run() -> T:
+            try:
+                return work()
+            finally:
+                release_free_memory()
+
         async with self._turn:
             self._stop.clear()
-            running = asyncio.create_task(on_thread(work))
+            running = asyncio.create_task(on_thread(run))
             try:
                 return await asyncio.shield(running)
             finally:
