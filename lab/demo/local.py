@@ -15,6 +15,7 @@ from rich.console import Console
 from lab.client import Json
 from lab.dashboard import DashboardRelay
 from lab.demo.tour import NAMESPACE, take_tour
+from lab.images import Layer
 from lab.manifests import kubelet_client_binding
 from lab.ports import LOOPBACK
 from lab.process import Command
@@ -43,8 +44,8 @@ class LocalEnvironment:
     def stored(self, node: str, kind: str) -> list[Json]:
         return self._edges[node].api.list(kind)
 
-    def publish(self, image: str) -> str:
-        return self._registry.push(image)
+    def publish(self, image: str, layers: Sequence[Layer] | None = None) -> str:
+        return self._registry.push(image, layers)
 
     def images(self, node: str) -> set[str]:
         return self._edges[node].images()
@@ -90,8 +91,8 @@ def demo_cluster(folder: Path) -> Iterator[Cluster]:
         yield cluster
 
 
-def demo_site(cluster: Cluster) -> Site:
-    flags = [f"--kubelet-listen={LOOPBACK}:0"]
+def demo_site(cluster: Cluster, *cloudcore_flags: str) -> Site:
+    flags = [f"--kubelet-listen={LOOPBACK}:0", *cloudcore_flags]
     return Site(Installation(cluster), cluster.folder, namespace=NAMESPACE, cloudcore_flags=flags)
 
 
@@ -99,10 +100,19 @@ def _show(folder: Path, console: Console) -> None:
     console.print("Starting etcd and kube-apiserver")
     with demo_cluster(folder) as cluster:
         console.print("Starting an image registry, Mosquitto and cloudcore")
-        with Registry(folder / "registry") as registry, demo_site(cluster) as site:
+        with (
+            Registry(folder / "registry") as registry,
+            demo_site(cluster, f"--image-registry=http://{registry.address}") as site,
+        ):
             console.print(f"Joining {', '.join(NODES)}")
             site.installation.token = site.cloudcore("token", "--no-kubelet").stdout.strip()
-            site.add_edges(*NODES, relay=True, flags=["--allow-tasks"])
+            edges = site.add_edges(*NODES, relay=True, start=False, flags=["--allow-tasks"])
+            # The limit is lifted, so that the tour passes on a machine with a nearly full disk.
+            edges[1].command += ["--images-over-link", "--max-used-percent=100"]
+            for edge in edges:
+                edge.start(wait=False)
+            for edge in edges:
+                edge.wait_synced()
             take_tour(LocalEnvironment(site, registry), console)
             console.print("\nThe tour passed.", style="bold green")
             if sys.stdin.isatty() and sys.stdout.isatty():

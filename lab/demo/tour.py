@@ -6,6 +6,7 @@ write a function whose docstring's first line is its title, and list it in STEPS
 
 import inspect
 import json
+import random
 import time
 from collections.abc import Callable, Sequence
 from subprocess import CompletedProcess
@@ -15,10 +16,13 @@ from rich.console import Console
 
 from lab import busy_cluster, manifests
 from lab.client import Client, Json
+from lab.images import Layer
 from lab.waiting import LabError, until, until_equal
 
 NAMESPACE = "shop"
 LABELS = {"app": "till"}
+DELTA_REPOSITORY = "kiosk"
+DELTA_JOBS = ("kiosk-1", "kiosk-2")
 
 Say = Callable[[str], None]
 
@@ -30,7 +34,7 @@ class TourEnvironment(Protocol):
 
     @property
     def nodes(self) -> Sequence[str]:
-        """Three or more edges that have joined, and allow tasks."""
+        """Three or more edges that have joined, and allow tasks. The second has --images-over-link."""
 
     def cloudcore(self, *arguments: str) -> CompletedProcess[str]:
         """Runs a command as the administrator. The caller checks the exit code."""
@@ -38,7 +42,7 @@ class TourEnvironment(Protocol):
     def stored(self, node: str, kind: str) -> list[Json]:
         """The objects of that kind in NAMESPACE that the device stores. It also works while disconnected."""
 
-    def publish(self, image: str) -> str:
+    def publish(self, image: str, layers: Sequence[Layer] | None = None) -> str:
         """Puts `REPOSITORY:TAG` in a registry that the edges reach, and returns its full name."""
 
     def images(self, node: str) -> set[str]:
@@ -207,6 +211,35 @@ def images_are_pulled(env: TourEnvironment, say: Say) -> None:
     say(f"so the job ends in Failure: {status['reason']}")
 
 
+def next_version_is_a_delta(env: TourEnvironment, say: Say) -> None:
+    """An image's next version costs only what has changed"""
+    node = env.nodes[1]
+
+    def pull(name: str, image: str) -> Json:
+        env.api.create(manifests.prepull_job(name, [image], nodeNames=[node], checkItems=[]))
+        status = until(lambda: manifests.ended_status(env.api.get("ImagePrePullJob", name)), "the job to end")
+        if status["phase"] != "Completed" or image not in env.images(node):
+            raise LabError(f"{node} should have {image}, but the job's status is {status}")
+        return status
+
+    # Random bytes do not compress, so all that is saved is due to the delta.
+    program = random.Random(0).randbytes(5_000_000)
+    first = env.publish(f"{DELTA_REPOSITORY}:1", [{"usr/bin/kiosk": program}])
+    say(f"{node} runs with --images-over-link, so its images come from cloudcore and not from the registry")
+    whole_bytes = pull(DELTA_JOBS[0], first).get("bytesMoved", 0)
+    say(f"{first} has a program of 5 MB, and moves {whole_bytes:,} bytes")
+
+    patched = program[:2_500_000] + random.Random(1).randbytes(4000) + program[2_504_000:]
+    second = env.publish(f"{DELTA_REPOSITORY}:2", [{"usr/bin/kiosk": patched}])
+    status = pull(DELTA_JOBS[1], second)
+    moved_bytes, saved_bytes = status.get("bytesMoved", 0), status.get("bytesSaved", 0)
+    if not 0 < moved_bytes < whole_bytes / 100 < saved_bytes:
+        raise LabError(
+            f"{second} should move under 1% of {whole_bytes} bytes, but the job's status is {status}"
+        )
+    say(f"{second} changes 4 KB of that program: it moves {moved_bytes:,} bytes, and saves {saved_bytes:,}")
+
+
 def pipeline_runs(env: TourEnvironment, say: Say) -> None:
     """A pipeline runs commands on the devices"""
     closed, *others = env.nodes
@@ -258,6 +291,7 @@ STEPS = (
     node_catches_up,
     bad_edit_is_taken_back,
     images_are_pulled,
+    next_version_is_a_delta,
     pipeline_runs,
     node_is_deleted,
 )
