@@ -194,7 +194,11 @@ services:
 
   edge-2:
     <<: *edge
-    environment: {<<: *edge-settings, EDGECORE_NODE: edge-2}
+    environment:
+      <<: *edge-settings
+      EDGECORE_NODE: edge-2
+      EDGECORE_IMAGES_OVER_LINK: "true"
+      EDGECORE_MAX_USED_PERCENT: "100"  # so that the tour passes on a machine with a nearly full disk
     volumes: ["edge-2:/var/lib/kubetether", "token:/token:ro"]
 
   edge-3:

@@ -9,7 +9,9 @@ import tarfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import zstandard
 
 NATIVE_PLATFORM = "linux/" + {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm/v7"}.get(
     platform.machine(), platform.machine()
@@ -79,6 +81,7 @@ def build_image(
     command: Sequence[str] = (),
     user: str = "",
     environment: Sequence[str] = ("PATH=/usr/local/bin:/usr/bin:/bin",),
+    compression: Literal["gzip", "zstd", "plain"] = "gzip",
 ) -> Image:
     """With `platforms`, such as `linux/arm/v7`, an index of images that differ only in their config."""
     types = OCI if oci else DOCKER
@@ -86,8 +89,7 @@ def build_image(
         _archive(layer if isinstance(layer, Mapping) else {f"layer-{number}": layer})
         for number, layer in enumerate(layers)
     ]
-    # Stored, not compressed: that is quick, and a layer is then as large as its content.
-    packed = [Blob(types.layer, gzip.compress(archive, compresslevel=0, mtime=0)) for archive in archives]
+    packed = [_layer_blob(archive, types, compression) for archive in archives]
     settings = {"Entrypoint": entrypoint, "Cmd": command, "User": user, "Env": environment}
     body = {
         "config": {key: value for key, value in settings.items() if value},
@@ -103,6 +105,16 @@ def build_image(
         return Image(manifests[NATIVE_PLATFORM], manifests, configs, packed)
     entries = [blob.descriptor | {"platform": _platform(name)} for name, blob in manifests.items()]
     return Image(_document(types.listing, manifests=entries), manifests, configs, packed)
+
+
+def _layer_blob(archive: bytes, types: MediaTypes, compression: str) -> Blob:
+    if compression == "gzip":
+        # Stored, not compressed: that is quick, and a layer is then as large as its content.
+        return Blob(types.layer, gzip.compress(archive, compresslevel=0, mtime=0))
+    plain = OCI.layer.removesuffix("+gzip")
+    return (
+        Blob(f"{plain}+zstd", zstandard.compress(archive)) if compression == "zstd" else Blob(plain, archive)
+    )
 
 
 def _archive(files: Mapping[str, Content]) -> bytes:

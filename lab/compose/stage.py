@@ -18,8 +18,8 @@ from lab import manifests
 from lab.client import Client, Json
 from lab.compose import link
 from lab.compose.setup import KUBECONFIG, NODES, cloudcore
-from lab.demo.tour import NAMESPACE, take_tour
-from lab.images import Blob
+from lab.demo.tour import DELTA_JOBS, DELTA_REPOSITORY, NAMESPACE, take_tour
+from lab.images import Blob, Layer
 from lab.process import run
 from lab.servers.registry import Registry
 from lab.waiting import LabError, until, until_equal
@@ -55,8 +55,8 @@ class ComposeEnvironment:
     def stored(self, node: str, kind: str) -> list[Json]:
         return list(json.loads(_edgecore(node, "get", kind, "-n", NAMESPACE, "-o", "json"))["items"])
 
-    def publish(self, image: str) -> str:
-        return _RegistryService(Path()).push(image)
+    def publish(self, image: str, layers: Sequence[Layer] | None = None) -> str:
+        return _RegistryService(Path()).push(image, layers)
 
     def images(self, node: str) -> set[str]:
         listed = json.loads(_edgecore(node, "images", "--cri-endpoint=none", "-o", "json"))
@@ -76,9 +76,12 @@ class ComposeEnvironment:
         (EDGES / node / link.OUTAGE_REQUESTED).unlink(missing_ok=True)
 
     def clear_last_tour(self) -> None:
-        for kind in ("ImagePrePullJob", "Pipeline"):  # these have no namespace
-            if self.api.find(kind, "till"):
-                self.api.delete(kind, "till")
+        jobs = [("ImagePrePullJob", name) for name in ("till", *DELTA_JOBS)]
+        for kind, name in (*jobs, ("Pipeline", "till")):  # these have no namespace
+            if self.api.find(kind, name):
+                self.api.delete(kind, name)
+        if versions := [name for name in self.images(NODES[1]) if f"/{DELTA_REPOSITORY}:" in name]:
+            _edgecore(NODES[1], "images", "--cri-endpoint=none", "rm", *versions)
         for kind in ("EdgeRollout", "SyncPolicy", "ConfigMap"):
             for name in self.api.names(kind):
                 self.api.delete(kind, name)

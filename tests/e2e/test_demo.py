@@ -1,3 +1,4 @@
+import re
 import sys
 
 from lab.demo.local import NODES, demo_cluster, demo_site, write_play_script
@@ -21,6 +22,8 @@ def test_with_no_terminal_the_demo_takes_the_tour_and_exits(tmp_path):
     assert demo.returncode == 0, demo.stdout + demo.stderr
     assert demo.stdout.count("   ok (") == len(STEPS)
     assert "so the rollout takes it back" in demo.stdout
+    moved, saved = re.search(r"kiosk:2 .* moves ([\d,]+) bytes, and saves ([\d,]+)", demo.stdout).groups()
+    assert 4000 < int(moved.replace(",", "")) < 20_000 and int(saved.replace(",", "")) > 4_980_000
     assert not list(tmp_path.glob("kubetether-demo-*"))
 
 

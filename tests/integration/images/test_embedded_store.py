@@ -16,8 +16,8 @@ import pytest
 from bus.registry.documents import runnable_platforms
 from bus.registry.errors import ImageError
 from edgecore.images.embedded import EmbeddedBackend
-from edgecore.images.embedded.layout import LEASE_SECONDS
-from lab.images import NATIVE_PLATFORM
+from edgecore.images.embedded.layout import LEASE_SECONDS, OciLayout
+from lab.images import NATIVE_PLATFORM, build_image
 from lab.ports import reserved_port
 from lab.process import run
 from lab.programs import program
@@ -25,6 +25,7 @@ from lab.servers.registry import Registry
 from lab.waiting import until
 from proto.work.image_names import parse_reference
 from proto.work.prepull import RegistryLogin
+from support.received_images import received
 
 PLATFORMS = ["windows/amd64", "linux/s390x", NATIVE_PLATFORM, "unknown/unknown"]
 
@@ -93,6 +94,8 @@ async def test_containerd_imports_every_form_of_image(containerd, registry, stor
     names = await pull_every_form(registry, store)
     names.append(f"{registry.address}/forms/app@{registry.images[names[-1]].top.digest}")
     await pull(store, names[-1])
+    names.append("shop.example/over-link:1")
+    OciLayout(folder).add_received(received(names[-1], build_image([b"a", b"b"]), tmp_path))
     with tarfile.open(tmp_path / "images.tar", "w") as archive:
         archive.add(folder, ".")
     containerd.ctr("images", "import", "--snapshotter", "native", tmp_path / "images.tar")

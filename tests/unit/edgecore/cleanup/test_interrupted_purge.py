@@ -23,6 +23,8 @@ LEFTOVERS = (
     "runs/a.journal",
     "runs/.a.journal.new",
     f"tokens/{'a' * 24}-{'b' * 24}.jwt",
+    "image-bases/layers/base",
+    "image-bases/payloads/payload",
 )
 
 
@@ -62,8 +64,8 @@ def test_a_purge_that_is_interrupted_at_any_step_is_finished_at_the_next_start(d
     copies, numbers = [], itertools.count()
 
     def copy_after(step):
-        def do(*arguments):
-            step(*arguments)
+        def do(*arguments, **options):
+            step(*arguments, **options)
             copies.append(shutil.copytree(data_dir, data_dir.with_name(f"cut-{next(numbers)}")))
 
         return do

@@ -44,6 +44,18 @@ def test_a_wrong_flag_is_named(flag, wrong):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("flag", "wrong"),
+    [
+        *(("--image-base-limit", {"base_limit": text}) for text in ("0", "-1G", "50%", "")),
+        *(("--release-images-after", {"release_after": text}) for text in ("7", "never", "1w")),
+    ],
+)
+def test_a_wrong_flag_for_bases_is_named(flag, wrong):
+    with pytest.raises(UserError, match=flag):
+        image_options(Path("unused"), "none", None, None, **wrong)
+
+
 def test_the_flag_decides_and_then_the_first_socket_that_exists(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sockets = [tmp_path / name for name in ("absent", "file", "first", "second")]
