@@ -1,17 +1,25 @@
-"""Pins on a real containerd: set again when they have gone, and released when nothing needs them."""
+"""Pins on a real containerd: set again when they have gone, and released, as bases are, when nothing needs them."""
 
+import asyncio
 import json
 from types import SimpleNamespace
 
 import pytest
 
+from edgecore.images.cri import CriBackend
+from edgecore.images.link.store import BaseStore
 from edgecore.images.pins.records import load_records
+from edgecore.images.pins.sandbox import sandbox_images
 from lab import manifests
 from lab.servers.containerd import Containerd, why_unavailable
 from lab.servers.registry import Registry
-from lab.waiting import until
-from support.job_checks import KIND, run_job
+from lab.waiting import until, until_equal
+from proto.work.image_names import parse_reference
+from support.cluster_checks import daemon_set
+from support.job_checks import KIND, nodes_of, run_job
 from support.kubelet_checks import announce_kubelet
+from support.rollouts import create_rollout, wait_rollout
+from support.sync_checks import rule
 
 PIN, OURS = "io.cri-containerd.pinned=pinned", "kubetether.io/pinned=true"
 SOON = "--release-images-after=1s"
@@ -23,6 +31,8 @@ def shop(module_site, tmp_path_factory):
         pytest.skip(reason)
     folder = tmp_path_factory.mktemp("pins")
     with Containerd(folder / "containerd") as containerd, Registry(folder / "registry") as registry:
+        module_site.cloud.command += [f"--image-registry=http://{registry.address}"]
+        module_site.cloud.restart()
         flags = [f"--cri-endpoint={containerd.endpoint}", SOON]
         till = module_site.add_edge("till", flags=flags, labels={"region": "north"})
         yield SimpleNamespace(site=module_site, containerd=containerd, registry=registry, till=till)
@@ -41,7 +51,7 @@ def pull(shop, job, *names):
 
 
 def wait_released(shop, image):
-    """Whatever else became unneeded with it has been released by then too."""
+    """Whatever became unneeded no later than it has been released by then too."""
     until(lambda: image not in load_records(shop.till.data_dir).pins, f"the release of {image}")
 
 
@@ -83,3 +93,65 @@ def test_only_our_pins_that_nothing_needs_are_released_and_the_images_stay(shop)
     api.delete("EdgeApp", "here")
     wait_released(shop, of_app)
     assert labels_of(shop, of_app) == set()
+
+
+def test_the_sandbox_image_is_always_needed(shop):
+    (source,) = pull(shop, "source", "pause:1")
+    (sandbox,) = asyncio.run(sandbox_images(shop.containerd.endpoint))
+    shop.containerd.ctr("images", "tag", source, sandbox)
+    shop.containerd.ctr("images", "label", "--replace-all", sandbox, "io.cri-containerd.image=managed")
+    backend = CriBackend(shop.containerd.endpoint)
+    # Its registry is outside the lab, so the job must find it present.
+    until(lambda: asyncio.run(backend.has(parse_reference(sandbox))), "CRI to see the name")
+    other = shop.registry.push("other:1", [b"other:1"])
+    run_job(shop.site, "sandbox", [sandbox, other], "till")
+    for job in ("source", "sandbox"):
+        shop.site.api.delete(KIND, job)
+    wait_released(shop, other)
+    assert labels_of(shop, sandbox) == {PIN, OURS}
+
+
+def set_template(site, number, image):
+    """Also records it, as kube-controller-manager would."""
+    changes = {"spec": {"template": {"spec": {"containers": [{"name": "main", "image": image}]}}}}
+    live = site.api.patch("DaemonSet", "agent", changes)
+    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "agent", "uid": live["metadata"]["uid"]}
+    labels = {"controller-revision-hash": f"hash-{number}"}
+    metadata = {"name": f"agent-{number}", "labels": labels, "ownerReferences": [owner]}
+    body = {
+        "metadata": metadata,
+        "revision": number,
+        "data": {"spec": {"template": live["spec"]["template"]}},
+    }
+    site.api.create({"apiVersion": "apps/v1", "kind": "ControllerRevision"} | body)
+
+
+def test_a_rollout_needs_the_revision_that_it_may_go_back_to(shop):
+    site = shop.site
+    stable, new, other = pull(shop, "versions", "agent:1", "agent:2", "agent:0")
+    agent = daemon_set("agent") | {"metadata": {"name": "agent"}}
+    agent["spec"]["updateStrategy"] = {"type": "OnDelete"}
+    site.api.create(agent)
+    set_template(site, 1, stable)
+    create_rollout(site.api, "agents", rule("DaemonSet", "apps/v1", names=["agent"]))
+    set_template(site, 2, new)
+    wait_rollout(site.api, "agents", revision=2, stableRevision=1)
+    site.api.delete(KIND, "versions")
+    wait_released(shop, other)
+    assert labels_of(shop, stable) == labels_of(shop, new) == {PIN, OURS}
+    site.api.delete("EdgeRollout", "agents")
+    wait_released(shop, stable)
+
+
+def test_bases_are_dropped_and_the_embedded_store_keeps_the_image(shop):
+    site = shop.site
+    linked = site.add_edge("linked", flags=["--images-over-link", "--max-used-percent=100", SOON])
+    old, kept = (shop.registry.push(name, [name.encode()]) for name in ("base:1", "base:2"))
+    status = run_job(site, "both", [old, kept], "linked")
+    node = nodes_of(status)["linked"]
+    assert status["bytesMoved"] == node["bytesMoved"] == sum(one["bytesMoved"] for one in node["imageStatus"])
+    assert "moved over the link" in site.cloudcore("wait", "imageprepulljob/both").stdout
+    run_job(site, "one", [kept], "linked")
+    site.api.delete(KIND, "both")
+    until_equal(BaseStore(linked.data_dir).names, [kept], "the names that have bases")
+    assert linked.images() == {old, kept}

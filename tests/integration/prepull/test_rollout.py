@@ -17,6 +17,7 @@ from support.job_checks import (
     V1ALPHA1,
     nodes_of,
     phases_of,
+    results_of,
     run_job,
     start_job,
     states_of,
@@ -159,8 +160,13 @@ def test_jobs_work_under_the_crd_of_kubeedge(kubeedge_crds, private_cluster, reg
     crd = (kubeedge_crds / "operations_v1alpha2_imageprepulljob.yaml").read_text()
     theirs = private_cluster.api.create(yaml.safe_load(crd))
     image = registry.push("kiosk:2")
-    with Site(Installation(private_cluster), tmp_path / "site") as site:
+    flags = [f"--image-registry=http://{registry.address}"]
+    with Site(Installation(private_cluster), tmp_path / "site", cloudcore_flags=flags) as site:
         edge = site.add_edge("till")
+        site.add_edge("linked", flags=["--images-over-link", "--max-used-percent=100"])
+        pruned = run_job(site, "pruned", [image], "linked")
+        assert "bytesMoved" not in pruned and "moved over the link" in results_of(pruned, "linked")[image][1]
+        written = site.api.get(KIND, "pruned")
         mistakes = [
             ("labelSelector", {"labelSelector": {}}),
             ("nodeNames", {"nodeNames": None}),
@@ -196,4 +202,5 @@ def test_jobs_work_under_the_crd_of_kubeedge(kubeedge_crds, private_cluster, reg
         old = site.api.request("GET", site.api.path(KIND, "old", api_version=V1ALPHA1))["status"]
         assert old["state"] == states_of(old)["till"]["state"] == "Successful"
         assert edge.images() == {image}
+        assert site.api.get(KIND, "pruned") == written
     assert site.api.get("CustomResourceDefinition", theirs["metadata"]["name"])["spec"] == theirs["spec"]
