@@ -149,6 +149,10 @@ def test_a_private_image_runs_and_its_pull_secret_stays_in_the_cloud(shop):
     shop.start_pod("private", "till", image, imagePullSecrets=[{"name": "login"}])
 
     shop.wait_pod_ready("private")
+    events = until(
+        lambda: "Started container" in (text := shop.events("private")) and text, "the pod's Events"
+    )
+    assert "pull secrets" not in events  # The kubelet warns of one that is missing.
     login = base64.b64decode(shop.api.get("Secret", "login")["data"][".dockerconfigjson"])
     on_device = base64.b64decode(till.api.get("Secret", "login")["data"][".dockerconfigjson"])
     assert PASSWORD.encode() in login and json.loads(on_device) == {"auths": {}}
