@@ -61,7 +61,7 @@ _PIECE_OVERHEAD_BYTES = SEAL_OVERHEAD_BYTES + _RECORD_OVERHEAD_BYTES
 _UNFINISHED_BYTES = range(KIB, 4 * MIB)
 _UNFINISHED_SECONDS = 60
 _MAX_IMAGE_STREAMS = MAX_CLOUD_STREAMS + MAX_EDGE_STREAMS
-# A link of a few Mbit/s has pieces of this size. Those of a faster one cost 2% less, and of the slowest 6% more.
+# A link of a few Mbit/s has pieces of this size. A faster one costs 1% less, and one of 64 kbit/s 8% more.
 _USUAL_PIECE_BYTES = 16 * KIB
 _USUAL_TOPIC_BYTES = 32
 _STREAM_DATA_HEADER_BYTES = _CHUNK_HEADER_BYTES + 8

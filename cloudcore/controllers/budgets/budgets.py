@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from cloudcore.controllers.budgets.waits import InterruptedWait, Obstacle, WaitingTransfers, find_obstacle
 from cloudcore.controllers.nodes.traffic_totals import TrafficTotals
@@ -23,19 +24,18 @@ from kubetether.waiting import wait_at_most
 from proto.traffic import stream_ip_bytes
 
 _NOT_LOADED = "cloudcore has not yet read how much of its budget the node has used"
-_ESTIMATE_ERROR = 0.1  # a slow link has smaller frames, and so more headers
+_MAX_ESTIMATE_ERROR = 0.25  # a slow link has more headers, and a lossy one repeats frames
 _CLOCK_CHECK_SECONDS = 60.0  # periods are on the wall clock, which may be set
 
 
 class Reservation:
-    def __init__(self, payload_bytes: int, why_past: Callable[[int], str]) -> None:
+    def __init__(self, payload_bytes: int, why_past: Callable[["Reservation"], str]) -> None:
         self._payload_bytes = payload_bytes
         self._sent_bytes = 0
         self._why_past = why_past
         self.ip_bytes = stream_ip_bytes(payload_bytes)
-        self.queued_bytes = (
-            0  # IP bytes that were written to the stream, and that the count does not have yet
-        )
+        self.queued_bytes = 0  # IP bytes that were written to the stream, and are not counted yet
+        self.excess_bytes = 0  # that the count has beyond the estimate
 
     @property
     def uncounted_bytes(self) -> int:
@@ -52,8 +52,8 @@ class Reservation:
         self.queued_bytes += self._sent_ip_bytes - before_bytes
 
     def why_stop(self) -> str:
-        """Empty unless the node is past its budget by more than this transfer's estimate may be wrong."""
-        return self._why_past(int(self._sent_ip_bytes * _ESTIMATE_ERROR))
+        """Empty unless the node is past its budget by more than this transfer's estimate was wrong."""
+        return self._why_past(self)
 
 
 @dataclass(slots=True)
@@ -111,8 +111,8 @@ class NodeBudgets:
         """Enter it right after `why_not` was empty, with no await between. Leave it once the stream has drained."""
         state = self._states[node]
         self._drop_interrupted(node)
-        self._reserved_bytes(node)  # what was counted until now is not this transfer's
-        reservation = Reservation(payload_bytes, lambda excess_bytes: self._why_past(node, excess_bytes))
+        self._update_reservations(node)  # what was counted until now is not this transfer's
+        reservation = Reservation(payload_bytes, partial(self._why_past, node))
         state.reservations.append(reservation)
         try:
             yield reservation
@@ -164,24 +164,30 @@ class NodeBudgets:
         used_bytes = self.used_bytes(node, budget)
         return find_obstacle(budget, used_bytes, self._reserved_bytes(node), needed_bytes, time.time())
 
-    def _why_past(self, node: str, excess_bytes: int) -> str:
+    def _why_past(self, node: str, reservation: Reservation) -> str:
         left_bytes = 0
         if (budget := self._budget_of(node)) and self._is_loaded(node) and not budget.error:
+            self._update_reservations(node)
+            excess_bytes = min(reservation.excess_bytes, int(reservation.ip_bytes * _MAX_ESTIMATE_ERROR))
             left_bytes = budget.limit_bytes + excess_bytes - self.used_bytes(node, budget)
         return "" if left_bytes > 0 else self.why_not(node)
 
     def _reserved_bytes(self, node: str) -> int:
+        self._update_reservations(node)
+        state = self._states.get(node)
+        return sum(reservation.uncounted_bytes for reservation in state.reservations) if state else 0
+
+    def _update_reservations(self, node: str) -> None:
         """A reservation shrinks as its bytes reach the count, and not when they are only queued."""
-        if (state := self._states.get(node)) is None:
-            return 0
-        if self._is_loaded(node):
+        if (state := self._states.get(node)) and self._is_loaded(node):
             image_bytes = self._totals.this_month(node).images
             counted_bytes, state.image_bytes = max(0, image_bytes - state.image_bytes), image_bytes
             for reservation in state.reservations:
                 part_bytes = min(counted_bytes, reservation.queued_bytes)
                 reservation.queued_bytes -= part_bytes
                 counted_bytes -= part_bytes
-        return sum(reservation.uncounted_bytes for reservation in state.reservations)
+            for reservation in state.reservations:  # the count does not say whose they are
+                reservation.excess_bytes += counted_bytes
 
     @contextmanager
     def _waiting(self, node: str, needed_bytes: int) -> Iterator[None]:

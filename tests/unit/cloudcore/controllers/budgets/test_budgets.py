@@ -100,7 +100,7 @@ def test_a_transfer_is_stopped_by_other_traffic_and_not_by_its_own_estimates_err
         reservation.sent(9 * MB - 1)
         till.move(1.06 * stream_ip_bytes(9 * MB))
         assert till.budgets.why_not("till") and not reservation.why_stop()
-        till.move(MB, Cause.STREAMS)
+        till.move(100, Cause.STREAMS)
         assert " is used" in reservation.why_stop()
 
 
