@@ -33,7 +33,7 @@ function budgetUse(budget) {
   if (budget.error) return "not valid";
   if (budget.usedBytes === null) return `${budget.text}; its use is not known`;
   const bar = h("progress", { value: budget.usedBytes, max: Math.max(1, budget.limitBytes), "aria-label": "Share of the budget that is used" });
-  return [h("span", { class: "progress" }, `${bytes(budget.usedBytes)} of ${budget.text}`, bar), note(`until ${moment(budget.periodEnd)}`)];
+  return [h("div", {}, `${bytes(budget.usedBytes)} of ${budget.text}`), bar, note(`until ${moment(budget.periodEnd)}`)];
 }
 
 // `node.known` has null for whatever cloudcore does not know.
