@@ -55,6 +55,22 @@ def test_a_nodes_page_splits_its_traffic_by_cause(page, relay):
     expect(card).to_contain_text("An estimate of IP bytes")
 
 
+def test_a_node_that_waits_for_its_budget_needs_attention_and_its_page_says_why(site, page):
+    def set_budget(text):
+        site.api.patch("Node", "till-1", {"metadata": {"annotations": {"kubetether.io/budget": text}}})
+
+    set_budget("1KB/month")
+    row = page.get_by_role("row").filter(has_text="Waits for its budget")
+    expect(row).to_contain_text("the budget of 1KB/month is used")
+    row.get_by_role("link", name="till-1").click()
+    expect(page.get_by_text(re.compile(r"\d kB of 1KB/month"))).to_be_visible()
+    expect(page.get_by_text("Images pulled directly from registries are not counted")).to_be_visible()
+    set_budget(HOSTILE)
+    expect(page.get_by_text("Waits for its budget").locator("..")).to_contain_text("<img src=x")
+    set_budget(None)
+    expect(page.get_by_text("Waits for its budget")).to_have_count(0)
+
+
 def test_only_a_valid_token_signs_in(site, viewer):
     policy = viewer.reload().headers["content-security-policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy

@@ -52,7 +52,7 @@ def ask(device, token, target=WHO_AM_I, headers=(), method="POST", body=None):
     """The status, and cloudcore's refusal or the API server's document."""
     opening = json.dumps([method, target, token, [JSON, *headers]]) + "\n" + json.dumps(body or {})
     head, _, body = device.read_stream("api", opening.encode()).partition(b"\n")
-    status, _, refusal = json.loads(head)
+    status, _, refusal, _ = json.loads(head)
     return status, refusal or json.loads(zlib.decompressobj(DEFLATE_WINDOW_BITS).decompress(body))
 
 
