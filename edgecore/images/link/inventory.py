@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from bus.registry.documents import Descriptor, native_platforms
+from bus.registry.documents import native_platforms
 from bus.registry.errors import ImageError
 from edgecore.images.choice import ImageOptions
 from edgecore.images.disk import room_bytes
@@ -12,6 +12,7 @@ from edgecore.images.embedded.layout import LayoutImage
 from edgecore.images.link.destination import Destination
 from edgecore.images.link.store import BaseStore
 from kubetether.threads import on_thread
+from proto.images.disk import disk_needs
 from proto.images.exchange import MAX_INVENTORY_IMAGES, MAX_LAYERS, Inventory, InventoryImage, PlannedLayer
 
 
@@ -57,20 +58,14 @@ def _holdings(
 
 def make_room(
     store: BaseStore,
-    layers: Sequence[tuple[PlannedLayer, Descriptor]],
+    layers: Sequence[tuple[PlannedLayer, int]],
     runtime_folder: Path | None,
     max_used_percent: float,
     active: Collection[str],
 ) -> None:
-    """Blocks. Evicts bases if the planned layers then fit, and raises ImageError if they do not.
-
-    A base is about as large as the registry's blob, and a payload is removed once its base is written. A runtime
-    takes a copy of the base, and unpacks it.
-    """
-    own_bytes = sum(max(plan.size_bytes, blob.size) - plan.offset for plan, blob in layers)
-    own_bytes += max((min(plan.size_bytes, blob.size) for plan, blob in layers), default=0)
+    """Blocks. Evicts bases if the planned layers then fit, and raises ImageError if they do not."""
+    own_bytes, runtime_bytes = disk_needs(layers)
     if runtime_folder:
-        runtime_bytes = sum(plan.tar_bytes + blob.size for plan, blob in layers)
         if _same_disk(runtime_folder, store.folder):
             own_bytes += runtime_bytes
         elif runtime_bytes > (free_bytes := room_bytes(runtime_folder, max_used_percent)):

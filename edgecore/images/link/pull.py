@@ -151,7 +151,7 @@ class Pull:
             self._check_plan(plan, request)
             self._record.recipe_bases.update(base for layer in plan.layers for base in layer.bases)
             await self._save()
-            layers = [(layer, self._image.layers[layer.position]) for layer in plan.layers]
+            layers = [(layer, self._image.layers[layer.position].size) for layer in plan.layers]
             percent = parts.options.max_used_percent
             await on_thread(make_room, self._store, layers, holdings.runtime_folder, percent, parts.active)
             for layer in plan.layers:

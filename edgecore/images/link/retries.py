@@ -15,7 +15,7 @@ class Obstacle(Enum):
     CHANGED = auto()
 
 
-# In a row. A replica that has just taken the node over may not know its jobs and pods yet, for about 20 s of these.
+# In a row. A replica that has just taken the node over may not know its jobs and pods yet, so it denies.
 _MAX_TRIES = {Obstacle.DENIED: 6, Obstacle.TRANSIENT: 8, Obstacle.CHANGED: 4}
 _AFTER_BUDGET_SECONDS = 1
 

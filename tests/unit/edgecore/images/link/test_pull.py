@@ -1,6 +1,7 @@
 """A pull against a cloud that refuses, waits, is cut off, or sends what it should not."""
 
 import asyncio
+import errno
 import threading
 
 import pytest
@@ -232,6 +233,26 @@ async def test_no_payload_is_stored_past_max_used_percent(tmp_path):
     assert cloud.store.usage() == (0, 0, 0)
 
 
+async def test_a_disk_that_fills_up_fails_the_pull_and_gets_its_space_back(cloud, monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(builder, "write_base", no_space)
+    with pytest.raises(ImageError, match="is full"):
+        await cloud.link.pull(cloud.push("app:1", OLD))
+    assert cloud.sent_bytes > 200_000 and cloud.store.usage() == (0, 0, 0)
+
+
+async def test_the_bases_are_within_their_limit_after_a_pull(tmp_path):
+    cloud = ImageCloud(tmp_path, base_limit="250K")
+    for number in range(3):
+        reference = cloud.push(f"app:{number}", noise(200_000, number))
+        await cloud.link.pull(reference)
+        cloud.embedded.remove(str(reference))
+    await cloud.link.pull(last := cloud.push("app:last", b"small"))
+    assert cloud.store.bases().keys() == {*cloud.diff_ids(reference), *cloud.diff_ids(last)}
+
+
 async def test_the_pull_rate_makes_the_window_small_and_every_byte_waits(tmp_path, monkeypatch):
     cloud, waits = ImageCloud(tmp_path, rate="50K"), []
 
@@ -302,7 +323,7 @@ async def test_the_inventory_has_images_bases_and_partial_payloads(cloud):
 
 async def test_without_hard_links_the_embedded_store_gets_a_copy(cloud, monkeypatch):
     def refuse(*_):
-        raise OSError(18, "Invalid cross-device link")
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
 
     monkeypatch.setattr("os.link", refuse)
     reference = cloud.push("app:1", OLD)
