@@ -22,9 +22,15 @@ class Symlink(NamedTuple):
     target: str
 
 
+class GzipLayer(NamedTuple):
+    """A finished layer, which is used as it is."""
+
+    path: Path
+
+
 Content = bytes | Path | Symlink
 # Files by their path in the image, or just the content of one file.
-Layer = Mapping[str, Content] | bytes | Path
+Layer = Mapping[str, Content] | bytes | Path | GzipLayer
 
 
 class MediaTypes(NamedTuple):
@@ -85,15 +91,12 @@ def build_image(
 ) -> Image:
     """With `platforms`, such as `linux/arm/v7`, an index of images that differ only in their config."""
     types = OCI if oci else DOCKER
-    archives = [
-        _archive(layer if isinstance(layer, Mapping) else {f"layer-{number}": layer})
-        for number, layer in enumerate(layers)
-    ]
-    packed = [_layer_blob(archive, types, compression) for archive in archives]
+    built = [_build_layer(layer, number, types, compression) for number, layer in enumerate(layers)]
+    packed = [blob for blob, _ in built]
     settings = {"Entrypoint": entrypoint, "Cmd": command, "User": user, "Env": environment}
     body = {
         "config": {key: value for key, value in settings.items() if value},
-        "rootfs": {"type": "layers", "diff_ids": [_digest(archive) for archive in archives]},
+        "rootfs": {"type": "layers", "diff_ids": [diff_id for _, diff_id in built]},
     }
     configs = {name: _json(types.config, _platform(name) | body) for name in platforms or [NATIVE_PLATFORM]}
     descriptors = [layer.descriptor for layer in packed]
@@ -105,6 +108,15 @@ def build_image(
         return Image(manifests[NATIVE_PLATFORM], manifests, configs, packed)
     entries = [blob.descriptor | {"platform": _platform(name)} for name, blob in manifests.items()]
     return Image(_document(types.listing, manifests=entries), manifests, configs, packed)
+
+
+def _build_layer(layer: Layer, number: int, types: MediaTypes, compression: str) -> tuple[Blob, str]:
+    """The blob and its `diff_id`."""
+    if isinstance(layer, GzipLayer):
+        blob = Blob(types.layer, layer.path.read_bytes())
+        return blob, _digest(gzip.decompress(blob.content))
+    archive = _archive(layer if isinstance(layer, Mapping) else {f"layer-{number}": layer})
+    return _layer_blob(archive, types, compression), _digest(archive)
 
 
 def _layer_blob(archive: bytes, types: MediaTypes, compression: str) -> Blob:

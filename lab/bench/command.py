@@ -21,6 +21,7 @@ from lab.bench import (
     growth,
     handover,
     hostile,
+    image_transfers,
     large_policy,
     latency,
     loop,
@@ -96,6 +97,11 @@ SCENARIOS = {
     "unread": Scenario("edgecore's memory under local clients that never read", unread.unread),
     "unwanted": Scenario("cloudcore's memory among other teams' Secrets", unwanted.unwanted),
     "prepull": Scenario("time and status writes for a job over 1,000 nodes", prepull.prepull),
+    "image-cuts": Scenario(
+        "bytes sent twice when a layer is interrupted, and edits beside it", image_transfers.cuts, tls=True
+    ),
+    "image-fleet": Scenario("downloads and recipes for a 100 MB image on 50 nodes", image_transfers.fleet),
+    "image-memory": Scenario("memory while a 1 GB layer is rebuilt", image_transfers.memory),
     "rollout": Scenario("time and writes for four waves over 1,000 nodes", rollout.rollout),
     "pipeline": Scenario("time for ten trivial tasks on 200 nodes", pipeline.pipeline),
     "loop": Scenario("a device's CPU for ten times the items in a loop", loop.loop),
@@ -122,6 +128,7 @@ POD_SCENARIOS = {
     "pod-dns": "time for a DNS lookup, against CoreDNS (needs root)",
     "pod-shop": "memory with the example shop, and IP bytes of a pod's request (needs root)",
     "pod-top": "IP bytes of `kubectl top`, and time to its first values (needs root)",
+    "image-bytes": "IP bytes of a first image and of real updates, and the bases' disk (needs root)",
     "readings": "IP bytes and disk writes of a status that changes every second (needs root)",
     "kubectl": "time and memory for kubectl exec and cp, and the cost of an idle shell (needs root)",
 }

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from lab import namespaces
-from lab.bench import kubectl, readings
+from lab.bench import image_bytes, kubectl, readings, real_layers
 from lab.bench.figures import Figure, against_direct
 from lab.bench.pod_dns import lookups
 from lab.bench.pod_idle import idle
@@ -31,6 +31,9 @@ _SPARE_SECONDS = 900
 
 def run_isolated(name: str, folder: Path, idle_seconds: float) -> list[Figure]:
     fetch_programs()
+    if name == "image-bytes":
+        for software, reason in real_layers.prepare().items():
+            print(f"Skipping the rows of {software} in {name}: {reason}", file=sys.stderr)
     script = "import sys; from lab.bench.pods import run_inside; run_inside(*sys.argv[1:])"
     with (
         namespaces.isolated([sys.executable, "-c", script, name, folder, str(idle_seconds)]) as command,
@@ -50,6 +53,7 @@ def run_inside(name: str, folder_name: str, idle_seconds: str) -> None:
         "pod-dns": lookups,
         "pod-shop": example,
         "pod-top": top,
+        "image-bytes": image_bytes.updates,
         "kubectl": kubectl.kubectl,
         "readings": readings.readings,
     }
