@@ -11,7 +11,7 @@ def without_versions(path: bytes) -> bytes:
     return _VARYING.sub(b"#", path)
 
 
-def path_keys(path: bytes) -> tuple[bytes, bytes, bytes]:
-    """The closest first: the path, the path without versions, and the last part of that. No two kinds are equal."""
+def similar_paths(path: bytes) -> tuple[bytes, bytes]:
+    """The path without versions, and then its last part in any folder."""
     general = without_versions(path)
-    return b"=" + path, b"~" + general, b"/" + general.rpartition(b"/")[2]
+    return general, b"*/" + general.rpartition(b"/")[2]

@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 from proto.limits import KIB
 
-MAX_ENTRIES = 250_000  # bounds the memory that an index takes
+MAX_ENTRIES = 150_000  # with more, two indexes and zstd's tables would not fit in a worker's memory
 MAX_HEADER_BYTES = 64 * KIB  # of one entry, with its extended headers
 _MAX_PATH_BYTES = 256  # only the end of a longer path is compared
 _BLOCK_BYTES = 512

@@ -32,8 +32,11 @@ _MIN_MARGIN_BYTES = 64 * KIB
 
 def write_recipe(target: PlainLayer, bases: Sequence[PlainLayer], out: Path) -> None:
     """The recipe numbers the bases in this order. Raises ValueError or OSError."""
-    matcher = Matcher([read_index(base) for base in bases])
-    pieces = (piece for entry in read_index(target) for piece in matcher.pieces(entry))
+    entries = read_index(target)
+    matcher = Matcher(entries)
+    for base in bases:
+        matcher.add_base(read_index(base))
+    pieces = (piece for entry in entries for piece in matcher.pieces(entry))
     tar_bytes = target.tar.stat().st_size
     with ExitStack() as stack:
         tar, *old = (stack.enter_context(layer.tar.open("rb")) for layer in (target, *bases))

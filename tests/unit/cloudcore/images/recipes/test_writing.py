@@ -67,6 +67,13 @@ def test_a_file_with_changes_everywhere_is_followed_past_a_long_removal(tmp_path
     assert len(checked_recipe(tmp_path, new, old)) < 0.15 * MIB
 
 
+def test_a_block_from_another_file_does_not_hide_the_rest_of_the_old_version(tmp_path):
+    shared, own = LARGE[:MIB], noise(MIB, 1)
+    old = tar_of({"other": shared, "data": noise(MIB, 2) + own})
+    new = tar_of({"data": shared + changed(own, 30)})
+    assert len(checked_recipe(tmp_path, new, old)) < 0.4 * MIB
+
+
 def test_a_file_larger_than_a_segment_goes_in_several(tmp_path):
     content = noise(MAX_SEGMENT_BYTES + MIB)
     old, new = tar_of({"data": content}), tar_of({"data": changed(content, 8 * KIB)})
