@@ -1,9 +1,12 @@
-"""Jobs and apps on a node that is past its budget, and pulls from the registry."""
+"""Jobs and apps on nodes that are past their budgets."""
+
+import socket
 
 import pytest
 
 from lab import manifests
 from lab.manifests import condition
+from lab.ports import LOOPBACK
 from lab.servers.registry import Registry
 from lab.waiting import until, until_equal
 from support.app_checks import CHILDREN, roll_out, spec_of, wait_reasons
@@ -11,41 +14,41 @@ from support.job_checks import nodes_of, phases_of, start_job, status_of, wait_e
 from support.kubelet_checks import announce_kubelet, report_status
 
 BUDGET = "kubetether.io/budget"
+ANY_DISK = "--max-used-percent=100"
 NO_DEADLINE = 2**31 - 1
 
 
 @pytest.fixture(scope="module")
 def registry(module_site, tmp_path_factory):
-    module_site.add_edges("spent", "free", flags=["--max-used-percent=100", "--allow-tasks"])
     with Registry(tmp_path_factory.mktemp("registry")) as registry:
+        module_site.cloud.command += [f"--image-registry=http://{registry.address}"]
+        module_site.cloud.restart()
+        module_site.add_edge("spent", flags=[ANY_DISK, "--allow-tasks"])
+        module_site.add_edge("linked", flags=[ANY_DISK, "--images-over-link"])
         yield registry
 
 
 @pytest.fixture
 def site(module_site, registry):
-    """The node `spent` is past its budget."""
+    """The node `spent`, which pulls from the registry, is past its budget."""
     set_budget(module_site, "1KB/month", "True")
     yield module_site
     for kind in ("EdgeApp", *CHILDREN):
         module_site.api.delete_all(kind, module_site.namespace)
 
 
-def set_budget(site, budget, is_exhausted):
+def set_budget(site, budget, is_exhausted, node="spent"):
     def shown():
-        return condition(site.api.get("Node", "spent"), "BudgetExhausted").get("status")
+        return condition(site.api.get("Node", node), "BudgetExhausted").get("status")
 
-    site.api.patch("Node", "spent", {"metadata": {"annotations": {BUDGET: budget}}})
+    site.api.patch("Node", node, {"metadata": {"annotations": {BUDGET: budget}}})
     until_equal(shown, is_exhausted, "the node's condition")
 
 
-def test_a_job_waits_for_the_node_across_a_restart_and_goes_on_with_the_others(site, registry):
+def test_a_job_sends_no_direct_pull_past_the_budget_and_goes_on_with_the_others(site, registry):
     image = registry.push("kiosk:1")
-    start_job(site, "waits", [image], "spent", "free")
-    wait_phases(site, "waits", {"spent": "Pending", "free": "Successful"})
-    site.cloud.stop()
-    site.cloud.start()
-    start_job(site, "later", [image], "free")
-    wait_ended(site, "later")
+    start_job(site, "waits", [image], "spent", "linked")
+    wait_phases(site, "waits", {"spent": "Pending", "linked": "Successful"})
     status = status_of(site, "waits")
     assert (status["phase"], phases_of(status)["spent"]) == ("InProgress", "Pending")
     assert status["reason"].startswith("1 node waits for its budget (spent: the budget of 1KB/month is used")
@@ -55,6 +58,23 @@ def test_a_job_waits_for_the_node_across_a_restart_and_goes_on_with_the_others(s
     set_budget(site, "1GB/month", "False")
     status = wait_ended(site, "waits")
     assert status["phase"] == "Completed" and "reason" not in status | nodes_of(status)["spent"]
+
+
+def test_a_transfer_that_waits_does_not_time_out_even_across_a_restart(site, registry):
+    set_budget(site, "1KB/month", "True", "linked")
+    image = registry.push("kiosk:4", [b"new"])
+    for name, seconds in (("short", 1), ("long", 600)):
+        start_job(site, name, [image], "linked", timeoutSeconds=seconds)
+        wait_phases(site, name, {"linked": "InProgress"})
+    site.cloud.restart()
+    with socket.create_server((LOOPBACK, 0)) as silent:  # a later deadline that does pass
+        set_budget(site, "1GB/month", "False")
+        start_job(site, "late", [f"{LOOPBACK}:{silent.getsockname()[1]}/a:1"], "spent", timeoutSeconds=2)
+        assert "timed out" in wait_ended(site, "late")["reason"]
+    status = status_of(site, "short")
+    assert phases_of(status) == {"linked": "InProgress"} and "waits for its budget" in status["reason"]
+    set_budget(site, "1GB/month", "False", "linked")
+    assert wait_ended(site, "long")["bytesMoved"] > 0
 
 
 def test_a_pipeline_does_not_wait(site):
