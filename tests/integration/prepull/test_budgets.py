@@ -86,12 +86,17 @@ def test_a_pipeline_does_not_wait(site):
 
 
 def test_an_apps_image_does_not_roll_out_before_the_node_has_it(site, registry):
-    announce_kubelet(site, site.edges["spent"])
+    for edge in site.edges.values():
+        announce_kubelet(site, edge)
     site.api.create(manifests.edge_app("kiosk", registry.push("kiosk:2"), prepull=True))
     app = wait_reasons(site, Prepull="WaitingForBudget", Deployment="WaitingForImage")
     assert "spent: the budget of 1KB/month is used" in app["status"]["message"]
     set_budget(site, "1GB/month", "False")
     wait_reasons(site, Prepull="Released")
+    (event,) = until(
+        lambda: site.api.list("Event", fields="involvedObject.kind=EdgeApp,reason=Pulled"), "the Event"
+    )
+    assert "moved over the link" in event["message"]
 
 
 def test_an_apps_deployment_has_no_deadline_while_a_pod_waits_for_its_image(site):
