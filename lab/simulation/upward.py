@@ -37,6 +37,7 @@ from proto.streams.usage import ContainerReading, Reading, UsageSample, unpack_s
 from proto.sync import status_overlay
 from proto.sync.device_status import StatusOwner
 from proto.sync.status_overlay import POD
+from proto.work.needed_images import NEEDED_IMAGES_CALL
 from proto.work.prepull import KEEP_KIND, PULL_KIND
 from proto.work.runs import RUN_KIND, SCRIPT_KIND
 
@@ -204,6 +205,7 @@ def seed_messages() -> list[Message]:
         Request(1, rpc.TOKEN_CALL, json(["shop", "app", "pod-uid", "app", [], rpc.DEFAULT_TOKEN_SECONDS])),
         Request(2, rpc.EVENTS_CALL, json([event, ordered_event])),
         Request(3, rpc.CLOCK_CALL),
+        Request(4, NEEDED_IMAGES_CALL),
         Status(POD, "shop", "app", "pod-uid", json(pod_status)),
         Status(POD, "shop", "app", "pod-uid", json({"status": {}, "edits": [["message", "", "why", [""]]]})),
         Status(status_overlay.NODE, "", NODE, NODE_UID, json(node_status)),

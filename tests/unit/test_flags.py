@@ -56,6 +56,8 @@ def test_the_shell_completes_every_commands_flags(program, root, monkeypatch, ca
 def sample(flag):
     if flag.metavar == "DURATION":
         return "7m"
+    if flag.metavar == "NAMESPACE/NAME":
+        return "shop/login"
     return "true" if flag.is_flag else str(getattr(flag.type, "choices", ["7"])[-1])
 
 

@@ -15,6 +15,7 @@ from proto.items import Key
 from proto.messages import Report
 from proto.names import SHARDS, shard_of
 from proto.sync.status_overlay import PODS_COMPLETE
+from proto.work.needed_images import NEEDED_IMAGES
 from proto.work.runs import RUN_KIND, SCRIPT_KIND
 from support.replica import make_replica
 
@@ -102,7 +103,7 @@ async def test_work_and_reports_outlast_a_change_of_leader(offline_api):
 
     follower.leave()
     follower.join(Leader(offline_api, NEXT))
-    assert follower.held() == set(follower.desired.items) - {PODS_COMPLETE} == {SCRIPT, NEXT}
+    assert follower.held() == set(follower.desired.items) - {PODS_COMPLETE, NEEDED_IMAGES} == {SCRIPT, NEXT}
     follower.leave()
     follower.join(last := Leader(offline_api, NEXT))
     assert last.reports == []
