@@ -109,7 +109,10 @@ async def test_work_and_reports_outlast_a_change_of_leader(offline_api):
     assert last.reports == []
     last.dispatch.withdraw()
     last.state.flush()
-    assert (set(follower.desired.items), follower.desired.kinds_of("till")) == ({PODS_COMPLETE}, set())
+    assert (set(follower.desired.items), follower.desired.kinds_of("till")) == (
+        {PODS_COMPLETE, NEEDED_IMAGES},
+        set(),
+    )
 
 
 async def test_what_a_leader_has_not_loaded_stays_frozen_and_is_reported_again(offline_api):
