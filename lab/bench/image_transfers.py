@@ -161,7 +161,7 @@ def memory(fixture: Fixture, layer_bytes: int = 1_000_000_000) -> Iterator[Figur
         cloud_before = resident_mebibytes(cloud)
         Path(f"/proc/{cloud.pid}/clear_refs").write_text("5")  # resets the peak
         pull(fixture.api, large[0], [edge])
-        whole_peak = resident_mebibytes(edge, peak=True)
+        earlier_peak = resident_mebibytes(edge, peak=True)
         blob_bytes = cloud.metric("kubetether_image_sent_bytes_total", payload="blob")
         started = time.monotonic()
         pull(fixture.api, large[1], [edge])
@@ -173,7 +173,7 @@ def memory(fixture: Fixture, layer_bytes: int = 1_000_000_000) -> Iterator[Figur
         resident_mebibytes(edge, peak=True),
         150,
         MEBIBYTES,
-        f"idle: {idle:.1f} MiB; until the first version was in: {whole_peak:.1f} MiB; the job took {seconds:.0f} s",
+        f"idle: {idle:.1f} MiB; the peak before that job: {earlier_peak:.1f} MiB; the job took {seconds:.0f} s",
     )
     yield Figure(
         "Memory added to cloudcore's main process at its peak, by both versions",
