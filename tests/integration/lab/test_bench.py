@@ -1,6 +1,6 @@
 """The harness works, at a tiny scale. No figure is compared with its target here: that is for `make bench`."""
 
-from lab.bench import broadcast, fanout, loop, pipeline, prepull, rollout
+from lab.bench import broadcast, fanout, image_transfers, loop, pipeline, prepull, rollout
 from lab.bench.command import report
 from lab.bench.fixture import Fixture
 
@@ -61,3 +61,11 @@ def test_the_loop_scenario_counts_the_cpu_of_both_sizes(site):
     (growth,) = loop.loop(Fixture(site, site.namespace), most=20)
 
     assert growth.value > 0 and growth.context.startswith("2 items: ")
+
+
+def test_the_image_fleet_scenario_sees_the_download_and_the_recipe(open_site):
+    fixture = Fixture(open_site, open_site.namespace)
+    downloaded, recipes = image_transfers.fleet(fixture, node_count=1, layer_bytes=200_000)
+
+    assert downloaded.value > 1
+    assert recipes.value == 1
