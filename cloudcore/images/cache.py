@@ -8,10 +8,12 @@ import asyncio
 import errno
 import hashlib
 import logging
+import math
+import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from prometheus_client import Counter, Gauge
@@ -29,6 +31,7 @@ CACHE_BYTES = Gauge("kubetether_image_cache_bytes", "What the image cache holds,
 EVICTIONS = Counter("kubetether_image_cache_evictions_total", "Entries that made room for others.")
 
 ROOM_WAIT_SECONDS = 30.0
+CHECK_SECONDS = 60.0  # after which an entry is compared with its checksum again, before it is used
 
 _MAX_ENTRIES = 20_000
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -54,7 +57,10 @@ def entry_key(*parts: str) -> str:
 class Entry:
     path: Path
     record: EntryRecord
+    checked_at: float = -math.inf  # on the monotonic clock
     holders: int = 0
+    is_damaged: bool = False
+    checking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class ImageCache:
@@ -115,23 +121,37 @@ class ImageCache:
 
     @asynccontextmanager
     async def hold(self, key: str) -> AsyncIterator[Entry | None]:
-        """Yields None if there is no such entry. An OSError of the block becomes an ImageError."""
+        """Yields None if there is no such entry, or it was damaged. An OSError of the block becomes an ImageError."""
         async with self._translating_errors():
             folder = await self.open()
-            if (entry := self._entries.get(key)) and not folder.is_whole(key, entry.record):
-                await self.drop(key)
-                entry = None
-            if entry is None:
+            if (entry := self._entries.get(key)) is None:
                 yield None
                 return
             self._entries.move_to_end(key)
             folder.mark_used(key)
             entry.holders += 1
             try:
-                yield entry
+                yield entry if await self._check(folder, key, entry) else None
             finally:
                 entry.holders -= 1
                 self._released.set()
+
+    async def _check(self, folder: CacheFolder, key: str, entry: Entry) -> bool:
+        """Drops an entry that is damaged, which would otherwise cost every node its bytes."""
+
+        def read() -> None:  # the result is kept even if the caller has left
+            entry.is_damaged = not folder.is_undamaged(key, entry.record)
+            entry.checked_at = time.monotonic()
+
+        async with entry.checking:
+            if not folder.is_whole(key, entry.record):
+                entry.is_damaged = True
+            if not entry.is_damaged and time.monotonic() - entry.checked_at >= CHECK_SECONDS:
+                await on_thread(read)
+            if entry.is_damaged and self._entries.get(key) is entry:
+                log.warning("the image cache's entry %s is damaged, and is made again", entry.path)
+                await self.drop(key)
+        return not entry.is_damaged
 
     async def drop(self, key: str) -> None:
         """For an entry that is damaged. Those who hold it keep the files that they have open."""
@@ -167,7 +187,7 @@ class ImageCache:
                 self._count(-size_bytes)
                 self._released.set()
         if folder is self._folder:
-            self._add(key, Entry(folder.path / key, record))
+            self._add(key, Entry(folder.path / key, record, time.monotonic()))
         return facts
 
     async def _reserve(self, size_bytes: int) -> CacheFolder:

@@ -1,6 +1,6 @@
 """One replica's part of --cache-dir, on disk. All of it blocks.
 
-    kubetether-images-v1/N/KEY/         an entry: its files, and `entry.json` with their sizes
+    kubetether-images-v1/N/KEY/         an entry: its files, and `entry.json` with their sizes and a checksum
     kubetether-images-v1/N/new-XXXX/    an entry that is being made, or deleted
 
 A replica locks the first N that no other process has, so a restart finds its entries again. It deletes only
@@ -13,6 +13,8 @@ import os
 import re
 import secrets
 import shutil
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -22,6 +24,7 @@ from proto.limits import KIB
 _ROOT = "kubetether-images-v1"
 _MAX_REPLICAS = 256
 _RECORD = "entry.json"
+_CHUNK_BYTES = 256 * KIB
 _OWN_NAME = re.compile(r"[0-9a-f]{64}|new-[0-9a-f]{32}")
 
 ENTRY_OVERHEAD_BYTES = 16 * KIB  # the folder, the record, and the last block of each file
@@ -41,6 +44,7 @@ class Facts(msgspec.Struct, frozen=True, omit_defaults=True):
 class EntryRecord(msgspec.Struct, frozen=True):
     facts: Facts
     file_bytes: dict[str, int]
+    checksum: int  # of the facts and the files
 
     @property
     def size_bytes(self) -> int:
@@ -98,6 +102,13 @@ class CacheFolder:
         except OSError:
             return False
 
+    def is_undamaged(self, key: str, record: EntryRecord) -> bool:
+        """Reads all of it."""
+        try:
+            return _checksum(record.facts, self.path / key, record.file_bytes) == record.checksum
+        except OSError:
+            return False
+
     def mark_used(self, key: str) -> None:
         with contextlib.suppress(OSError):
             os.utime(self.path / key)
@@ -120,7 +131,7 @@ class CacheFolder:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
                 file_bytes[path.name] = os.fstat(file.fileno()).st_size
-        record = EntryRecord(facts, file_bytes)
+        record = EntryRecord(facts, file_bytes, _checksum(facts, made, file_bytes))
         (made / _RECORD).write_bytes(msgspec.json.encode(record))
         self.delete(self.set_aside(key))
         made.rename(self.path / key)
@@ -129,3 +140,12 @@ class CacheFolder:
     @staticmethod
     def delete(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
+
+
+def _checksum(facts: Facts, folder: Path, names: Iterable[str]) -> int:
+    checksum = zlib.crc32(msgspec.json.encode(facts))
+    for name in sorted(names):
+        with (folder / name).open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                checksum = zlib.crc32(chunk, checksum)
+    return checksum

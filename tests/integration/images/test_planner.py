@@ -404,3 +404,17 @@ async def test_a_worker_ends_in_the_middle_of_a_step_when_cloudcore_is_gone(tmp_
     with await asyncio.to_thread((tmp_path / "blob").open, "wb"):  # the worker now waits to read it
         worker.stdin.close()
         assert await worker.wait() == 0
+
+
+@pytest.mark.parametrize("name", ["payload", "tar"])
+async def test_what_the_disk_has_damaged_is_made_again(registry, replica, tmp_path, monkeypatch, name):
+    cloud, new = await replica(), tar(registry, "app:2")
+    await cloud.fetch("app:2", ["app:1"])
+    for path in (tmp_path / "cache").rglob(name):
+        with path.open("r+b") as file:
+            file.seek(path.stat().st_size // 3)
+            file.write(b"damaged")
+    monkeypatch.setattr("cloudcore.images.cache.CHECK_SECONDS", 0)
+    assert rebuilt(*await cloud.fetch("app:2", ["app:1"]), tar(registry, "app:1"), tmp_path) == new
+    assert rebuilt(*await cloud.fetch("app:1", ["app:2"]), new, tmp_path) == tar(registry, "app:1")
+    assert (await cloud.fetch("app:2"))[1] == blob(registry, "app:2").content
