@@ -95,6 +95,7 @@ from cloudcore.web.kubelet.owners import NodeOwners
 from cloudcore.web.kubelet.pages import HEALTH_PAGE, health_page
 from cloudcore.web.kubelet.routes import KubeletRoutes
 from cloudcore.web.kubelet.usage import USAGE_PAGE, UsagePage
+from cloudcore.web.leader_images import LeaderImages, LeaderImagesRoute
 from cloudcore.web.logs import LogRoute
 from cloudcore.web.node_metrics import node_metrics_route
 from proto.images.exchange import IMAGES_SERVICE
@@ -260,7 +261,7 @@ class Parts:
             self.budgets,
             enabled=settings.pod_api,
         )
-        planner = self.image_planner = ImagePlanner(settings.images)
+        planner = self.image_planner = ImagePlanner(settings.images, LeaderImages(self.election, keyring))
         self.image_access = ImageAccess(
             self.desired, nodes, self.ownership, settings.sandbox_images, planner.documents
         )
@@ -300,6 +301,7 @@ class Parts:
         ImageCostRoute(self.nodes, self.auth, keyring, self.served, self.balancer, jobs, estimator).add_to(
             app
         )
+        LeaderImagesRoute(self.image_planner, self.auth, self.election).add_to(app)
         self.kubelet_app = web.Application()
         owners = NodeOwners(self.nodes, self.devices, self.served, self.balancer, keyring)
         self.usage = UsagePage(self.devices, self.desired, self.ownership, self.streams)

@@ -1,6 +1,6 @@
 """Reads images from registries, and plans what a node is sent of them. docs/design/image-delivery.md explains it.
 
-planner.py       chooses each layer's payload, and reads it
+planner.py       chooses each layer's payload, and reads it; on a follower, through the leader
 descriptions.py  the documents of an image, as a request's logins may read them
 layer_store.py   blobs, tars and recipes, each made once
 cache.py         the bounded folder that holds them

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -58,6 +58,23 @@ class Layer(NamedTuple):
     @property
     def max_index_bytes(self) -> int:
         return 16 * KIB + self.tar_bytes // 4
+
+
+class Payload(NamedTuple):
+    """A recipe, or without bases the layer's blob."""
+
+    digest: str
+    size_bytes: int
+    layer: Layer
+    bases: Sequence[Layer] = ()
+
+
+# Puts the leader's copy of a payload in a folder. Raises LeaderFailed.
+CopyPayload = Callable[[Payload, Path], Awaitable[Facts]]
+
+
+class LeaderFailed(Exception):
+    """The leader has not done what this replica asked, so this replica does it."""
 
 
 class LostBase(TransientImageError):
@@ -141,8 +158,23 @@ class LayerStore:
         """Its digest is empty if there is none that is smaller than the blob."""
         return await self._compared(self._recipe(target, bases))
 
-    def hold_payload(self, target: Layer, bases: Sequence[Layer]) -> AbstractAsyncContextManager[Entry]:
-        return self._hold(self._recipe(target, bases) if bases else self._blob(target))
+    @asynccontextmanager
+    async def hold_payload(self, payload: Payload, copy: CopyPayload | None = None) -> AsyncIterator[Entry]:
+        """One that is not in the cache is copied, or else made."""
+        key, make = self._recipe(payload.layer, payload.bases) if payload.bases else self._blob(payload.layer)
+
+        async def copy_or_make() -> Facts:
+            if copy:
+                what = f"the layer {payload.layer.blob.digest}"
+                with suppress(LeaderFailed):
+                    return await self._cache.make(key, what, payload.size_bytes, partial(copy, payload))
+            return await make()
+
+        async with self._hold(_Wanted(key, copy_or_make)) as entry:
+            if entry.record.facts.digest != payload.digest:
+                await self._cache.drop(key)
+                raise TransientImageError("a recipe that was made again is not the one that was planned")
+            yield entry
 
     async def _find(self, layer: Layer, facts: Facts) -> Facts:
         async with self._registries.open(layer.source) as repository:

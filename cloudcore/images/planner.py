@@ -2,20 +2,23 @@
 
 Nothing that the node says is trusted. Its bases are only names, whose documents are read from their registries.
 The same request gives the same payloads on every replica, which is what lets any of them continue a transfer.
+A follower takes its plans and payloads from the leader, so that each is made once for the fleet.
 """
 
 import asyncio
 import logging
 import os
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from pathlib import Path
+from typing import Protocol
 
 from bus.registry.errors import ImageError
 from bus.registry.transport import TransientImageError
-from cloudcore.images.cache import ImageCache
+from cloudcore.images.cache import Entry, ImageCache
+from cloudcore.images.cache_folder import Facts
 from cloudcore.images.descriptions import DescribedImage, ImageDescriptions, Logins
-from cloudcore.images.layer_store import PAYLOAD, Layer, LayerStore, LostBase
+from cloudcore.images.layer_store import PAYLOAD, Layer, LayerStore, LeaderFailed, LostBase, Payload
 from cloudcore.images.registries import ListedRegistries
 from cloudcore.settings import ImageSettings
 from kubetether.errors import UserError
@@ -38,20 +41,29 @@ class ImageChanged(ImageError):
     """The tag no longer has the digest that was asked for."""
 
 
-class _Payload(NamedTuple):
-    digest: str
-    size_bytes: int
-    layer: Layer
-    bases: Sequence[Layer] = ()
+class Leader(Protocol):
+    """The leading replica's planner. What is asked of it raises LeaderFailed."""
+
+    @property
+    def is_another_replica(self) -> bool: ...
+
+    async def choose_payloads(self, request: SendLayers, logins: Logins) -> dict[int, Payload]: ...
+
+    async def copy_payload(self, payload: Payload, folder: Path) -> Facts: ...
+
+    async def close(self) -> None: ...
 
 
 class Transfer:
     """It holds nothing in the cache, but for the payload that is being read."""
 
     def __init__(
-        self, store: LayerStore, payloads: dict[int, _Payload], partial: Sequence[PartialPayload]
+        self,
+        hold: Callable[[Payload], AbstractAsyncContextManager[Entry]],
+        payloads: dict[int, Payload],
+        partial: Sequence[PartialPayload],
     ) -> None:
-        self._store = store
+        self._hold = hold
         self._payloads = payloads
         received = {(part.diff_id, part.digest): part.received_bytes for part in partial}
         planned = []
@@ -78,9 +90,7 @@ class Transfer:
         payload, offset = self._payloads[planned.position], planned.offset
         if offset == planned.size_bytes:
             return
-        async with self._store.hold_payload(payload.layer, payload.bases) as entry:
-            if entry.record.facts.digest != planned.digest:
-                raise TransientImageError("a recipe that was made again is not the one that was planned")
+        async with self._hold(payload) as entry:
             with (entry.path / PAYLOAD).open("rb") as file:
                 while offset < planned.size_bytes:
                     if not (chunk := await on_thread(os.pread, file.fileno(), _CHUNK_BYTES, offset)):
@@ -92,8 +102,9 @@ class Transfer:
 class ImagePlanner:
     """`describe` and `plan` raise ImageError, or TransientImageError where asking again may help."""
 
-    def __init__(self, settings: ImageSettings) -> None:
+    def __init__(self, settings: ImageSettings, leader: Leader | None = None) -> None:
         self._settings = settings
+        self._leader = leader
         registries = ListedRegistries(settings)
         self._cache = ImageCache(settings.cache_folder, settings.cache_bytes)
         self._descriptions = ImageDescriptions(registries)
@@ -116,6 +127,8 @@ class ImagePlanner:
             await self.close()
 
     async def close(self) -> None:
+        if self._leader:
+            await self._leader.close()
         await self._descriptions.close()
         await self._store.close()
         self._cache.close()
@@ -132,12 +145,25 @@ class ImagePlanner:
 
     async def plan(self, request: SendLayers, logins: Logins) -> Transfer:
         """The caller has checked that `request.image` is a name, and that the node may have it."""
+        return Transfer(self.hold_payload, await self.choose_payloads(request, logins), request.partial)
+
+    def hold_payload(self, payload: Payload) -> AbstractAsyncContextManager[Entry]:
+        leader = self._leader
+        return self._store.hold_payload(
+            payload, leader.copy_payload if leader and leader.is_another_replica else None
+        )
+
+    async def choose_payloads(self, request: SendLayers, logins: Logins) -> dict[int, Payload]:
+        """By position."""
         reference = parse_reference(request.image)
         image = await self._descriptions.describe(reference, request.platforms, logins, request.digest)
         if image.digest != request.digest:
             raise ImageChanged(f"{reference} is now {image.digest}")
         if any(position >= len(image.layers) for position in request.layers):
             raise ImageError(f"the request names a layer that {reference} does not have")
+        if self._leader and self._leader.is_another_replica:
+            with suppress(LeaderFailed):
+                return await self._leader.choose_payloads(request, logins)
         targets = {at: await self._store.check(_layer(image, at)) for at in dict.fromkeys(request.layers)}
         partial = {part.diff_id: part for part in request.partial if part.received_bytes}
         open_targets = [
@@ -152,12 +178,12 @@ class ImagePlanner:
             recipe = None
             if target in open_targets:
                 recipe = await self._best_recipe(target, bases, partial.get(target.diff_id))
-            payloads[position] = recipe or _Payload(target.blob.digest, target.blob.size, target)
-        return Transfer(self._store, payloads, request.partial)
+            payloads[position] = recipe or Payload(target.blob.digest, target.blob.size, target)
+        return payloads
 
     async def _best_recipe(
         self, target: Layer, bases: dict[str, Layer], partial: PartialPayload | None
-    ) -> _Payload | None:
+    ) -> Payload | None:
         """It takes the bases that turn out to be lost out of `bases`."""
         while True:
             try:
@@ -168,7 +194,7 @@ class ImagePlanner:
 
     async def _recipe_from(
         self, target: Layer, bases: dict[str, Layer], partial: PartialPayload | None
-    ) -> _Payload | None:
+    ) -> Payload | None:
         if partial and partial.bases and all(diff_id in bases for diff_id in partial.bases):
             earlier = self._store.fitting_bases(target, [bases[one] for one in dict.fromkeys(partial.bases)])
             if (recipe := await self._recipe(target, earlier)) and recipe.digest == partial.digest:
@@ -176,9 +202,9 @@ class ImagePlanner:
         candidates = self._store.fitting_bases(target, list(bases.values()))
         return await self._recipe(target, candidates and await self._store.useful_bases(target, candidates))
 
-    async def _recipe(self, target: Layer, bases: Sequence[Layer]) -> _Payload | None:
+    async def _recipe(self, target: Layer, bases: Sequence[Layer]) -> Payload | None:
         if bases and (facts := await self._store.recipe(target, bases)).digest:
-            return _Payload(facts.digest, facts.size_bytes, target, bases)
+            return Payload(facts.digest, facts.size_bytes, target, bases)
         return None
 
     async def _bases(

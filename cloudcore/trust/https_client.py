@@ -23,17 +23,26 @@ _ANSWER_SECONDS = 60
 
 @asynccontextmanager
 async def call_cloud(
-    urls: Sequence[str], target: str, tls: ssl.SSLContext, authorization: str | None = None
+    urls: Sequence[str],
+    target: str,
+    tls: ssl.SSLContext,
+    authorization: str | None = None,
+    body: bytes | None = None,
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Gets an encoded path and query from the first address that proves to be cloudcore. The body is unread."""
+    """Gets an encoded path and query from the first address that proves to be cloudcore, or posts `body` there.
+
+    The response's body is unread.
+    """
     headers = {"Authorization": authorization} if authorization else {}
     failures = []
     async with aiohttp.ClientSession(timeout=_TIMEOUT, headers=headers) as session:
         for url in urls:
             try:
                 async with asyncio.timeout(_ANSWER_SECONDS):
-                    response = await session.get(
+                    response = await session.request(
+                        "GET" if body is None else "POST",
                         URL(url + target, encoded=True),
+                        data=body,
                         ssl=tls,
                         server_hostname=CLOUD_NAME,
                         allow_redirects=False,

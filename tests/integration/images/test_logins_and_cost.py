@@ -7,10 +7,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from bus.tls import client_context
 from cloudcore.controllers.images.estimates import JOB_IP_BYTES
 from cloudcore.desired.logins import EMPTY_SECRET_VERSION
 from cloudcore.kube.node_budget import BUDGET_ANNOTATION
 from cloudcore.kube.resources import PRE_PULL_JOBS, SECRETS
+from cloudcore.trust.https_client import call_cloud
+from edgecore.identity.files import load_identity
 from lab import manifests
 from lab.bench.estimates import Estimates
 from lab.process import run
@@ -82,10 +85,10 @@ def has_login(edge):
 
 
 @contextmanager
-def near_over_link(site):
+def near_over_link(site, *flags):
     """Turns the flag on for the block."""
     edge = site.edges[NEAR]
-    for command in ([*edge.command, OVER_LINK], list(edge.command)):
+    for command in ([*edge.command, OVER_LINK, *flags], list(edge.command)):
         assert edge.stop() == 0
         edge.command = command
         edge.start()
@@ -227,6 +230,32 @@ def test_the_cost_is_within_a_tenth_of_what_a_job_then_sends(site, registry, log
         assert estimate["bytes"] == pytest.approx(sent_bytes() - before, rel=0.1)
     assert estimate_of(second)["bytes"] == JOB_IP_BYTES
     assert files_with_the_secret(edge.data_dir) == set()
+
+
+def test_two_replicas_download_a_layer_and_make_its_recipe_once(site, registry, login):
+    content, clouds = random.Random(4).randbytes(600_000), [site.cloud, *site.replicas]
+    images = [registry.push(f"fleet:{tag}", [{"app": content, "tag": tag.encode()}]) for tag in "12"]
+
+    def work():
+        downloads = sum(cloud.metric("kubetether_image_downloads_total") for cloud in clouds)
+        return downloads, sum(
+            cloud.metric("kubetether_image_recipes_total", result="made") for cloud in clouds
+        )
+
+    with near_over_link(site, "--max-used-percent=100"):
+        run_job(site, "fleet-1", images[:1], FAR, NEAR, imageSecrets=login)
+        downloads, recipes = work()
+        status = run_job(site, "fleet-2", images[1:], FAR, NEAR, imageSecrets=login, concurrency=2)
+    assert status["phase"] == "Completed" and status["bytesMoved"] < 10_000
+    assert work() == (downloads + 1, recipes + 1)
+    assert site.replicas[0].metric("kubetether_image_downloads_total") == 0
+
+
+async def test_only_a_replica_may_ask_the_leader_for_images(site):
+    credentials = load_identity(site.edges[FAR].data_dir).credentials
+    for tls in (client_context(credentials.bundle), client_context(credentials.bundle, credentials)):
+        async with call_cloud([site.cloud.url], "/v1/leader-images", tls, body=b"") as answer:
+            assert answer.status == 403
 
 
 def test_an_offline_node_and_one_that_pulls_directly_have_only_an_upper_bound(site, registry, login):

@@ -8,7 +8,8 @@ import os
 import random
 import shutil
 import signal
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 import zstandard
@@ -22,6 +23,9 @@ from bus.registry.transport import TransientImageError
 from cloudcore.images import workers
 from cloudcore.images.planner import ImageChanged, ImagePlanner
 from cloudcore.settings import ImageSettings
+from cloudcore.trust.certificates import Authority
+from cloudcore.web import leader_images
+from cloudcore.web.server import serve_https
 from edgecore.images.link.base_file import BaseFile, write_base
 from edgecore.images.link.rebuild import rebuilt_chunks
 from lab.images import NATIVE_PLATFORM, Blob
@@ -54,9 +58,9 @@ async def front(registry):
 class Replica:
     """A planner that reads the registry through one server."""
 
-    def __init__(self, registry, server, folder, cache_bytes=2**30, scheme="http", ca=b""):
+    def __init__(self, registry, server, folder, cache_bytes=2**30, scheme="http", ca=b"", leader=None):
         self.registry, self.host = registry, f"127.0.0.1:{server.port}"
-        self.planner = ImagePlanner(ImageSettings({self.host: scheme}, folder, cache_bytes, ca))
+        self.planner = ImagePlanner(ImageSettings({self.host: scheme}, folder, cache_bytes, ca), leader)
 
     def request(self, name, bases=(), partial=()):
         """For the first layer of each image."""
@@ -410,11 +414,77 @@ async def test_a_worker_ends_in_the_middle_of_a_step_when_cloudcore_is_gone(tmp_
 async def test_what_the_disk_has_damaged_is_made_again(registry, replica, tmp_path, monkeypatch, name):
     cloud, new = await replica(), tar(registry, "app:2")
     await cloud.fetch("app:2", ["app:1"])
-    for path in (tmp_path / "cache").rglob(name):
+    for number, path in enumerate((tmp_path / "cache").rglob(name)):
         with path.open("r+b") as file:
             file.seek(path.stat().st_size // 3)
-            file.write(b"damaged")
+            file.write(b"damage %d" % number)
     monkeypatch.setattr("cloudcore.images.cache.CHECK_SECONDS", 0)
     assert rebuilt(*await cloud.fetch("app:2", ["app:1"]), tar(registry, "app:1"), tmp_path) == new
     assert rebuilt(*await cloud.fetch("app:1", ["app:2"]), new, tmp_path) == tar(registry, "app:1")
     assert (await cloud.fetch("app:2"))[1] == blob(registry, "app:2").content
+
+
+@pytest.fixture
+async def fleet(front, replica, monkeypatch):
+    """A leader and its follower, which speak HTTPS. `election` is what both believe."""
+    monkeypatch.setattr(leader_images, "KEEP_ALIVE_SECONDS", 0.05)
+    credentials = Authority.generate().issue_cloud("cloudcore")
+    election = SimpleNamespace(is_follower=True, is_leader=lambda: True, leader_url=None)
+    server, app = await front(wanting_login()), web.Application()
+    leader, auth = await replica(server), SimpleNamespace(is_replica=lambda _: True)
+    leader_images.LeaderImagesRoute(leader.planner, auth, election).add_to(app)
+    async with AsyncExitStack() as stack:
+        host, port = await stack.enter_async_context(serve_https(app, ("127.0.0.1", 0), credentials))
+        election.leader_url = f"https://{host}:{port}"
+        client = leader_images.LeaderImages(election, SimpleNamespace(credentials=credentials))
+        follower = await replica(server, leader=client)
+        yield SimpleNamespace(
+            leader=leader, follower=follower, election=election, server=server, stop_leader=stack.aclose
+        )
+
+
+LOGINS = [RegistryLogin("user", "sesame")]
+
+
+def downloads():
+    return REGISTRY.get_sample_value("kubetether_image_downloads_total")
+
+
+async def test_a_follower_copies_what_the_leader_makes_and_checks_each_login(registry, fleet, tmp_path):
+    before = downloads(), recipes()
+    asked = (one.fetch("app:2", ["app:1"], logins=LOGINS) for one in [fleet.follower] * 5 + [fleet.leader])
+    ((planned, recipe),) = set(await asyncio.gather(*asked))
+    assert rebuilt(planned, recipe, tar(registry, "app:1"), tmp_path) == tar(registry, "app:2")
+    assert (await fleet.follower.fetch("app:2", logins=LOGINS))[1] == blob(registry, "app:2").content
+    assert (downloads(), recipes()) == (before[0] + 2, before[1] + 1)
+    with pytest.raises(ImageError, match="unauthorized"):
+        await fleet.follower.fetch("app:2", ["app:1"])
+
+    await fleet.stop_leader()
+    partial = PartialPayload(digest_of(tar(registry, "app:2")), planned.digest, 1000, planned.bases)
+    assert (await fleet.follower.fetch("app:2", ["app:1"], [partial], LOGINS))[1] == recipe[1000:]
+    assert recipes() == before[1] + 1
+
+
+@pytest.mark.parametrize("fault", ["stopped", "deposed", "silent", "failing"])
+async def test_a_follower_makes_a_planned_payload_itself_if_the_leader_does_not(
+    registry, fleet, tmp_path, monkeypatch, fault
+):
+    @asynccontextmanager
+    async def hold_payload(_):
+        if fault == "failing":
+            raise TransientImageError("its disk is full")
+        yield await asyncio.Event().wait()
+
+    transfer = await fleet.follower.planner.plan(fleet.follower.request("app:2", ["app:1"]), LOGINS)
+    made = recipes()
+    if fault == "stopped":
+        await fleet.stop_leader()
+    elif fault == "deposed":
+        fleet.election.is_leader = lambda: False
+    else:
+        monkeypatch.setattr(fleet.leader.planner, "hold_payload", hold_payload)
+        monkeypatch.setattr(leader_images, "KEEP_ALIVE_SECONDS", 60)
+        monkeypatch.setattr(leader_images, "SILENCE_SECONDS", 0.2)
+    assert rebuilt(*await read(transfer), tar(registry, "app:1"), tmp_path) == tar(registry, "app:2")
+    assert recipes() == made + 1
