@@ -85,7 +85,8 @@ class Stream:
         self._peer_closed = False
         self._credit_bytes = 0 if own else opening.credit_bytes
         self._unread: list[bytes | bytearray] = []
-        self._peer_credit_bytes = window_bytes if own else 0
+        self._peer_credit_bytes = opening.credit_bytes if own else 0
+        self._used_window_bytes = opening.credit_bytes if own else window_bytes
         self._has_granted = own
         self._owed_bytes = 0
         self._active_at = now
@@ -102,6 +103,13 @@ class Stream:
         """Lets the opener write. Writing or closing accepts the stream too."""
         if not (self.own or self.accepted or self.error):
             self.accepted, self._owed_bytes = True, self.window_bytes
+            self._wake(self)
+
+    def widen(self, window_bytes: int) -> None:
+        """For a stream that was opened with less credit than its window. It never narrows, nor passes the window."""
+        if (more_bytes := min(window_bytes, self.window_bytes) - self._used_window_bytes) > 0:
+            self._used_window_bytes += more_bytes
+            self._owed_bytes += more_bytes
             self._wake(self)
 
     def read(self) -> bytes | None:
@@ -183,7 +191,7 @@ class Stream:
             return True
         # The first credit accepts the stream, so it is sent even if the opener has nothing to write.
         is_wanted = not self._peer_closed or not self._has_granted
-        return self._owed_bytes >= self.window_bytes // 4 and is_wanted and self.error is None
+        return self._owed_bytes >= self._used_window_bytes // 4 and is_wanted and self.error is None
 
     def take_control(self) -> StreamMessage:
         message: StreamMessage

@@ -58,7 +58,7 @@ class StreamTable:
     def open(
         self, service: str, request: bytes, now: float, *, interactive: bool, window_bytes: int | None = None
     ) -> Stream:
-        """Raises StreamError. The caller must `release` the stream. A slow reader asks for a small `window_bytes`."""
+        """Raises StreamError. The caller must `release` the stream. `window_bytes` holds until it calls `widen`."""
         if self._error:
             raise self._error.copy()
         if self._is_released and not (self._cloud and is_released_request(service, request)):
@@ -74,9 +74,9 @@ class StreamTable:
         if cause := self._why_full(service, by_cloud=self._cloud):
             raise StreamError(ResetReason.BUSY, cause)
         usual_bytes = self._window_for(service, interactive)
-        window_bytes = min(usual_bytes, max(window_bytes or usual_bytes, SMALL_WINDOW_BYTES))
-        opening = StreamOpen(next(self._numbers), service, interactive, window_bytes, request)
-        stream = self._streams[opening.stream] = Stream(opening, window_bytes, self._wake, now, own=True)
+        credit_bytes = min(usual_bytes, window_bytes or usual_bytes)
+        opening = StreamOpen(next(self._numbers), service, interactive, credit_bytes, request)
+        stream = self._streams[opening.stream] = Stream(opening, usual_bytes, self._wake, now, own=True)
         if self._is_released:
             stream.forbid_writing()
         self._use(stream)

@@ -276,3 +276,19 @@ def test_small_large_and_empty_data_is_read_in_order(ends):
     parts = [b"a", b"b", b"c" * 2 * KIB, b"", b"d", b"e" * KIB, b"f" * KIB]
     ends[1].receive(*(StreamData(near.number, part) for part in parts))
     assert far.read() == b"".join(parts)
+
+
+def test_a_stream_that_is_opened_with_a_small_window_can_widen_it_up_to_the_usual_one(ends):
+    near = ends[0].table.open("echo", b"", 0, interactive=False, window_bytes=32 * KIB)
+    settle(*ends)
+    (far := ends[1].served[-1]).write(bytes(3 * MIB))
+    for asked_bytes, sent_bytes in (
+        (0, 32 * KIB),
+        (100 * KIB, 100 * KIB),
+        (KIB, 100 * KIB),
+        (9 * MIB, 2 * MIB),
+    ):
+        near.widen(asked_bytes)
+        settle(*ends)
+        assert far.unsent_bytes == 3 * MIB - sent_bytes
+    assert len(near.read()) == 2 * MIB
