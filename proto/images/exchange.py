@@ -134,11 +134,14 @@ class InventoryImage(_Struct, frozen=True):
 
 
 class Inventory(_Struct, frozen=True):
-    """What a node has. `images` came over the link, and the latest is first.
+    """What a node has. Of its `images`, the latest that came over the link is first.
 
     `bases` are `diff_id`s. `unpacked` has the chain ids of the runtime's snapshots, whose layers it does not fetch.
     `free_bytes` is what the data folder's disk can take under --max-used-percent, and `runtime_free_bytes` the same
     for the runtime's disk, if that is another.
+
+    `adoptable` has those of `bases` that are still only blobs in containerd or the embedded store, with their sizes.
+    The node makes a base of one when it needs it, and for one image of at most `base_limit_bytes`.
     """
 
     platforms: _Platforms
@@ -149,6 +152,8 @@ class Inventory(_Struct, frozen=True):
     free_bytes: Annotated[int, Meta(ge=0)] = 0
     runtime_free_bytes: Annotated[int, Meta(ge=0)] | None = None
     has_runtime: bool = False
+    adoptable: Annotated[dict[Digest, _Size], Meta(max_length=MAX_INVENTORY_DIGESTS)] = {}
+    base_limit_bytes: Annotated[int, Meta(ge=0)] = 0
 
 
 Request = DescribeImage | SendLayers

@@ -21,12 +21,16 @@ def layers_request(
 
 
 def _base_images(inventory: Inventory, reference: ImageReference) -> tuple[BaseImage, ...]:
-    """Those of the same repository first. Each base is named once."""
+    """Those of the same repository first. Each base is named once, and blobs only within the limit on bases."""
     own = f"{reference.registry}/{reference.repository}@"
-    unnamed, found = set(inventory.bases), []
+    unnamed, room_bytes, found = set(inventory.bases), inventory.base_limit_bytes, []
     for image in sorted(inventory.images, key=lambda image: not image.image.startswith(own)):
-        layers = {diff_id: position for position, diff_id in enumerate(image.diff_ids) if diff_id in unnamed}
+        layers = []
+        for position, diff_id in reversed(list(enumerate(image.diff_ids))):  # upper layers change most often
+            if diff_id in unnamed and (blob_bytes := inventory.adoptable.get(diff_id, 0)) <= room_bytes:
+                unnamed.remove(diff_id)
+                room_bytes -= blob_bytes
+                layers.append(position)
         if layers:
-            found.append(BaseImage(image.image, tuple(sorted(layers.values()))))
-            unnamed -= layers.keys()
+            found.append(BaseImage(image.image, tuple(sorted(layers))))
     return tuple(found[:MAX_BASE_IMAGES])

@@ -34,3 +34,10 @@ def test_only_the_partial_payloads_of_missing_layers_are_named():
     wanted, other = PartialPayload(A, TOP, 5), PartialPayload(B, TOP, 5)
     asked = request([A], partial=(wanted, other))
     assert unpack_request(pack_request(asked)).partial == (wanted,)
+
+
+def test_blobs_are_named_as_bases_only_within_the_limit_and_upper_layers_first():
+    own = f"r.example/till@{TOP}"
+    held = {"images": (InventoryImage(own, TOP, (A, B, C)),), "bases": frozenset({A, B, C})}
+    asked = request([D], **held, adoptable={B: 60, C: 50}, base_limit_bytes=100)
+    assert asked.bases == (BaseImage(own, (0, 2)),)
