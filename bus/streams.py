@@ -38,6 +38,10 @@ class AsyncStream:
         """`count` gets the bytes of each message of data, whether or not they are ever read."""
         self._stream.on_data = count
 
+    def widen(self, window_bytes: int) -> None:
+        """Raises the `window_bytes` that the stream was opened with, at most to the usual size."""
+        self._stream.widen(window_bytes)
+
     async def accepted(self) -> None:
         """Waits until the other end has accepted the stream."""
         await self._until(lambda: self._stream.accepted)

@@ -1,10 +1,9 @@
 """The IP bytes and the disk that an image takes, over the link and in a direct pull. No I/O."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from cloudcore.images.descriptions import DescribedImage
-from proto.images.disk import disk_needs
+from proto.images.disk import DiskUse, disk_uses
 from proto.images.exchange import (
     DescribeImage,
     ImageDocuments,
@@ -21,11 +20,6 @@ from proto.traffic import ip_bytes, stream_ip_bytes
 
 # A job's work item, the node's reports and the item's removal, with their acks. It matters for a small transfer.
 JOB_IP_BYTES = 2300
-
-
-class DiskUse(NamedTuple):
-    needed_bytes: int
-    free_bytes: int
 
 
 def payload_bytes(plan: LayerPlan) -> int:
@@ -62,11 +56,7 @@ def direct_bytes(image: DescribedImage, positions: Iterable[int]) -> int:
 
 def disk_use(inventory: Inventory, image: DescribedImage, plan: LayerPlan) -> DiskUse:
     """Of the disk that would have the least left."""
-    own_bytes, runtime_bytes = disk_needs([(one, image.layers[one.position].size) for one in plan.layers])
-    if inventory.runtime_free_bytes is None:
-        return DiskUse(own_bytes + (runtime_bytes if inventory.has_runtime else 0), inventory.free_bytes)
-    disks = DiskUse(own_bytes, inventory.free_bytes), DiskUse(runtime_bytes, inventory.runtime_free_bytes)
-    return min(disks, key=lambda disk: disk.free_bytes - disk.needed_bytes)
+    return disk_uses(inventory, [(one, image.layers[one.position].size) for one in plan.layers]).tightest
 
 
 def _exchange_bytes(request: Request, answer: ImageDocuments | LayerPlan, more_bytes: int = 0) -> int:
