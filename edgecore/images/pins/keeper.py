@@ -18,6 +18,7 @@ from bus.registry.errors import ImageError
 from bus.uplink import Uplink
 from edgecore.agent.calls import CallFailed, CloudCaller
 from edgecore.images.choice import NO_RUNTIME, ImageOptions, choose_backend, runtime_endpoint
+from edgecore.images.pins.left_bases import left_bases
 from edgecore.images.pins.needed import Needed, normalised, read_needed, unneeded
 from edgecore.images.pins.records import FILE_NAME, PinRecords, load_records, save_records
 from edgecore.store import Store
@@ -55,7 +56,7 @@ class PinKeeper:
         self._store = store
         self._uplink = uplink
         self._caller = caller
-        self._link = link
+        self._bases = link or left_bases(options.data_dir)
         loaded = load_records(options.data_dir)
         self._records = loaded or PinRecords()
         self._lost_records = loaded is None  # the labels then say which pins are ours
@@ -92,7 +93,7 @@ class PinKeeper:
                 self._due.clear()
                 await self.check()
                 # The mirror adds bases without a job.
-                is_idle = not (self._records.pins or self._lost_records or self._link)
+                is_idle = not (self._records.pins or self._lost_records or self._bases)
                 await wait_at_most(self._due, math.inf if is_idle else self._check_seconds)
         finally:
             await self._save()
@@ -100,7 +101,7 @@ class PinKeeper:
     async def check(self) -> None:
         counted_at, self._counted_at = self._counted_at, None
         try:
-            bases = set(await self._link.names()) if self._link else set()
+            bases = set(await self._bases.names()) if self._bases else set()
             if not (bases or self._records.pins or self._lost_records):
                 return
             if not self._has_asked:
@@ -192,8 +193,8 @@ class PinKeeper:
                 break
             if name in records.pins and endpoint != NO_RUNTIME:
                 await _remove_own_pin(endpoint, name)
-            if self._link and name in bases:
-                await self._link.release(name)
+            if self._bases and name in bases:
+                await self._bases.release(name)
             records.pins.discard(name)
             spent = duration_in_words(records.unneeded_seconds.pop(name))
             log.info("%s is released, because nothing has needed it for %s", name, spent)

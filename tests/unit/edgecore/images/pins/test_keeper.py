@@ -9,6 +9,8 @@ import pytest
 from edgecore.agent.calls import CallFailed
 from edgecore.images.backend import StoredImage
 from edgecore.images.choice import image_options
+from edgecore.images.link.records import Record
+from edgecore.images.link.store import BaseStore
 from edgecore.images.pins import keeper
 from edgecore.images.pins.needed import unneeded
 from edgecore.images.pins.records import FILE_NAME
@@ -161,3 +163,14 @@ def test_an_image_is_needed_under_its_digest_and_its_other_tags():
     stored = [StoredImage("r/a:1", "sha256:a", 0), StoredImage("r/a:2", "sha256:a", 0)]
     held = {"r/a:1", "r/a@sha256:a", "r/b:1"}
     assert unneeded(held, {"r/a:2"}, stored) == unneeded(held, {"r/a@sha256:a"}, stored) == {"r/b:1"}
+
+
+async def test_bases_are_still_released_once_the_flag_is_removed(device):
+    bases = BaseStore(device.folder)
+    bases.finish_pull(Record(APP, "", "", (), ()))
+    options = image_options(device.folder, "none", None, None, release_after="20m")
+    device.keeper = keeper.PinKeeper(options, device.store, device, device, None)
+    await device.run(20)
+    assert bases.names() == [APP]
+    await device.run(1)
+    assert bases.names() == []
