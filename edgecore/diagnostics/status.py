@@ -11,6 +11,7 @@ from edgecore.diagnostics.certificate_dates import validity
 from edgecore.diagnostics.daemon_client import lock_if_stopped, query_daemon
 from edgecore.diagnostics.findings import STATUS_PATH, DaemonStatus
 from edgecore.identity.files import load_stored_identity
+from edgecore.images.link.store import BaseStore
 from edgecore.store import database
 from edgecore.store.snapshot import open_snapshot
 from edgecore.store.transfer_files import TransferFiles
@@ -18,6 +19,7 @@ from kubetether import __version__
 from kubetether.durations import duration_in_words
 from kubetether.errors import UserError
 from kubetether.logs import printable
+from kubetether.sizes import format_size
 from proto.items import split_kind
 from proto.work.items import is_work
 
@@ -32,6 +34,7 @@ class DeviceStatus(DaemonStatus, frozen=True):
     store_bytes: int = 0
     certificate_expires: datetime | None = None
     transfer_bytes: int = 0  # that have arrived of large objects which are not whole yet
+    base_bytes: int = 0  # that bases and unfinished image transfers take
 
 
 def query_status(data_dir: Path) -> DaemonStatus | None:
@@ -56,6 +59,9 @@ def read_status(data_dir: Path) -> DeviceStatus:
     with suppress(ValueError):
         status = replace(status, certificate_expires=validity(stored.certificate.encode())[1])
     status = replace(status, transfer_bytes=sum(TransferFiles(data_dir).sizes().values()))
+    with suppress(OSError):
+        usage = BaseStore(data_dir).usage()
+        status = replace(status, base_bytes=usage.size_bytes + usage.partial_bytes)
     return _with_store(status, data_dir)
 
 
@@ -110,6 +116,7 @@ def status_lines(status: DeviceStatus) -> list[str]:
         "Kubelet": kubelet if running else "",
         "Mirror": status.mirror
         + (f", bringing {', '.join(status.mirror_pulls)}" if status.mirror_pulls else ""),
+        "Bases": f"{format_size(status.base_bytes)} on disk, for image deltas" if status.base_bytes else "",
         "Certificate": _expiry(status.certificate_expires),
         "Store": f"{status.store_bytes // 1024:,} KiB" + (status.store_error and f": {status.store_error}"),
     }
