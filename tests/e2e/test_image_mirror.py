@@ -16,6 +16,7 @@ from bus.registry.errors import ImageError
 from edgecore.images.containerd.snapshots import cri_snapshotter, unpacked_chain_ids
 from edgecore.images.cri import CriBackend
 from edgecore.images.cri_queries import image_status
+from edgecore.images.link.store import BaseStore
 from lab import manifests
 from lab.images import NATIVE_PLATFORM
 from lab.ports import LOOPBACK
@@ -85,7 +86,12 @@ def shop(tmp_path_factory):
         ) as shop,
     ):
         shop.private = private
-        till = DeviceSpec("till", [f"--mirror-listen={MIRROR}"], images_over_link=True, mirror=True)
+        till = DeviceSpec(
+            "till",
+            [f"--mirror-listen={MIRROR}", "--release-images-after=4s"],
+            images_over_link=True,
+            mirror=True,
+        )
         shop.add_devices(till, DeviceSpec("spare", images_over_link=True))
         yield shop
 
@@ -156,6 +162,9 @@ def test_a_private_image_runs_and_its_pull_secret_stays_in_the_cloud(shop):
     login = base64.b64decode(shop.api.get("Secret", "login")["data"][".dockerconfigjson"])
     on_device = base64.b64decode(till.api.get("Secret", "login")["data"][".dockerconfigjson"])
     assert PASSWORD.encode() in login and json.loads(on_device) == {"auths": {}}
+    assert re.search(r"\nBases +[\d.]+ MiB on disk", till.edgecore("status").stdout)
+    assert image in BaseStore(till.data_dir).names()
+    shop.api.delete("Pod", "private")
 
 
 def test_the_cause_of_a_failed_pull_is_in_the_pods_events(shop):
@@ -243,6 +252,34 @@ def test_an_edge_app_and_a_rollout_bring_their_second_versions_as_deltas(shop):
     wait_rollout(shop.api, "daemon", phase="Complete", revision=2)
     # Whole, the two layers would be twice DATA. This includes the pods, their statuses and their Events.
     assert spare.machine.link.bytes_total - before < len(DATA) / 4
+
+
+def test_an_image_that_containerd_pulled_itself_is_a_base_and_the_cost_says_so(shop):
+    registry, containerd = shop.world.registry, shop.spare.machine.containerd
+    content, added = random.Random(2).randbytes(2_000_000), random.Random(3).randbytes(200_000)
+    old, new = (
+        registry.push(f"earlier:{tag}", [{"earlier": data}], platforms=["linux/s390x", NATIVE_PLATFORM])
+        for tag, data in enumerate((content, content + added))
+    )
+    snapshotter = asyncio.run(cri_snapshotter(containerd.endpoint))
+    containerd.ctr("images", "pull", "--plain-http", f"--snapshotter={snapshotter}", old)
+
+    answer = shop.site.cloudcore("image", "cost", new, "-l", "kubernetes.io/hostname=spare", "-o", "json")
+    (cost,) = json.loads(answer.stdout)["nodes"]
+    ended = run_job(shop.site, "later", [new], "spare")
+
+    assert ended["phase"] == "Completed", ended
+    assert len(added) < ended["bytesMoved"] < 1.05 * len(added)
+    assert ended["bytesMoved"] < cost["bytes"] < 1.15 * ended["bytesMoved"]  # the cost is in IP bytes
+
+
+@after("test_a_private_image_runs_and_its_pull_secret_stays_in_the_cloud")
+def test_the_bases_that_came_through_the_mirror_go_with_their_last_pod(shop):
+    store, image = BaseStore(shop.till.data_dir), f"{shop.private.address}/private:1"
+    config = shop.private.images[image].configs[NATIVE_PLATFORM]
+    own_layer = json.loads(config.content)["rootfs"]["diff_ids"][-1]
+    until(lambda: image not in store.names() and own_layer not in store.bases(), "the release")
+    assert shop.world.pause_image in store.names() and image in shop.till.machine.containerd.images()
 
 
 @after("test_always_costs_few_bytes_and_follows_a_moved_tag_with_a_delta")

@@ -33,11 +33,11 @@ def diff_ids_of(image):
 class ImageCloud:
     """`before(request, stream)` runs first, and has answered if it returns true. `alter` may change a payload."""
 
-    def __init__(self, folder, percent=100, rate=None, **options):
+    def __init__(self, folder, percent=100, rate=None, endpoint="none", **options):
         self.folder, self.data_dir = folder, folder / "data"
         self.data_dir.mkdir()
         self.store, self.embedded = BaseStore(self.data_dir), OciLayout(self.data_dir / "images")
-        self.options = image_options(self.data_dir, "none", None, rate, percent, over_link=True, **options)
+        self.options = image_options(self.data_dir, endpoint, None, rate, percent, over_link=True, **options)
         self.images, self.tars, self.requests, self.sent_bytes = {}, {}, [], 0
         self.before, self.alter, self.cut_after_bytes = None, lambda payload, bases: payload, None
         self.edge = self.cloud = None

@@ -67,5 +67,21 @@ async def read_blob(api: ContainerdApi, digest: str, max_bytes: int) -> bytes | 
     info = await api.call_unless(Status.NOT_FOUND, "Content/Info", encode({1: digest}))
     if info is None or info.message(1).integer(2) > max_bytes:
         return None
-    parts = await api.call_for_many("Content/Read", encode({1: digest}))
+    return await read_range(api, digest)
+
+
+async def read_range(api: ContainerdApi, digest: str, offset: int = 0, size_bytes: int = 0) -> bytes | None:
+    """To the blob's end if `size_bytes` is 0. None if containerd lacks it."""
+    try:
+        parts = await api.call_for_many("Content/Read", encode({1: digest, 2: offset, 3: size_bytes}))
+    except RuntimeRefusal as refusal:
+        if refusal.status is not Status.NOT_FOUND:
+            raise
+        return None
     return b"".join(body for part in parts for body in part.bodies(2))
+
+
+async def blob_sizes(api: ContainerdApi) -> dict[str, int]:
+    """Of every blob, by its digest."""
+    pages = await api.call_for_many("Content/List", b"")
+    return {info.text(1): info.integer(2) for page in pages for info in page.messages(1)}

@@ -19,7 +19,6 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -37,6 +36,7 @@ from edgecore.images.backend import StoredImage
 from edgecore.images.disk import DISK_FULL
 from edgecore.images.embedded.zstd_manifest import zstd_manifest
 from edgecore.images.file_lock import locked, try_lock
+from edgecore.images.held import HeldBlob, HeldImage
 from edgecore.images.image_config import read_config
 from edgecore.images.received import ReceivedImage
 from kubetether.files import fsync_folder, write_private
@@ -51,13 +51,6 @@ _CONTAINERD_NAME = "io.containerd.image.name"
 _SOURCE_DIGEST = "io.kubetether.source.digest"
 # For an image that came over the link: the digests of any indexes and of the manifest, which are kept as blobs.
 _SOURCE_DOCUMENTS = "io.kubetether.source.documents"
-
-
-class LayoutImage(NamedTuple):
-    manifest: str  # REGISTRY/REPOSITORY@DIGEST of the registry's manifest
-    digest: str  # the name's
-    diff_ids: tuple[str, ...]
-    blobs: dict[str, Path]  # by `diff_id`, those that are there
 
 
 class OciLayout:
@@ -144,7 +137,7 @@ class OciLayout:
             self._add(str(image.reference), zstd_manifest(image), annotations)
             self._collect(self._entries())
 
-    def contents(self) -> list[LayoutImage]:
+    def held_images(self) -> list[HeldImage]:
         """Leaves out an image whose name, manifest or config cannot be read."""
         found = []
         for entry in self._entries():
@@ -158,13 +151,11 @@ class OciLayout:
                     continue
                 diff_ids = read_config(body)[1]
                 pairs = zip(diff_ids, layers, strict=True)
-                blobs = {
-                    diff_id: self.blob_path(blob.digest) for diff_id, blob in pairs if self.has_blob(blob)
-                }
+                blobs = {diff_id: self._held_blob(blob) for diff_id, blob in pairs if self.has_blob(blob)}
                 manifest = [entry.digest, *_source_documents(entry)][-1]
                 digest = (entry.annotations or {}).get(_SOURCE_DIGEST, entry.digest)
                 repository = f"{reference.registry}/{reference.repository}"
-                found.append(LayoutImage(f"{repository}@{manifest}", digest, diff_ids, blobs))
+                found.append(HeldImage(f"{repository}@{manifest}", digest, diff_ids, blobs))
         return found
 
     def remove(self, name: str) -> None:
@@ -188,6 +179,11 @@ class OciLayout:
     def collect(self, *, keep_idle: bool = True) -> None:
         with self._locked():
             self._collect(self._entries(), keep_idle=keep_idle)
+
+    def _held_blob(self, blob: Descriptor) -> HeldBlob:
+        """Without a damaged blob the image counts as absent, so its next job repairs it."""
+        path = self.blob_path(blob.digest)
+        return HeldBlob(blob.size, lambda: path.open("rb"), lambda: path.unlink(missing_ok=True))
 
     def _add(self, name: str, manifest: bytes, annotations: dict[str, str]) -> None:
         entry = Descriptor(

@@ -36,10 +36,11 @@ class DamagedBase(ValueError):
         self.path = path
 
 
-def write_base(chunks: Iterable[bytes], path: Path, diff_id: str, tar_bytes: int) -> LayerFile:
+def write_base(chunks: Iterable[bytes], path: Path, diff_id: str, tar_bytes: int | None) -> LayerFile:
     """`path` appears only once the tar is verified and on disk. Raises ValueError or OSError.
 
     Until then the file is `path` plus `.tmp`, which a crash leaves behind and the next attempt overwrites.
+    `tar_bytes` is None if nothing states the size.
     """
     unfinished = path.with_name(path.name + ".tmp")
     digest = hashlib.sha256()
@@ -58,16 +59,18 @@ def write_base(chunks: Iterable[bytes], path: Path, diff_id: str, tar_bytes: int
     return LayerFile(path, f"sha256:{digest.hexdigest()}", size_bytes)
 
 
-def _verified(chunks: Iterable[bytes], diff_id: str, tar_bytes: int) -> Iterator[bytes]:
+def _verified(chunks: Iterable[bytes], diff_id: str, tar_bytes: int | None) -> Iterator[bytes]:
     algorithm = diff_id.partition(":")[0]
     digest, seen_bytes = hashlib.new(algorithm), 0
     for chunk in chunks:
         seen_bytes += len(chunk)
-        if seen_bytes > tar_bytes:
+        if tar_bytes is not None and seen_bytes > tar_bytes:
             raise ValueError(f"the layer unpacks past its stated size of {tar_bytes} bytes")
+        if seen_bytes > MAX_LAYER_BYTES:
+            raise ValueError(f"the layer unpacks to more than {MAX_LAYER_BYTES} bytes")
         digest.update(chunk)
         yield chunk
-    if seen_bytes < tar_bytes:
+    if tar_bytes is not None and seen_bytes < tar_bytes:
         raise ValueError(f"the layer has {seen_bytes} bytes, and not the stated {tar_bytes}")
     if (found := f"{algorithm}:{digest.hexdigest()}") != diff_id:
         raise ValueError(f"the layer's diff_id is {found}, and the image's config says {diff_id}")

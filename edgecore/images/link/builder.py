@@ -10,13 +10,14 @@ import errno
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from bus.registry.errors import ImageError
 from edgecore.images.embedded.layout import OciLayout
+from edgecore.images.held import HeldBlob
 from edgecore.images.link.base_file import BaseFile, write_base
 from edgecore.images.link.payloads import Payload
 from edgecore.images.link.rebuild import rebuilt_chunks
@@ -48,21 +49,24 @@ class _Stopped(Exception):
 
 
 class BaseBuilder:
-    """`blobs` are always the embedded store's layers, by `diff_id`."""
-
     def __init__(self, store: BaseStore, embedded: OciLayout) -> None:
         self._store = store
         self._embedded = embedded
         self._turn = asyncio.Lock()
         self._stop = threading.Event()
 
-    async def build(self, payload: Payload, blobs: Mapping[str, Path]) -> None:
-        """Raises DamagedPayload, FailedRecipe, or ImageError if the registry's blob is not the layer."""
-        await self._run(partial(self._build, payload, blobs))
+    async def adopt(self, diff_ids: Iterable[str], blobs: Mapping[str, HeldBlob]) -> None:
+        """Makes bases of those that are among `blobs`. One that is gone or damaged is left out."""
+        for diff_id in blobs.keys() & diff_ids:
+            await self._run(partial(self._adopt, diff_id, blobs[diff_id]))
 
-    async def sound_bases(self, diff_ids: Iterable[str], blobs: Mapping[str, Path]) -> dict[str, LayerFile]:
+    async def build(self, payload: Payload) -> None:
+        """Raises DamagedPayload, FailedRecipe, or ImageError if the registry's blob is not the layer."""
+        await self._run(partial(self._build, payload))
+
+    async def sound_bases(self, diff_ids: Collection[str]) -> dict[str, LayerFile]:
         """Those that are there and match their digests. The damaged ones are dropped."""
-        return await self._run(lambda: self._drop_damaged(self._bases(diff_ids, blobs)))
+        return await self._run(lambda: self._drop_damaged(self._bases(diff_ids)))
 
     async def clear_scratch(self) -> None:
         await self._run(self._clear_scratch)
@@ -86,11 +90,11 @@ class BaseBuilder:
                     with contextlib.suppress(asyncio.CancelledError):
                         await asyncio.wait([running])
 
-    def _build(self, payload: Payload, blobs: Mapping[str, Path]) -> None:
+    def _build(self, payload: Payload) -> None:
         plan = payload.plan
         if not self._has_digest(payload.path, plan.digest):
             raise DamagedPayload
-        bases = self._bases(plan.bases, blobs)
+        bases = self._bases(plan.bases)
         if lost := [diff_id for diff_id in plan.bases if diff_id not in bases]:
             raise FailedRecipe(f"the base {lost[0]} is lost")
         try:
@@ -110,23 +114,20 @@ class BaseBuilder:
             self._drop_damaged(bases)
             raise FailedRecipe(cause) from None
 
-    def _bases(self, diff_ids: Iterable[str], blobs: Mapping[str, Path]) -> dict[str, LayerFile]:
-        wanted = set(diff_ids)
-        for diff_id in (wanted & blobs.keys()) - self._store.bases().keys():
-            self._convert(diff_id, blobs[diff_id])
-        return {diff_id: file for diff_id, file in self._store.bases().items() if diff_id in wanted}
+    def _bases(self, diff_ids: Collection[str]) -> dict[str, LayerFile]:
+        return {diff_id: file for diff_id, file in self._store.bases().items() if diff_id in diff_ids}
 
-    def _convert(self, diff_id: str, blob: Path) -> None:
+    def _adopt(self, diff_id: str, blob: HeldBlob) -> None:
+        if diff_id in self._store.bases():
+            return
         try:
-            with blob.open("rb") as file:
-                tar_bytes = sum(map(len, self._until_stopped(tar_chunks(file))))
-                file.seek(0)
-                self._write(diff_id, tar_chunks(file), tar_bytes)
-        except (ValueError, FileNotFoundError) as error:
-            log.warning("dropped the embedded store's layer %s: %s", diff_id, printable(str(error)))
-            blob.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError), blob.open() as file:
+                self._write(diff_id, tar_chunks(file), None)
+        except ValueError as error:
+            log.warning("the stored blob of the layer %s is no base: %s", diff_id, printable(str(error)))
+            blob.reject()
 
-    def _write(self, diff_id: str, chunks: Iterable[bytes], tar_bytes: int) -> None:
+    def _write(self, diff_id: str, chunks: Iterable[bytes], tar_bytes: int | None) -> None:
         self._store.scratch.mkdir(exist_ok=True)
         try:
             file = write_base(self._until_stopped(chunks), self._store.scratch / "base", diff_id, tar_bytes)

@@ -26,11 +26,15 @@ from proto.images.exchange import (
     unpack_answer,
 )
 from proto.limits import MAX_STREAM_REQUEST_BYTES
+from proto.streams.budget import SMALL_WINDOW_BYTES
 from proto.streams.stream import ResetReason, StreamError
 from proto.transport.dialer import SessionEnded, SessionOpened
 from proto.work.prepull import MAX_REASON_LENGTH
 
 _IDLE_SECONDS = 24 * 3600  # cloudcore is silent while it makes a recipe, and while the budget has no room
+# A kill loses what is on its way to the disk: a window that is being written, and the next one. A window of this
+# share of a transfer keeps that under 5%, and costs about 50 round trips.
+_WINDOWS_PER_TRANSFER = 42
 _REFUSALS: dict[str, Obstacle] = {
     RefusalReason.DENIED: Obstacle.DENIED,
     RefusalReason.TRANSIENT: Obstacle.TRANSIENT,
@@ -61,6 +65,10 @@ class Response:
         self._unread = data[max_bytes:]
         return data[:max_bytes]
 
+    def expect(self, payload_bytes: int) -> None:
+        """Until then only the smallest window is sent, which is all that a plan costs if it is not taken up."""
+        self._stream.widen(payload_bytes // _WINDOWS_PER_TRANSFER)
+
     async def read_answer(self) -> None:
         size_bytes = int.from_bytes(await self._read_exactly(LENGTH_BYTES))
         try:
@@ -79,9 +87,8 @@ class Response:
 
 
 class CloudImages:
-    def __init__(self, streams: CloudStreams, bytes_per_second: int | None) -> None:
+    def __init__(self, streams: CloudStreams) -> None:
         self._streams = streams
-        self._bytes_per_second = bytes_per_second
         self._terms: Terms | None = None
         self._online = asyncio.Event()
 
@@ -101,12 +108,11 @@ class CloudImages:
         if self._terms and not self._terms.has(Capability.IMAGES_OVER_LINK):
             raise ImageError(why_missing(Capability.IMAGES_OVER_LINK, "cloudcore"))
         try:
-            # A slow reader slows the sender only once the window is full, and a kill loses what waits in it.
             with self._streams.open(
                 IMAGES_SERVICE,
                 _packed(request),
                 idle_seconds=_IDLE_SECONDS,
-                window_bytes=self._bytes_per_second,
+                window_bytes=SMALL_WINDOW_BYTES,
             ) as stream:
                 stream.close_write_soon()
                 response = Response(stream)

@@ -5,7 +5,8 @@ from typing import Protocol
 
 from edgecore.images.choice import NO_RUNTIME, ImageOptions, embedded_folder, runtime_endpoint
 from edgecore.images.disk import disk_errors
-from edgecore.images.embedded.layout import LayoutImage, OciLayout
+from edgecore.images.embedded.layout import OciLayout
+from edgecore.images.held import HeldImage
 from edgecore.images.received import ReceivedImage
 from kubetether.threads import on_thread
 
@@ -14,7 +15,7 @@ class Destination(Protocol):
     async def unpacked(self) -> frozenset[str]:
         """The chain ids of the layers that it needs no file for."""
 
-    async def readable_images(self) -> list[LayoutImage]:
+    async def held_images(self) -> list[HeldImage]:
         """Those whose layers can be made into bases."""
 
     async def runtime_folder(self) -> Path | None:
@@ -36,9 +37,9 @@ class _EmbeddedStore:
     async def unpacked(self) -> frozenset[str]:
         return frozenset()
 
-    async def readable_images(self) -> list[LayoutImage]:
+    async def held_images(self) -> list[HeldImage]:
         with disk_errors(self._layout.folder):
-            return await on_thread(self._layout.contents)
+            return await on_thread(self._layout.held_images)
 
     async def runtime_folder(self) -> Path | None:
         return None
@@ -60,8 +61,10 @@ class _Containerd:
 
         return await unpacked_chain_ids(self._endpoint)
 
-    async def readable_images(self) -> list[LayoutImage]:
-        return []
+    async def held_images(self) -> list[HeldImage]:
+        from edgecore.images.containerd.held_images import held_images
+
+        return await held_images(self._endpoint)
 
     async def runtime_folder(self) -> Path | None:
         from edgecore.images.cri import CriBackend

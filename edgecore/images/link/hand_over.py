@@ -21,6 +21,7 @@ async def hand_over(
     needed = {diff_id for diff_id, chain_id in chains if chain_id not in holdings.inventory.unpacked}
     if not needed <= holdings.inventory.bases:
         return False
-    files = await builder.sound_bases(needed, holdings.blobs) if needed else {}
+    await builder.adopt(needed, holdings.blobs)
+    files = await builder.sound_bases(needed) if needed else {}
     received = ReceivedImage(reference, image.digest, image.documents, image.diff_ids, files)
     return len(files) == len(needed) and await destination.add(received)

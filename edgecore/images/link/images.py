@@ -52,7 +52,7 @@ class LinkImages:
         self._options = options
         self._pulls: dict[str, _SharedPull] = {}
         store = self._store = BaseStore(options.data_dir)
-        cloud = CloudImages(streams, options.pull_bytes_per_second)
+        cloud = CloudImages(streams)
         self._parts = PullParts(
             options,
             cloud,
@@ -157,10 +157,10 @@ class LinkImages:
 
         def tidy() -> None:
             if store.folder.exists():
-                if an_hour_has_passed:
-                    store.count_idle_hour(self._pulls)
                 missing_bytes = -room_bytes(store.folder, options.max_used_percent)
                 store.trim(options.base_limit_bytes, missing_bytes, self._pulls)
+                if an_hour_has_passed:  # last, because it writes, which fails on a full disk
+                    store.count_idle_hour(self._pulls)
 
         try:
             with disk_errors(store.folder):
@@ -176,9 +176,11 @@ class LinkImages:
                 holdings = await read_holdings(self._store, choose_destination(self._options), self._options)
         except ImageError as error:
             raise StreamError(ResetReason.FAILED, str(error)) from None
+        bases = frozenset(sorted(holdings.inventory.bases)[:MAX_INVENTORY_DIGESTS])
         inventory = msgspec.structs.replace(
             holdings.inventory,
-            bases=frozenset(sorted(holdings.inventory.bases)[:MAX_INVENTORY_DIGESTS]),
+            bases=bases,
+            adoptable={key: size for key, size in holdings.inventory.adoptable.items() if key in bases},
             unpacked=frozenset(sorted(holdings.inventory.unpacked)[:MAX_INVENTORY_DIGESTS]),
         )
         await stream.write(pack_with_length(inventory))

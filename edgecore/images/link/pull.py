@@ -144,18 +144,30 @@ class Pull:
             self._on_budget_wait(cause)
             leave_to_others()
 
-        parts = self._parts
-        async with parts.cloud.ask(request, on_budget_wait) as response:
+        # Payloads follow a plan unasked, so a plan that did not fit is not fetched again until it would.
+        if earlier := [layer for layer in self._record.too_large if layer.position in request.layers]:
+            await self._make_room(earlier, holdings)
+        async with self._parts.cloud.ask(request, on_budget_wait) as response:
             if not isinstance(plan := response.answer, LayerPlan):
                 raise ImageError("cloudcore did not answer with a plan")
             self._check_plan(plan, request)
             self._record.recipe_bases.update(base for layer in plan.layers for base in layer.bases)
+            self._record.too_large = ()
             await self._save()
-            layers = [(layer, self._image.layers[layer.position].size) for layer in plan.layers]
-            percent = parts.options.max_used_percent
-            await on_thread(make_room, self._store, layers, holdings.runtime_folder, percent, parts.active)
+            await self._make_room(plan.layers, holdings)
+            response.expect(sum(layer.size_bytes for layer in plan.layers))
             for layer in plan.layers:
                 await self._receive(layer, response)
+
+    async def _make_room(self, plan: Sequence[PlannedLayer], holdings: Holdings) -> None:
+        layers = [(layer, self._image.layers[layer.position].size) for layer in plan]
+        percent = self._parts.options.max_used_percent
+        try:
+            await on_thread(make_room, self._store, layers, holdings, percent, self._parts.active)
+        except ImageError:
+            self._record.too_large = tuple(plan)
+            await self._save()
+            raise
 
     def _check_plan(self, plan: LayerPlan, request: SendLayers) -> None:
         if sorted(layer.position for layer in plan.layers) != sorted(request.layers):
@@ -199,12 +211,13 @@ class Pull:
 
     async def _build(self, payload: Payload, blob_bytes: int, holdings: Holdings) -> None:
         record, diff_id = self._record, payload.diff_id
+        await self._parts.builder.adopt(payload.plan.bases, holdings.blobs)
         self._count_try(diff_id)
         record.payload_bytes[payload.plan.digest] = payload.received_bytes
         record.blob_bytes[diff_id] = blob_bytes
         await self._save()
         try:
-            await self._parts.builder.build(payload, holdings.blobs)
+            await self._parts.builder.build(payload)
         except DamagedPayload:
             log.warning("%s: what arrived of %s is damaged, so it comes again", self._reference, diff_id)
             del record.payload_bytes[payload.plan.digest]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from kubetether.files import write_private
+from proto.images.exchange import PlannedLayer
 
 
 class PulledImage(NamedTuple):
@@ -33,6 +34,7 @@ class Record(msgspec.Struct):
     recipe_bases: set[str] = set()
     whole: set[str] = set()  # the `diff_id`s whose recipe has failed
     idle_hours: int = 0
+    too_large: tuple[PlannedLayer, ...] = ()  # the last plan, if the disk had no room for it
 
     @property
     def needed(self) -> set[str]:

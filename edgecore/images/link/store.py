@@ -78,6 +78,7 @@ class BaseStore:
         """The record replaces that of the image which had the name."""
         with self._locked():
             record.use, record.recipe_bases, record.whole = self._next_use(), set(), set()
+            record.too_large = ()
             self.records.put(record)
             self.pulls.remove(record.name)
             for oldest in self.records.all()[MAX_INVENTORY_IMAGES:]:

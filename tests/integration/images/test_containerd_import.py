@@ -4,21 +4,31 @@ tests/e2e/test_image_mirror.py runs pods from such images.
 """
 
 import asyncio
+import gzip
+import io
 import random
+import tarfile
+from contextlib import suppress
 
 import pytest
 
+from bus.registry.documents import Descriptor
 from bus.registry.errors import ImageError
 from edgecore.images.containerd import import_image as importing
 from edgecore.images.containerd import snapshots
+from edgecore.images.containerd.content import write_blob
+from edgecore.images.containerd.held_images import held_images
 from edgecore.images.containerd.import_image import LayerMissing, import_image
-from edgecore.images.containerd.leases import LEASE_PREFIX
+from edgecore.images.containerd.leases import LEASE_PREFIX, leased
 from edgecore.images.containerd.present_image import present_image
 from edgecore.images.containerd.snapshots import unpacked_chain_ids
 from edgecore.images.cri import CriBackend
+from edgecore.images.cri_calls import RuntimeRefusal
 from edgecore.images.cri_queries import image_status
-from lab.images import NATIVE_PLATFORM, build_image
+from lab.images import NATIVE_PLATFORM, GzipLayer, build_image
+from proto.images.exchange import SendLayers
 from proto.images.layers import chain_ids
+from support.image_cloud import ImageCloud
 from support.received_images import received
 
 REPOSITORY = "registry.invalid/shop/till"
@@ -157,6 +167,79 @@ async def test_a_collection_during_an_import_takes_nothing_and_a_cancel_leaves_n
     running.cancel()
     await asyncio.wait([running])
     assert_empty(containerd)
+
+
+def entry(name, kind=tarfile.REGTYPE, target=""):
+    info = tarfile.TarInfo(name)
+    info.type, info.linkname = kind, target
+    info.size = len(b"inside") if kind == tarfile.REGTYPE else 0
+    return info
+
+
+async def test_no_path_or_link_in_a_layer_reaches_outside_its_snapshot(containerd, endpoint, tmp_path):
+    """containerd shares this test's folder, so an escape would show there. It may refuse such a layer."""
+    (outside := tmp_path / "outside").mkdir()
+    (kept := outside / "kept").write_bytes(b"outside")
+    climbing = "../" * 30 + str(outside).lstrip("/")
+    link = entry("link", tarfile.SYMTYPE, str(outside))
+    folders = [entry(str(path), tarfile.DIRTYPE) for path in (*reversed(outside.parents[:-1]), outside)]
+    images = [
+        [[entry(f"{climbing}/new")]],
+        [[entry(f"{outside}/new")]],
+        [[entry(f"{climbing}/.wh.kept")]],
+        [[entry("hard", tarfile.LNKTYPE, f"{climbing}/kept")]],
+        [[*folders, link, entry("link/kept")]],
+        [[*folders, entry("link", tarfile.SYMTYPE, climbing), entry("link/new")]],
+        [[*folders, link], [entry("link/new"), entry("link/.wh.kept")]],
+        [[link, entry("hard", tarfile.LNKTYPE, "link/kept")]],
+    ]
+    for number, layers in enumerate(images):
+        paths = [tmp_path / f"{number}-{position}.tar.gz" for position in range(len(layers))]
+        for path, entries in zip(paths, layers, strict=True):
+            with gzip.open(path, "wb") as file, tarfile.open(fileobj=file, mode="w") as tar:
+                for one in entries:
+                    tar.addfile(one, io.BytesIO(b"inside"))
+        built = build_image([GzipLayer(path) for path in paths])
+        with suppress(RuntimeRefusal):
+            await import_image(endpoint, received(f"{REPOSITORY}:{number}", built, tmp_path))
+        assert list(outside.iterdir()) == [kept], number
+        assert (kept.read_bytes(), kept.stat().st_nlink) == (b"outside", 1), number
+    assert files_named(containerd, "new") == {b"inside"}
+
+
+async def test_a_blob_that_containerd_holds_is_a_base_unless_it_is_damaged_or_gone(
+    containerd, endpoint, tmp_path
+):
+    cloud = ImageCloud(tmp_path, endpoint=endpoint)
+
+    async def versions(repository):
+        """Leaves the first as a pull by containerd would. Returns its blob's file, and the second."""
+        content = random.Random(repository).randbytes(len(BASE))
+        old, new = (cloud.push(f"{repository}:{tag}", {repository: content + tag.encode()}) for tag in "12")
+        (blob,) = (built := cloud.images[str(old)]).layers
+        await import_image(endpoint, received(str(old), built, tmp_path))
+        async with leased(endpoint) as api:
+            await write_blob(api, Descriptor(blob.digest, len(blob.content)), io.BytesIO(blob.content))
+        return next(containerd.root.rglob(blob.digest.partition(":")[2])), new
+
+    _, new = await versions("sound")
+    assert (await cloud.link.pull(new)).moved_bytes < 5000
+    assert cloud.store.bases().keys() == set(cloud.diff_ids(new)), "the adopted base has gone again"
+
+    blob, new = await versions("damaged")
+    blob.write_bytes(bytes(blob.stat().st_size))
+    assert len(BASE) < (await cloud.link.pull(new)).moved_bytes < 1.01 * len(BASE)
+    assert blob.exists() and [image.manifest.partition("@")[0] for image in await held_images(endpoint)] == [
+        "docker.io/library/sound"
+    ]
+
+    async def remove(request, _):
+        if isinstance(request, SendLayers) and request.bases:
+            containerd.ctr("content", "rm", f"sha256:{blob.name}")
+
+    blob, new = await versions("gone")
+    cloud.before = remove
+    assert len(BASE) < (await cloud.link.pull(new)).moved_bytes < 1.01 * len(BASE)
 
 
 async def test_the_next_import_removes_the_lease_of_a_killed_one_and_no_other(containerd, endpoint, tmp_path):

@@ -7,13 +7,15 @@ import threading
 import pytest
 
 from bus.registry.errors import ImageError
-from edgecore.images.link import builder
+from edgecore.images.link import builder, images, inventory, records
+from edgecore.images.link.payloads import PayloadFiles
 from edgecore.images.link.retries import Interrupted
 from lab.waiting import eventually
 from proto.capabilities import ALL_CAPABILITIES, Capability, Terms
 from proto.images import exchange
 from proto.images.exchange import BudgetWait, LayerPlan, PlannedLayer, Refusal, RefusalReason, SendLayers
-from proto.streams.stream import ResetReason, StreamError
+from proto.streams.budget import SMALL_WINDOW_BYTES
+from proto.streams.stream import ResetReason, Stream, StreamError
 from support.image_cloud import ImageCloud, answer, documents_of
 from support.recipes import checked_recipe, noise, tar_of
 
@@ -253,7 +255,7 @@ async def test_the_bases_are_within_their_limit_after_a_pull(tmp_path):
     assert cloud.store.bases().keys() == {*cloud.diff_ids(reference), *cloud.diff_ids(last)}
 
 
-async def test_the_pull_rate_makes_the_window_small_and_every_byte_waits(tmp_path, monkeypatch):
+async def test_every_byte_waits_for_the_pull_rate(tmp_path, monkeypatch):
     cloud, waits = ImageCloud(tmp_path, rate="50K"), []
 
     async def consume(limiter, size_bytes):
@@ -261,7 +263,7 @@ async def test_the_pull_rate_makes_the_window_small_and_every_byte_waits(tmp_pat
 
     monkeypatch.setattr("bus.registry.blobs.RateLimiter.consume", consume)
     await cloud.link.pull(cloud.push("app:1", OLD))
-    assert sum(waits) == cloud.sent_bytes and max(waits) <= 50_000
+    assert sum(waits) == cloud.sent_bytes
 
 
 async def test_cancelling_stops_a_rebuild_and_leaves_the_payload(cloud, monkeypatch):
@@ -311,14 +313,14 @@ async def test_the_inventory_has_images_bases_and_partial_payloads(cloud):
         data = b""
         while chunk := await stream.read():
             data += chunk
-    inventory = exchange.unpack_inventory(data[exchange.LENGTH_BYTES :])
+    told = exchange.unpack_inventory(data[exchange.LENGTH_BYTES :])
     digests = [cloud.images[str(reference)].top.digest for reference in (second, first)]
-    assert [image.image for image in inventory.images] == [f"docker.io/library/app@{one}" for one in digests]
-    assert inventory.bases == set(cloud.diff_ids(first))
-    assert [(one.diff_id, one.received_bytes) for one in inventory.partial] == [
+    assert [image.image for image in told.images] == [f"docker.io/library/app@{one}" for one in digests]
+    assert told.bases == set(cloud.diff_ids(first))
+    assert [(one.diff_id, one.received_bytes) for one in told.partial] == [
         (cloud.diff_ids(second)[0], 100_000)
     ]
-    assert inventory.free_bytes > 0 and not inventory.has_runtime
+    assert told.free_bytes > 0 and not told.has_runtime
 
 
 async def test_without_hard_links_the_embedded_store_gets_a_copy(cloud, monkeypatch):
@@ -331,3 +333,53 @@ async def test_without_hard_links_the_embedded_store_gets_a_copy(cloud, monkeypa
     (base,) = cloud.store.bases().values()
     assert cloud.embedded.blob_path(base.digest).read_bytes() == base.path.read_bytes()
     assert cloud.store.usage().size_bytes == base.size_bytes
+
+
+@pytest.mark.parametrize("rate", [None, "1M"])
+async def test_under_5_percent_is_ever_on_its_way_to_the_disk(tmp_path, monkeypatch, rate):
+    """A kill loses that. This link is faster than the disk, and than the rate."""
+    cloud, size_bytes = ImageCloud(tmp_path, rate=rate), 3_000_000
+    arrived, stored, lost, append = [], [], [], PayloadFiles.append
+
+    def receive(stream, data, original=Stream._receive_data):
+        arrived.append(len(data))
+        lost.append(sum(arrived) - sum(stored))
+        original(stream, data)
+
+    def store(payloads, diff_id, data):
+        append(payloads, diff_id, data)
+        stored.append(len(data))
+
+    monkeypatch.setattr(Stream, "_receive_data", receive)
+    monkeypatch.setattr(PayloadFiles, "append", store)
+    monkeypatch.setattr("bus.registry.blobs.RateLimiter.consume", lambda *_: asyncio.sleep(0))
+    await cloud.link.pull(cloud.push("app:1", noise(size_bytes)))
+    assert 2 * SMALL_WINDOW_BYTES < max(lost) < 0.05 * size_bytes
+
+
+async def test_an_image_that_did_not_fit_is_not_asked_for_again_until_it_does(cloud, monkeypatch):
+    """The kubelet tries for ever, and cloudcore sends payloads right behind each plan."""
+    reference = cloud.push("app:1", OLD)
+    with monkeypatch.context() as patch:
+        patch.setattr(inventory, "room_bytes", lambda *_: 300_000)
+        for _ in range(3):
+            with pytest.raises(ImageError, match="the disk is too full"):
+                await cloud.link.pull(reference)
+            cloud.restart()
+    assert len(cloud.layer_requests) == 1
+    await cloud.link.pull(reference)
+
+
+async def test_the_hourly_check_frees_a_disk_that_takes_no_write(cloud, monkeypatch):
+    first = cloud.push("app:1", b"small")
+    await cloud.link.pull(first)
+    cloud.embedded.remove(str(first))
+    await cancel(await cut_midway(cloud, cloud.push("other:1", OLD)))
+
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(records, "write_private", no_space)
+    monkeypatch.setattr(images, "room_bytes", lambda *_: -1_000_000)
+    await cloud.link._tidy(an_hour_has_passed=True)
+    assert cloud.store.usage() == (0, 0, 0)
