@@ -179,7 +179,9 @@ class Parts:
             api.with_pool("node leases"), nodes, devices, served, self.vitals, self.traffic_totals
         )
         self.node_status = NodeStatusWriter(api, nodes, devices, served, self.node_leases)
-        self.budgets = NodeBudgets(nodes, devices, self.traffic_totals, self.node_leases.is_restored)
+        self.budgets = NodeBudgets(
+            nodes, devices, self.traffic_totals, self.node_leases.is_restored, self.node_leases.is_unread
+        )
         self.budget_writer = BudgetWriter(api, nodes, self.budgets, self.node_leases, self.traffic, events)
         self.direct_pulls = DirectPulls(desired, self.traffic_totals, self.node_leases)
         self.node_endpoints = KubeletEndpointWriter(api, nodes, served, lambda: self.kubelet_endpoint)

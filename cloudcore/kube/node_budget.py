@@ -29,6 +29,7 @@ class WaitReason(StrEnum):
 
     USED = "BudgetUsed"
     INVALID = "InvalidBudget"
+    USAGE_UNKNOWN = "UsageUnknown"
     TRANSFER_WAITING = "TransferWaiting"
     TRANSFER_TOO_LARGE = "TransferTooLarge"
 

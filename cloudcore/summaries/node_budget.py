@@ -6,6 +6,7 @@ from proto.json_struct import JsonStruct
 
 _WAITS_IN_BRIEF: dict[str, str] = {
     WaitReason.USED: "exhausted",
+    WaitReason.USAGE_UNKNOWN: "its use is unknown",
     WaitReason.TRANSFER_WAITING: "a transfer waits",
     WaitReason.TRANSFER_TOO_LARGE: "a transfer is too large",
 }

@@ -13,7 +13,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from cloudcore.controllers.budgets.waits import InterruptedWait, Obstacle, WaitingTransfers, find_obstacle
+from cloudcore.controllers.budgets.waits import (
+    UNREAD_COUNT,
+    InterruptedWait,
+    Obstacle,
+    WaitingTransfers,
+    find_obstacle,
+)
 from cloudcore.controllers.nodes.traffic_totals import TrafficTotals
 from cloudcore.controllers.nodes.vitals import Vitals
 from cloudcore.desired.nodes import Node, NodeCache
@@ -71,12 +77,17 @@ class NodeBudgets:
         devices: DeviceRegistry,
         totals: TrafficTotals,
         is_loaded: Callable[[str], bool],
+        is_unread: Callable[[str], bool] = lambda _: False,
     ) -> None:
-        """`is_loaded` says whether this replica serves the node, and has read its stored count."""
+        """`is_loaded` says whether this replica serves the node, and has asked for its stored count.
+
+        `is_unread` says that the API server refused that.
+        """
         self._nodes = nodes
         self._devices = devices
         self._totals = totals
         self._is_loaded = is_loaded
+        self._is_unread = is_unread
         self._states: defaultdict[str, _NodeState] = defaultdict(_NodeState)
         self.changed = Handlers[str]()  # a transfer of this node began or ceased to wait, or has ended
 
@@ -91,7 +102,7 @@ class NodeBudgets:
         """IP bytes that are neither used nor reserved. None if the node has no budget."""
         if (budget := self._budget_of(node)) is None:
             return None
-        if not self._is_loaded(node):
+        if not self._is_loaded(node) or self._is_unread(node):
             return 0
         return max(0, budget.limit_bytes - self.used_bytes(node, budget) - self._reserved_bytes(node))
 
@@ -161,6 +172,8 @@ class NodeBudgets:
     def _obstacle(self, node: str, needed_bytes: int) -> Obstacle | None:
         if (budget := self._budget_of(node)) is None:
             return None
+        if self._is_unread(node):
+            return UNREAD_COUNT
         used_bytes = self.used_bytes(node, budget)
         return find_obstacle(budget, used_bytes, self._reserved_bytes(node), needed_bytes, time.time())
 

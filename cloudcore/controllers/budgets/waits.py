@@ -24,6 +24,13 @@ class Obstacle(NamedTuple):
         return self.cause + self.figures
 
 
+UNREAD_COUNT = Obstacle(
+    WaitReason.USAGE_UNKNOWN,
+    "cloudcore cannot read how much of its budget the node has used, so images over the link and pods' API "
+    "requests wait: let it list Leases in kube-node-lease",
+)
+
+
 def find_obstacle(
     budget: Budget, used_bytes: int, reserved_bytes: int, needed_bytes: int, now: float
 ) -> Obstacle | None:

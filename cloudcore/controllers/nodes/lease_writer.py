@@ -32,7 +32,8 @@ from cloudcore.kube.resources import LEASES
 from cloudcore.kube.slices import in_slices
 from kubetether.backoff import Backoff
 from kubetether.handlers import Handlers
-from kubetether.logs import printable
+from kubetether.logs import WarnOnce, printable
+from kubetether.waiting import wait_at_most
 from proto.json_struct import Json
 from proto.names import shard_of_name
 
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 _DEBOUNCE_SECONDS = 1.0
 _OFFLINE_SAVE_SECONDS = 60.0
 _PAGE_OBJECTS = 500
+_UNREAD_RETRY_SECONDS = 5.0
 _WORKERS = 4
 _WRITES_PER_SECOND = 100
 _RECONNECT_SECONDS = 15.0  # how long a node gets to reconnect after a restart or handover
@@ -106,6 +108,9 @@ class NodeLeaseWriter:
         self._stored: dict[str, Vitals] = {}  # as last read or sent
         self._saved: dict[str, Vitals] = {}  # as last read, or written with success
         self._unconfirmed: set[str] = set()  # their Leases may lack what was last measured
+        # The nodes with a budget whose Leases could not be read. Their stored vitals stay as they are.
+        self._unread: set[str] = set()
+        self._warnings = WarnOnce(log)
         # The nodes that are no longer served, each with what `_stored` had, until their bytes are saved.
         self._released: dict[str, Vitals | None] = {}
         self._write_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # keep writes in order
@@ -119,9 +124,12 @@ class NodeLeaseWriter:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._queue.run(), name=self._queue.name)
             tasks.create_task(self._save_offline_bytes(), name="offline bytes")
-            while await self._shards_gained.wait():
-                self._shards_gained.clear()
-                await self._restore_shards(self._served.current - self._restored_shards)
+            while True:
+                if await wait_at_most(self._shards_gained, _UNREAD_RETRY_SECONDS):
+                    self._shards_gained.clear()
+                    await self._restore_shards(self._served.current - self._restored_shards)
+                elif self._unread:
+                    await self._restore_unread()
 
     async def heartbeat(self, name: str, *, renew: bool) -> None:
         """The periodic write for a connected node. It advances `renewTime` only if `renew` is set."""
@@ -202,6 +210,7 @@ class NodeLeaseWriter:
         self._saved.pop(name, None)
         self._released.pop(name, None)
         self._unconfirmed.discard(name)
+        self._unread.discard(name)
         self._traffic.forget(name)
         self.forgotten.notify(name)
         if name in self._write_locks and not self._write_locks[name].locked():
@@ -210,7 +219,9 @@ class NodeLeaseWriter:
     def on_vitals(self, name: str) -> None:
         self._queue.add(name, _DEBOUNCE_SECONDS)
 
-    def on_node(self, old: Node | None, _: Node | None) -> None:
+    def on_node(self, old: Node | None, new: Node | None) -> None:
+        if new and not new.budget:
+            self._unread.discard(new.name)
         if old and old.name not in self._nodes.edges:
             self._forget(old.name)
             self._write_locks.pop(old.name, None)
@@ -230,7 +241,10 @@ class NodeLeaseWriter:
         shards &= self._served.current
         self._restored_shards |= shards
         for name in self._nodes.edges_in(shards):
-            if vitals := found.get(self._nodes.edges[name].uid):
+            node = self._nodes.edges[name]
+            if found is None and node.budget:
+                self._unread.add(name)
+            if vitals := found.get(node.uid) if found else None:
                 self._stored[name] = self._saved[name] = vitals
                 self._tracker.restore(name, vitals)
                 self._traffic.restore(name, vitals)
@@ -239,11 +253,26 @@ class NodeLeaseWriter:
         if self._restored_shards == self._served.current:
             self._restored.set()
 
+    async def _restore_unread(self) -> None:
+        if (found := await self._read_stored(frozenset(map(shard_of_name, self._unread)))) is None:
+            return
+        for name in list(filter(self.is_restored, self._unread)):
+            self._unread.remove(name)
+            self._saved.pop(name, None)
+            if vitals := found.get(self._nodes.edges[name].uid):
+                self._traffic.add_stored(name, vitals)
+            self.restored.notify(name, vitals)
+            self.save_soon(name)
+
+    def is_unread(self, name: str) -> bool:
+        return name in self._unread
+
     def is_restored(self, name: str) -> bool:
-        """Whether this replica serves the node, and has read what its Lease had. Only then may it write that."""
+        """Whether this replica serves the node, and has asked what its Lease had. Only then may it write that."""
         return name in self._nodes.edges and shard_of_name(name) in self._restored_shards
 
-    async def _read_stored(self, shards: frozenset[int]) -> dict[str, Vitals]:
+    async def _read_stored(self, shards: frozenset[int]) -> dict[str, Vitals] | None:
+        """None if the API server refuses."""
         backoff = Backoff(0.2, 2.0)
         while True:
             try:
@@ -251,13 +280,15 @@ class NodeLeaseWriter:
                 async for lease in self._api.list_all(LEASES.path(LEASE_NAMESPACE), limit=_PAGE_OBJECTS):
                     if shard_of_name(lease["metadata"]["name"]) in shards:
                         found |= vitals_by_uid([lease])
+                self._warnings.clear("the nodes' Leases can be read again")
                 return found
             except ApiError as error:
                 if not error.transient and error.status != 410:
-                    log.warning(
-                        "the nodes' byte counts start again from 0: %s", printable(error.message, 600)
+                    self._warnings.report(
+                        "the nodes' byte counts start again from 0, and nodes with a budget wait: "
+                        + printable(error.message, 600)
                     )
-                    return {}
+                    return None
             await asyncio.sleep(backoff.next())
 
     async def _write_if_changed(self, name: str) -> None:
@@ -291,6 +322,8 @@ class NodeLeaseWriter:
 
     async def _store(self, node: Node, vitals: Vitals, renew_time: str | None) -> None:
         lease = _lease(node, vitals, renew_time or _NEVER_RENEWED)
+        if node.name in self._unread:
+            del lease["metadata"]["annotations"]
         # These writes are most of an idle fleet's load on the API server. Clearing managedFields makes them a
         # third cheaper.
         changes = {"metadata": lease["metadata"] | {"managedFields": [{}]}}

@@ -38,6 +38,10 @@ def without_bytes(vitals: Vitals) -> Vitals:
     return _with_bytes_of(vitals, _NO_BYTES)
 
 
+def _by_cause(traffic: Traffic) -> dict[str, int]:
+    return {**traffic.objects, **{cause: count for cause in Cause if (count := getattr(traffic, cause))}}
+
+
 class TrafficTotals:
     def __init__(self, meter: TrafficMeter, devices: DeviceRegistry) -> None:
         self._meter = meter
@@ -51,6 +55,17 @@ class TrafficTotals:
     def restore(self, name: str, stored: Vitals) -> None:
         """Call this before the node's bytes are first read."""
         self._totals[name] = _with_bytes_of(_NO_BYTES, stored)
+
+    def add_stored(self, name: str, stored: Vitals) -> None:
+        """As `restore`, for a node whose link has been counted from 0 meanwhile."""
+        since, before = self._update(name), as_of(_with_bytes_of(_NO_BYTES, stored), time.time())
+        self._totals[name] = replace(
+            before,
+            bytes_today=before.bytes_today + since.bytes_today,
+            bytes_this_month=before.bytes_this_month + since.bytes_this_month,
+            ip_bytes_today=before.ip_bytes_today.plus(_by_cause(since.ip_bytes_today)),
+            ip_bytes_this_month=before.ip_bytes_this_month.plus(_by_cause(since.ip_bytes_this_month)),
+        )
 
     def forget(self, name: str) -> None:
         self._totals.pop(name, None)

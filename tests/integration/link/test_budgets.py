@@ -23,6 +23,7 @@ from proto.messages import KubeletHealth, StreamClose, StreamData, StreamOpen
 from proto.streams.api import DEFLATE_WINDOW_BITS
 from proto.sync.status_edits import digest
 from proto.traffic import stream_ip_bytes
+from support.api_relay import ApiRelay
 from support.ha_checks import FAR, wait_sessions
 from support.job_checks import KIND, nodes_of, run_job, start_job, status_of, wait_ended
 from support.metric_pages import series
@@ -326,6 +327,34 @@ def test_a_device_cannot_change_its_budget_or_the_condition(site):
             node = device.report_ready(**more)
             assert condition(node, CONDITION) == real
             assert node["metadata"]["annotations"][BUDGET_ANNOTATION] == "0/day"
+
+
+def test_a_count_that_cannot_be_read_gives_no_bytes_away_and_is_not_overwritten(site, estimates, registry):
+    limit_bytes = leave_room(site, estimates, 200_000)
+    command = site.cloud.command
+    assert site.cloud.stop() == 0
+    before = stored(site)
+    with ApiRelay(site.cluster) as relay:
+        site.cloud.command = [*command, f"--kubeconfig={relay.kubeconfig(site.folder)}"]
+        try:
+            with relay.forbidding(r"^GET \S*/kube-node-lease/leases\?"):
+                renewed_at = site.api.get("Lease", FAR, "kube-node-lease")["spec"]["renewTime"]
+                site.cloud.start()
+                start_job(site, "unread", [new_image(registry, 300_000)], FAR)
+                assert "list Leases" in wait_reason(site, "UsageUnknown")["message"]
+                until(lambda: times_told_to_wait(site.cloud), "the node to be told to wait")
+                until(
+                    lambda: site.api.get("Lease", FAR, "kube-node-lease")["spec"]["renewTime"] > renewed_at,
+                    "a heartbeat",
+                )
+                assert stored(site) == before
+                meanwhile_bytes = estimates.of(FAR).total()
+            until(lambda: budget_condition(site)["reason"].startswith("Transfer"), "the count to be read")
+            total_bytes = stored(site).ip_bytes_this_month.total
+            assert before.ip_bytes_this_month.total + meanwhile_bytes <= total_bytes < limit_bytes
+        finally:
+            site.cloud.command = command
+            site.cloud.restart()
 
 
 def test_a_new_day_clears_the_condition_of_an_offline_node(site, faketime, tmp_path):
