@@ -6,6 +6,7 @@ from contextlib import suppress
 from cloudcore.controllers.rollouts.requests import Request, Verb
 from lab import manifests
 from lab.waiting import until, until_equal
+from support.cluster_checks import daemon_set
 from support.ha_checks import SYSTEM_NAMESPACE
 from support.sync_checks import rule
 
@@ -98,6 +99,30 @@ def stage(site, name, **spec):
     add_prices(site, name)
     spec = {"waves": [CANARY], "soakSeconds": LONG_SOAK} | spec
     return create_rollout(site.api, name, rule("ConfigMap", names=[name]), **spec)
+
+
+def set_template(site, number, image):
+    """Also records it, as kube-controller-manager would."""
+    changes = {"spec": {"template": {"spec": {"containers": [{"name": "main", "image": image}]}}}}
+    live = site.api.patch("DaemonSet", "agent", changes)
+    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "agent", "uid": live["metadata"]["uid"]}
+    labels = {"controller-revision-hash": f"hash-{number}"}
+    metadata = {"name": f"agent-{number}", "labels": labels, "ownerReferences": [owner]}
+    body = {
+        "metadata": metadata,
+        "revision": number,
+        "data": {"spec": {"template": live["spec"]["template"]}},
+    }
+    site.api.create({"apiVersion": "apps/v1", "kind": "ControllerRevision"} | body)
+
+
+def add_agent(site, image):
+    """A DaemonSet that a rollout can stage."""
+    agent = daemon_set("agent") | {"metadata": {"name": "agent"}}
+    agent["spec"]["updateStrategy"] = {"type": "OnDelete"}
+    created = site.api.create(agent)
+    set_template(site, 1, image)
+    return created
 
 
 def own_secrets(site, name):

@@ -59,6 +59,7 @@ class AppController:
     ) -> None:
         self._api = api
         self._nodes = nodes
+        self._presence = presence
         self._queue: WorkQueue[Name] = WorkQueue(EDGE_APPS.plural, self._reconcile, workers=4)
         parse = with_annotation_warnings(events, EDGE_APPS, _name_of)
         self._apps = Informer(api, EDGE_APPS, parse, self._app_changed)
@@ -152,7 +153,12 @@ class AppController:
 
     async def _budget_waits(self, app: App) -> str:
         """Describes the nodes that wait for their budgets while a pod of the app waits there for its image."""
-        nodes, waits = self._waiting_nodes(app), {}
+        presence, waits = self._presence, {}
+        nodes = {  # no budget holds back a kubelet that is known to pull from the registry
+            name: cause
+            for name, cause in self._waiting_nodes(app).items()
+            if presence.pulls_over_link(name) or name not in presence.devices
+        }
         if nodes:
             path, selector = PODS.path(app.namespace), f"{APP_LABEL}={app.name}"
             async for pod in self._api.list_all(path, labelSelector=selector):

@@ -95,6 +95,12 @@ def follow_budget(node: JobNode[Any], budget_wait: str, now: float) -> None:
     node.reason = node_reason(budget_wait)
 
 
+def _holding_wait(node: JobNode[Any], budget: NodeBudget, availability: Availability) -> str:
+    """Nothing holds back a pull from a registry that has begun. Only a connected node is known to pull so."""
+    is_pulling = node.phase is NodePhase.RUNNING and availability in _CONNECTED and not budget.is_enforced
+    return "" if is_pulling else budget.wait
+
+
 def shift_times(state: JobState[Any, Any], step_seconds: float) -> None:
     """Moves every stored time by a step of the clock, so that each node keeps the time that it had left."""
     state.started_at += step_seconds
@@ -153,15 +159,16 @@ def plan(
     for name, node in state.nodes.items():
         availability, budget = availability_of(name), budget_of(name)
         before = node.phase, node.since, node.reason
-        follow_budget(node, budget.wait, now)
+        follow_budget(node, _holding_wait(node, budget, availability), now)
         wake_at = min(
             wake_at, _apply_deadline(state, node, availability, now, continuous=continuous, blocked=blocked)
         )
-        follow_budget(node, budget.wait, now)  # it may just have been made to wait again
+        # It may just have been made to wait again.
+        follow_budget(node, _holding_wait(node, budget, availability), now)
         changed |= before != (node.phase, node.since, node.reason)
         missing += availability is Availability.MISSING and not node.ended
         if node.phase is NodePhase.RUNNING and (once or availability is not Availability.OFFLINE):
-            busy += not budget.wait
+            busy += not node.waits_for_budget
         elif node.phase is NodePhase.WAITING and availability in _CONNECTED and not blocked:
             if not budget.wait:
                 ready.append(name)

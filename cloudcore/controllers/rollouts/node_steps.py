@@ -145,7 +145,9 @@ class NodeStepper:
                 revision.moved_bytes, revision.saved_bytes = LinkBytes.total([revision, facts.link_bytes])
                 record.give(record.goal, Step.UPDATING)
             return
-        if facts.budget.wait and not (facts.pulled and facts.may_start_pull):
+        # Over the link the budget holds back a pull that runs, and otherwise only the next one.
+        is_held = not facts.pulled if facts.budget.is_enforced else facts.pulled or node in state.failures
+        if facts.budget.wait and is_held:
             timers.budget_wait = facts.budget.wait
             return
         timers.spent_seconds += elapsed
@@ -172,7 +174,11 @@ class NodeStepper:
         self, node: str, record: NodeRecord, facts: NodeFacts, timers: Timers, elapsed: float
     ) -> None:
         state, verdict = self._state, self._judge(record, facts, timers)
-        if facts.budget.wait and any(pod.may_wait_for_image for pod in facts.pods):
+        if (
+            facts.budget.wait
+            and facts.budget.is_enforced
+            and any(pod.may_wait_for_image for pod in facts.pods)
+        ):
             timers.budget_wait = facts.budget.wait
         else:
             timers.spent_seconds += elapsed

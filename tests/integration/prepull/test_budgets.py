@@ -12,6 +12,9 @@ from lab.waiting import until, until_equal
 from support.app_checks import CHILDREN, roll_out, spec_of, wait_reasons
 from support.job_checks import nodes_of, phases_of, start_job, status_of, wait_ended, wait_phases, work_on
 from support.kubelet_checks import announce_kubelet, report_status
+from support.rollouts import add_agent, create_rollout, set_template
+from support.rollouts import status_of as rollout_status
+from support.sync_checks import rule
 
 BUDGET = "kubetether.io/budget"
 ANY_DISK = "--max-used-percent=100"
@@ -99,27 +102,59 @@ def test_an_apps_image_does_not_roll_out_before_the_node_has_it(site, registry):
     assert "moved over the link" in event["message"]
 
 
-def test_an_apps_deployment_has_no_deadline_while_a_pod_waits_for_its_image(site):
-    api, spent = site.api, site.edges["spent"]
-    announce_kubelet(site, spent)
-    spec = {"nodeName": "spent", "containers": [{"name": "main", "image": "kiosk:3"}]}
-    metadata = {"name": "kiosk-1", "labels": {"kubetether.io/app": "kiosk"}}
+def add_waiting_pod(site, node, name, image, **metadata):
+    """Its kubelet cannot get the image."""
+    edge = announce_kubelet(site, site.edges[node])
+    spec = {"nodeName": node, "containers": [{"name": "main", "image": image}]}
     spec["automountServiceAccountToken"] = False
-    api.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
-    until(lambda: spent.api.find("Pod", "kiosk-1"), "the pod on its node")
-    container = {"name": "main", "image": "kiosk:3", "imageID": "", "ready": False, "restartCount": 0}
+    site.api.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata | {"name": name}, "spec": spec})
+    until(lambda: edge.api.find("Pod", name), "the pod on its node")
+    container = {"name": "main", "image": image, "imageID": "", "ready": False, "restartCount": 0}
     waiting = container | {"state": {"waiting": {"reason": "ImagePullBackOff"}}}
-    report_status(spent, "Pod", "kiosk-1", {"containerStatuses": [waiting]})
-    until(lambda: api.get("Pod", "kiosk-1")["status"].get("containerStatuses"), "the pod's status")
+    report_status(edge, "Pod", name, {"containerStatuses": [waiting]})
+    until(lambda: site.api.get("Pod", name)["status"].get("containerStatuses"), "the pod's status")
 
-    api.create(manifests.edge_app("kiosk", "kiosk:3"))
+
+def test_an_apps_deployment_has_no_deadline_while_a_pod_waits_for_its_image_over_the_link(site):
+    """No budget holds back the kubelet of `spent`, so its pod has another fault."""
+    set_budget(site, "1KB/month", "True", "linked")
+    for node in ("spent", "linked"):
+        add_waiting_pod(site, node, f"kiosk-{node}", "kiosk:3", labels={"kubetether.io/app": "kiosk"})
+
+    site.api.create(manifests.edge_app("kiosk", "kiosk:3"))
     assert (
         until(lambda: spec_of(site, "Deployment"), "the Deployment")["progressDeadlineSeconds"] == NO_DEADLINE
     )
     late = {"type": "Progressing", "status": "False", "reason": "ProgressDeadlineExceeded"}
     roll_out(site, readyReplicas=0, availableReplicas=0, conditions=[late])
     app = wait_reasons(site, Deployment="WaitingForBudget")
-    assert condition(app, "Stalled")["status"] == "False" and "spent: the budget" in app["status"]["message"]
+    assert condition(app, "Stalled")["status"] == "False"
+    assert "1 node waits for its budget (linked: the budget" in app["status"]["message"]
 
-    set_budget(site, "1GB/month", "False")
+    set_budget(site, "1GB/month", "False", "linked")
     until_equal(lambda: spec_of(site, "Deployment")["progressDeadlineSeconds"], 600, "the deadline")
+
+
+def test_a_rollouts_pull_waits_for_the_budget_and_then_goes_on(site, registry):
+    old, new = (registry.push(f"agent:{number}") for number in (1, 2))
+    agent = add_agent(site, old)
+    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "agent", "uid": agent["metadata"]["uid"]}
+    labels = {"controller-revision-hash": "hash-1"}
+    add_waiting_pod(
+        site, "linked", "agent", old, labels=labels, ownerReferences=[owner | {"controller": True}]
+    )
+    create_rollout(site.api, "agents", rule("DaemonSet", "apps/v1", names=["agent"]))
+    set_budget(site, "1KB/month", "True", "linked")
+    set_template(site, 2, new)
+    until(lambda: work_on(site.edges["linked"]), "the pull")
+    cause = until(lambda: rollout_status(site.api, "agents")["causes"]["linked"], "the node's cause")
+    assert cause.startswith("waiting for its budget: the budget of 1KB/month is used")
+    assert new not in site.edges["linked"].images()
+
+    set_budget(site, "1GB/month", "False", "linked")
+    until(
+        lambda: any(one.get("bytesMoved") for one in rollout_status(site.api, "agents")["history"]),
+        "the pull to end",
+    )
+    assert new in site.edges["linked"].images()
+    site.api.delete("EdgeRollout", "agents")

@@ -15,10 +15,9 @@ from lab.servers.containerd import Containerd, why_unavailable
 from lab.servers.registry import Registry
 from lab.waiting import until, until_equal
 from proto.work.image_names import parse_reference
-from support.cluster_checks import daemon_set
 from support.job_checks import KIND, nodes_of, run_job
 from support.kubelet_checks import announce_kubelet
-from support.rollouts import create_rollout, wait_rollout
+from support.rollouts import add_agent, create_rollout, set_template, wait_rollout
 from support.sync_checks import rule
 
 PIN, OURS = "io.cri-containerd.pinned=pinned", "kubetether.io/pinned=true"
@@ -111,28 +110,10 @@ def test_the_sandbox_image_is_always_needed(shop):
     assert labels_of(shop, sandbox) == {PIN, OURS}
 
 
-def set_template(site, number, image):
-    """Also records it, as kube-controller-manager would."""
-    changes = {"spec": {"template": {"spec": {"containers": [{"name": "main", "image": image}]}}}}
-    live = site.api.patch("DaemonSet", "agent", changes)
-    owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "agent", "uid": live["metadata"]["uid"]}
-    labels = {"controller-revision-hash": f"hash-{number}"}
-    metadata = {"name": f"agent-{number}", "labels": labels, "ownerReferences": [owner]}
-    body = {
-        "metadata": metadata,
-        "revision": number,
-        "data": {"spec": {"template": live["spec"]["template"]}},
-    }
-    site.api.create({"apiVersion": "apps/v1", "kind": "ControllerRevision"} | body)
-
-
 def test_a_rollout_needs_the_revision_that_it_may_go_back_to(shop):
     site = shop.site
     stable, new, other = pull(shop, "versions", "agent:1", "agent:2", "agent:0")
-    agent = daemon_set("agent") | {"metadata": {"name": "agent"}}
-    agent["spec"]["updateStrategy"] = {"type": "OnDelete"}
-    site.api.create(agent)
-    set_template(site, 1, stable)
+    add_agent(site, stable)
     create_rollout(site.api, "agents", rule("DaemonSet", "apps/v1", names=["agent"]))
     set_template(site, 2, new)
     wait_rollout(site.api, "agents", revision=2, stableRevision=1)

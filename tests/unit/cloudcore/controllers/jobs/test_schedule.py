@@ -94,6 +94,14 @@ def test_a_node_that_pulls_directly_is_sent_nothing_until_its_budget_has_room():
     assert step(state, 1001, {}) == ["a"]
 
 
+def test_a_pull_from_the_registry_that_has_begun_keeps_its_deadline_and_its_slot():
+    state = prepull_state("ab", timeoutSeconds=60)
+    assert step(state, 0, {}) == ["a"]
+    assert step(state, 30, {}, budgets={"a": DIRECT}) == [] and state.nodes["a"].reason == ""
+    step(state, 60, {}, budgets={"a": DIRECT})
+    assert state.nodes["a"].timed_out
+
+
 def test_a_deadline_that_is_stopped_restarts_too_when_delivery_resumes():
     state = prepull_state("a", timeoutSeconds=60)
     step(state, 0, {})

@@ -35,6 +35,19 @@ def test_a_node_that_pulls_directly_is_sent_no_pull_until_there_is_room():
     assert fleet.run(1).state.nodes["canary"].pull.images == ("till:2",)
 
 
+def test_a_pull_from_the_registry_that_has_begun_keeps_its_timeout():
+    fleet = Fleet("canary", "shop").edit("1", "till:2").run(3)
+    fleet.budgets["canary"] = DIRECT
+    assert fleet.run(35).outcome is Outcome.ROLLED_BACK
+
+
+def test_a_kubelet_that_pulls_from_the_registry_keeps_the_timeout():
+    fleet = Fleet("canary", "shop").edit("1", "till:2")
+    replace_pod(fleet, "canary", trouble="ImagePullBackOff", may_wait_for_image=True)
+    fleet.budgets["canary"] = DIRECT
+    assert fleet.run(35).outcome is Outcome.ROLLED_BACK
+
+
 def test_a_change_without_an_image_does_not_wait_for_the_budget():
     fleet = Fleet("canary", "shop")
     fleet.budgets = {"canary": DIRECT, "shop": OVER_LINK}
