@@ -64,7 +64,7 @@ def as_json(image: str, costs: Sequence[NodeCost]) -> str:
 
 def table(costs: Sequence[NodeCost]) -> list[str]:
     rows = [("NODE", "STATE", "BYTES", "DIRECT PULL", "FITS DISK", "FITS BUDGET"), *map(_row, costs)]
-    notes = [*_total(costs), *_causes(costs)]
+    notes = [*_total(costs), *_droppable_bases(costs), *_causes(costs)]
     return [*table_lines(rows), *([""] if notes else []), *notes]
 
 
@@ -91,6 +91,14 @@ def _total(costs: Sequence[NodeCost]) -> list[str]:
     link, direct = sum(cost.bytes or 0 for cost in planned), sum(cost.direct_bytes or 0 for cost in planned)
     return [
         f"The {len(planned)} planned nodes would take {size(link)}, and {size(direct)} with direct pulls."
+    ]
+
+
+def _droppable_bases(costs: Sequence[NodeCost]) -> list[str]:
+    if all(cost.fits_disk is not False for cost in costs):
+        return []
+    return [
+        "Bases do not count as free disk. A node that has some may drop them, and the image may then fit."
     ]
 
 
