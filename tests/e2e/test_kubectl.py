@@ -147,6 +147,23 @@ def test_exec_has_stdin_both_outputs_and_the_exit_code(either):
     assert "not found" in either.error("exec", "web", "--", "no-such-program")
 
 
+def test_exec_and_logs_go_on_past_the_nodes_budget(shop, kubectl):
+    def set_budget(text):
+        shop.api.patch("Node", FAR, {"metadata": {"annotations": {"kubetether.io/budget": text}}})
+
+    def is_exhausted():
+        return condition(shop.api.get("Node", FAR), "BudgetExhausted").get("status")
+
+    set_budget("0/day")
+    try:
+        until_equal(is_exhausted, "True", "the condition")
+        assert kubectl("exec", "web", "--", "hostname").stdout == "web\n"
+        assert kubectl("logs", "web").stdout.startswith("one\n")
+    finally:
+        set_budget(None)
+    until_equal(is_exhausted, "False", "the condition")
+
+
 def test_exec_takes_a_long_command(kubectl):
     word = "é" * 20_000
     assert kubectl("exec", "web", "--", "echo", word).stdout == f"{word}\n"

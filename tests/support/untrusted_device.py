@@ -9,6 +9,7 @@ from edgecore.identity.files import load_identity
 from lab.manifests import condition
 from lab.waiting import until
 from proto.compression import compress
+from proto.images import exchange
 from proto.messages import (
     Ack,
     Batch,
@@ -73,6 +74,12 @@ class Device:
             data += message.data
         self.session.send(StreamClose(number))
         return data
+
+    def describe(self, image):
+        request = exchange.pack_request(exchange.DescribeImage(image, ("linux/amd64",)))
+        return exchange.unpack_answer(
+            self.read_stream(exchange.IMAGES_SERVICE, request)[exchange.LENGTH_BYTES :]
+        )
 
     def received(self, kind):
         """The messages of that type that nothing has taken."""

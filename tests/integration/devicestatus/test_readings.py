@@ -358,3 +358,14 @@ def test_why_does_not_take_the_older_receipt_of_an_owned_object_for_a_lag(site):
     write(south.api, "steady", celsius=1)
     wait_reading(site.api, "steady", celsius=1)
     assert "the node owns its status" in until(explain, "the vitals to confirm it")["delivery"]
+
+
+def test_objects_and_statuses_go_on_past_the_nodes_budget(site, north):
+    def set_budget(text):
+        site.api.patch("Node", "north", {"metadata": {"annotations": {"kubetether.io/budget": text}}})
+
+    set_budget("0/day")
+    until(lambda: condition(site.api.get("Node", "north"), "BudgetExhausted"), "the condition")
+    wait_for_a_later_status(site, north)
+    assert condition(site.api.get("Node", "north"), "BudgetExhausted")["reason"] == "BudgetUsed"
+    set_budget(None)

@@ -97,13 +97,6 @@ def near_over_link(site, *flags):
             yield
 
 
-def describe(device, image):
-    request = exchange.pack_request(exchange.DescribeImage(image, ("linux/amd64",)))
-    return exchange.unpack_answer(
-        device.read_stream(exchange.IMAGES_SERVICE, request)[exchange.LENGTH_BYTES :]
-    )
-
-
 def cost(site, image, *flags, kubeconfig=None):
     kubeconfig = kubeconfig or site.cluster.kubeconfig
     command = [*CLOUDCORE, "image", "cost", image, *flags, f"--server={site.cloud.url}"]
@@ -136,10 +129,10 @@ def test_a_node_reads_only_its_own_images_and_no_session_carries_a_login(site, r
             assert of_job.encode() in bodies
             assert PASSWORD.encode() not in bodies and base64.b64encode(PASSWORD.encode()) not in bodies
             for image in (of_job, of_pod, f"{of_pod}@{registry.images[of_pod].top.digest}"):
-                documents = describe(device, image).documents
+                documents = device.describe(image).documents
                 assert documents[0] == registry.images[image.partition("@")[0]].top.content
             for image in (of_another, f"{of_pod}@{registry.images[of_another].top.digest}"):
-                assert describe(device, image).reason == exchange.RefusalReason.DENIED
+                assert device.describe(image).reason == exchange.RefusalReason.DENIED
             device.session.send_close(Close(CloseReason.STOPPING, "done"))
             device.until(lambda: sessions() == 2, "the session to end")
 
@@ -286,6 +279,7 @@ def test_an_image_that_fits_neither_a_disk_nor_a_budget_is_shown_so(site, regist
     assert result.returncode == 3
     assert "yes (needs" in rows[FAR] and "NO (" in rows[FAR] and " left)" in rows[FAR]
     assert "NO (needs" in rows[NEAR] and "yes (no budget)" in rows[NEAR]
+    assert "Bases do not count as free disk" in result.stdout
 
 
 def test_a_caller_needs_the_right_to_create_jobs_and_to_read_the_secret(site, registry, login):

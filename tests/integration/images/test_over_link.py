@@ -16,7 +16,7 @@ from lab.servers.registry import Registry
 from lab.waiting import until
 from proto.images.layers import tar_chunks
 from support.ha_checks import kill_leader
-from support.job_checks import create_pull_secret, nodes_of, run_job, start_job, wait_ended
+from support.job_checks import create_pull_secret, nodes_of, run_job, start_job, wait_ended, work_on
 from support.recipes import noise
 
 FLAGS = ["--max-used-percent=100"]
@@ -246,6 +246,25 @@ def test_a_private_registry_needs_the_jobs_secret(site, till, private_registry, 
     secret = create_pull_secret(site, "login", {"auths": {private_registry.address: login}})
     assert pull(site, till, first, second, imageSecrets=secret)["imageStatus"][1]["bytesMoved"] < DELTA_BYTES
     assert_stored(till, private_registry, second, tmp_path)
+
+
+def test_a_running_job_goes_on_over_the_link_once_the_flag_is_on(site, private_registry, tmp_path):
+    if private_registry is None:
+        pytest.skip("not installed: docker-registry")
+    edge, name = site.add_edge("scale", flags=FLAGS), private_registry.push("switch:1", versions()[:1])
+    login = dict(zip(("username", "password"), LOGIN, strict=True))
+    secret = create_pull_secret(site, "switch", {"auths": {private_registry.address: login}})
+    private_registry.pause()
+    try:
+        start_job(site, "switch", [name], "scale", imageSecrets=secret)
+        until(lambda: work_on(edge), "the direct pull")
+        edge.command.append(OVER_LINK)
+        edge.restart()
+    finally:
+        private_registry.resume()
+    status = wait_ended(site, "switch")
+    assert status["phase"] == "Completed" and status["bytesMoved"] > SIZE_BYTES, status
+    assert_stored(edge, private_registry, name, tmp_path)
 
 
 def test_the_device_does_not_fall_back_to_a_registry_that_it_can_reach(site, till, tmp_path):
