@@ -17,7 +17,7 @@ from lab.client import Client
 from lab.manifests import is_ready
 from lab.ports import LOOPBACK, reserved_port
 from lab.process import Command, Process, run
-from lab.servers.broker import Broker, SecuredBroker
+from lab.servers.broker import Broker, RepeatedBroker, WrittenConfig
 from lab.servers.certificates import unverified_context
 from lab.servers.cluster import Cluster, kubectl
 from lab.servers.nats import NatsCluster
@@ -41,11 +41,21 @@ class Installation:
         self.cluster = cluster
         self.program = program or CLOUDCORE
         self.in_use = False
+        self._broker_configs: dict[str, WrittenConfig] = {}
         self.cloudcore("install")
 
     def cloudcore(self, *arguments: str | Path, check: bool = True) -> subprocess.CompletedProcess[str]:
         """Runs a cloudcore command to its end, as the administrator."""
         return run([*self.program, *arguments, "--kubeconfig", self.cluster.kubeconfig], check=check)
+
+    def secured_broker(self, folder: Path) -> Broker:
+        """A broker, not yet started. `cloudcore broker-config` runs once for each program and CA."""
+
+        def inputs() -> str:
+            secret = self.cluster.api.find("Secret", "kubetether-ca", "kubetether") or {}
+            return repr((self.program, secret.get("data")))
+
+        return RepeatedBroker(folder, self.cloudcore, self._broker_configs, inputs)
 
     @functools.cached_property
     def token(self) -> str:
@@ -240,7 +250,7 @@ class Site:
         self.edges: dict[str, Edge] = {}
         self.replicas: list[Cloudcore] = []  # besides `cloud`
         self.broker = broker or (
-            Broker(folder) if open_broker else SecuredBroker(folder / "broker", self.cloudcore)
+            Broker(folder) if open_broker else installation.secured_broker(folder / "broker")
         )
         self._kubeconfig = kubeconfig or self.cluster.kubeconfig
         self._cloudcore_flags = cloudcore_flags

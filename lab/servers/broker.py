@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from lab.ports import LOOPBACK, is_listening, reserved_port
 from lab.process import Process
@@ -71,3 +71,46 @@ class SecuredBroker(Broker):
     def configure(self) -> None:
         where = [f"--out={self.config_path.parent}", f"--bind={LOOPBACK}", f"--port={self.port}"]
         self._cloudcore("broker-config", *where, f"--host={LOOPBACK}", "--host=broker.test", *self._flags)
+
+
+class WrittenConfig(NamedTuple):
+    """What one run of `cloudcore broker-config` wrote."""
+
+    folder: Path
+    port: int
+    files: dict[str, bytes]
+
+
+class RepeatedBroker(SecuredBroker):
+    """Saves a run of `cloudcore broker-config` by copying what it wrote for an earlier broker.
+
+    `written` is shared by those brokers. `inputs` gives all that the files depend on, besides folder and port.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        cloudcore: Callable[..., object],
+        written: dict[str, WrittenConfig],
+        inputs: Callable[[], str],
+    ) -> None:
+        super().__init__(folder, cloudcore)
+        self._written = written
+        self._inputs = inputs
+
+    def configure(self) -> None:
+        folder, inputs = self.config_path.parent, self._inputs()
+        earlier = self._written.get(inputs)
+        if folder.exists():  # it has a log, and perhaps a test's own changes
+            super().configure()
+        elif earlier is None:
+            super().configure()
+            files = {path.name: path.read_bytes() for path in folder.iterdir()}
+            self._written[inputs] = WrittenConfig(folder, self.port, files)
+        else:
+            folder.mkdir(parents=True)
+            for name, content in earlier.files.items():
+                (folder / name).touch(mode=0o600)
+                (folder / name).write_bytes(content)
+            text = self.config_path.read_text().replace(f"{earlier.folder}/", f"{folder}/")
+            self.config_path.write_text(text.replace(f"listener {earlier.port} ", f"listener {self.port} "))
