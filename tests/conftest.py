@@ -44,6 +44,7 @@ LONG_FILES = (
     "e2e/test_helm_install.py",
     "e2e/test_rollouts.py",
     "e2e/test_compose.py",
+    "e2e/test_image_mirror.py",
     "e2e/test_workloads.py",
     "e2e/compat/test_upgrade.py",
     "e2e/compat/test_served.py",
@@ -53,6 +54,8 @@ LONG_FILES = (
 KUBEEDGE_CRDS = Path(__file__).parents[2] / "shared" / "kubeedge-crds"
 NO_KUBEEDGE_CRDS = "KubeEdge's published CRDs are not in ../shared/kubeedge-crds, beside the repository"
 SYSTEM_CA_FILE = os.environ.get("SSL_CERT_FILE")
+# Every core is busy during the suite, so etcd's second thread only spins in search of work.
+ETCD_SETTINGS = {"GOMAXPROCS": "1", "GOGC": "400"}
 
 
 def without_public_cas(command):
@@ -61,7 +64,11 @@ def without_public_cas(command):
     return {"SSL_CERT_FILE": os.devnull} if ours and os.environ.get("SSL_CERT_FILE") == SYSTEM_CA_FILE else {}
 
 
-process.settings_for = without_public_cas
+def settings_for(command):
+    return ETCD_SETTINGS if Path(command[0]).name == "etcd" else without_public_cas(command)
+
+
+process.settings_for = settings_for
 
 
 @contextmanager

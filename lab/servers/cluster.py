@@ -55,9 +55,9 @@ class Etcd(Process):
             f"--listen-client-urls={self.url}",
             f"--advertise-client-urls={self.url}",
             f"--listen-peer-urls={peer_url}",
-            # A single member still waits for an election before it serves.
-            "--heartbeat-interval=20",
-            "--election-timeout=100",
+            # A single member still waits for an election before it serves. A shorter heartbeat costs idle CPU.
+            "--heartbeat-interval=100",
+            "--election-timeout=500",
         ]
         if not durable:
             flags.append("--unsafe-no-fsync")
