@@ -12,7 +12,7 @@ from edgecore.identity.files import load_identity, lock_data_dir
 from edgecore.identity.first_boot import ensure_joined
 from edgecore.identity.token_file import discard_token_file
 from edgecore.images.choice import find_runtime
-from edgecore.localapi import serve_local_api
+from edgecore.localapi.server import serve_local_api
 from edgecore.settings import Settings
 from edgecore.store import Store, open_store
 from edgecore.system.pod_address import add_pod_address

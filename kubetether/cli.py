@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -25,6 +26,7 @@ from kubetether.logs import log_as_json, print_fatal_error, printable, setup_log
 _MAX_ERROR_LENGTH = 1000
 _USAGE_EXIT_CODE = 2
 _STOP_SECONDS = 4.0
+_OBJECTS_PER_COLLECTION = 100_000  # in a command, and in a daemon until it serves
 
 ErrorTranslator = Callable[[BaseException], UserError | None]
 
@@ -60,6 +62,19 @@ def make_app(program: str, help: str) -> typer.Typer:
     return app
 
 
+@contextmanager
+def _few_collections() -> Iterator[None]:
+    """Imports make little garbage, yet looking for it takes a fifth of their time, and as much again at the exit."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*thresholds)
+
+
+@_few_collections()
 def run_app(app: typer.Typer, explain: ErrorTranslator = lambda error: None) -> None:
     """Run the command that was typed, and exit. `explain` turns a program's own errors into a `UserError`."""
     program = str(app.info.name)

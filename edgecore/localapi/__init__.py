@@ -1,8 +1,5 @@
 """The local Kubernetes API: reads from the store, and an allowlist of writes that `edgecore.kubelet` handles.
 
-It may import store, system and metrics.
+It may import store, system and metrics. This file imports nothing, so the process that runs `certificate.py`
+does not load the server.
 """
-
-from edgecore.localapi.server import serve_local_api
-
-__all__ = ["serve_local_api"]

@@ -5,6 +5,7 @@ Arguments and results travel as JSON over pipes, where no other user can read a 
 
 import asyncio
 import contextlib
+import gc
 import json
 import pkgutil
 import sys
@@ -47,12 +48,14 @@ async def call_in_subprocess(function: str, *arguments: str | None) -> Any:
 
 
 def _main() -> None:
+    gc.disable()  # the process is short, and most of it is imports
     function, *arguments = json.load(sys.stdin)
     try:
         answer = {"result": pkgutil.resolve_name(function)(*arguments)}
     except UserError as error:
         answer = {"error": [error.cause, error.remedy]}
     json.dump(answer, sys.stdout)
+    gc.freeze()  # or the exit would collect
 
 
 if __name__ == "__main__":

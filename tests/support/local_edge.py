@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 import aiohttp
 import yaml
 
-from edgecore.localapi import serve_local_api
 from edgecore.localapi.certificate import make_certificate
+from edgecore.localapi.server import serve_local_api
 from edgecore.store import open_store
 from lab.programs import program
 

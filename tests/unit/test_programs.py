@@ -63,3 +63,8 @@ def test_the_daemon_starts_without_the_large_libraries(tmp_path):
     assert "has not joined" in log and "typer" in imported
     # From 0.29 on typer loads pydantic, which would take 9 of edgecore's 65 MiB.
     assert not imported & {"rich", "cryptography", "kubernetes_asyncio", "pydantic"}
+
+
+def test_the_process_that_makes_certificates_loads_no_server():
+    script = "import sys, edgecore.localapi.certificate; print('aiohttp' in sys.modules)"
+    assert run([sys.executable, "-c", script]).stdout == "False\n"

@@ -4,8 +4,9 @@ import json
 import pytest
 from cryptography import x509
 
-from edgecore.localapi import serve_local_api, watches
+from edgecore.localapi import watches
 from edgecore.localapi.credentials import load_credentials
+from edgecore.localapi.server import serve_local_api
 from kubetether.errors import UserError
 from proto.sync.changes import Changes
 from support.edge_objects import SYNCED, WIDGETS, config_map, item, put, remove, widget
