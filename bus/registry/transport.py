@@ -36,6 +36,10 @@ class TransientImageError(ImageError):
     """An error that may be transient, so a retry is worthwhile."""
 
 
+class TlsFailed(TransientImageError):
+    """The server may speak only plain HTTP."""
+
+
 class RegistryTransport:
     """Serves one pull. The first request must go to the registry."""
 
@@ -185,7 +189,7 @@ def _translate_errors(url: URL, proxy: Proxy | None = None) -> Iterator[None]:
             cause += f"; this machine's clock says {now:%Y-%m-%d %H:%M} UTC, and may be wrong"
         raise ImageError(cause) from None
     except aiohttp.ClientSSLError as error:
-        raise TransientImageError(
+        raise TlsFailed(
             f"cannot speak TLS with {_address(url)} ({describe_tls_error(error.os_error)}); "
             "a registry that uses plain HTTP must be listed as such"
         ) from None

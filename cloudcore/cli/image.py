@@ -97,7 +97,7 @@ def cost(
         raise UserError("no edge node matches the selector", "see `kubectl get nodes --show-labels`")
     if not costs:
         raise UserError("no edge node has joined", "`cloudcore token` creates a join token")
-    image_cost.raise_common_failure(image, costs)
+    image_cost.raise_common_failure(image, costs, has_secret=bool(secrets))
     try:
         lines = [image_cost.as_json(image, costs)] if output is Output.json else image_cost.table(costs)
         print("\n".join(lines), flush=True)

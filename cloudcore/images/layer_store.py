@@ -5,7 +5,6 @@ blob's digest, and `check` must pass before anything of a layer is used.
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -27,8 +26,6 @@ from cloudcore.images.shared_work import SharedWork
 from cloudcore.images.workers import WorkerFailed, WorkerPool
 from kubetether import __version__
 from proto.limits import KIB
-
-log = logging.getLogger(__name__)
 
 DOWNLOADS = Counter("kubetether_image_downloads_total", "Layers that were downloaded from a registry.")
 DOWNLOAD_BYTES = Counter("kubetether_image_download_bytes_total", "The bytes of layers from registries.")
@@ -67,6 +64,7 @@ class Payload(NamedTuple):
     size_bytes: int
     layer: Layer
     bases: Sequence[Layer] = ()
+    why_whole: str = ""  # set for a blob that is sent although the node named bases
 
 
 # Puts the leader's copy of a payload in a folder. Raises LeaderFailed.
@@ -75,6 +73,10 @@ CopyPayload = Callable[[Payload, Path], Awaitable[Facts]]
 
 class LeaderFailed(Exception):
     """The leader has not done what this replica asked, so this replica does it."""
+
+
+class RecipeFailed(Exception):
+    """It cannot be made, and is not worth waiting for."""
 
 
 class LostBase(TransientImageError):
@@ -112,7 +114,7 @@ class LayerStore:
         # One at a time, since two that each hold some tars could wait for each other's room in the cache.
         self._comparing = asyncio.Lock()
         self._found_in = Recent[tuple[str, str], Facts](_MAX_REMEMBERED)
-        self._failed_at = Recent[str, float](_MAX_REMEMBERED)
+        self._failures = Recent[str, tuple[float, str]](_MAX_REMEMBERED)
 
     async def close(self) -> None:
         await self._work.close()
@@ -264,26 +266,22 @@ class LayerStore:
                         paths.append(_tar_paths(layer, entry.path))
                     return await self._cache.make(key, "a recipe", size_bytes, partial(write, paths))
             except (WorkerFailed, ValueError) as error:
-                log.warning(
-                    "the layer %s goes whole, because its recipe failed: %s", target.blob.digest, error
-                )
                 RECIPES.labels("failed").inc()
-                self._failed_at.put(key, time.monotonic())
-                raise ImageError(f"cloudcore could not make a recipe: {error}") from None
+                self._failures.put(key, (time.monotonic(), str(error)))
+                raise ImageError(str(error)) from None
 
         key = entry_key(kind, __version__, target.blob.digest, *(layer.diff_id for layer in others))
         return _Wanted(key, make)
 
     async def _compared(self, wanted: _Wanted) -> Facts:
-        """Empty facts if it cannot be made, and is not worth waiting for."""
-        if (failed_at := self._failed_at.get(wanted.key)) and time.monotonic() - failed_at < _FAILURE_SECONDS:
-            return Facts()
+        if (failure := self._failures.get(wanted.key)) and time.monotonic() - failure[0] < _FAILURE_SECONDS:
+            raise RecipeFailed(failure[1])
         try:
             return await self._facts(wanted)
         except TransientImageError:
             raise
-        except ImageError:
-            return Facts()
+        except ImageError as error:
+            raise RecipeFailed(str(error)) from None
 
     async def _facts(self, wanted: _Wanted) -> Facts:
         facts = await self._cache.facts(wanted.key)

@@ -18,10 +18,21 @@ from bus.registry.transport import TransientImageError
 from cloudcore.images.cache import Entry, ImageCache
 from cloudcore.images.cache_folder import Facts
 from cloudcore.images.descriptions import DescribedImage, ImageDescriptions, Logins
-from cloudcore.images.layer_store import PAYLOAD, Layer, LayerStore, LeaderFailed, LostBase, Payload
+from cloudcore.images.layer_store import (
+    PAYLOAD,
+    Layer,
+    LayerStore,
+    LeaderFailed,
+    LostBase,
+    Payload,
+    RecipeFailed,
+)
+from cloudcore.images.recent import Recent
 from cloudcore.images.registries import ListedRegistries
 from cloudcore.settings import ImageSettings
 from kubetether.errors import UserError
+from kubetether.logs import printable
+from kubetether.sizes import format_size
 from kubetether.threads import on_thread
 from proto.images.exchange import LayerPlan, PartialPayload, PlannedLayer, SendLayers
 from proto.limits import KIB, MIB
@@ -35,6 +46,14 @@ BASE_BYTES = 1024 * MIB  # of their blobs, or `_BASE_FACTOR` times the blobs ask
 _BASE_FACTOR = 4
 _MIN_RECIPE_BLOB_BYTES = KIB  # a smaller blob is not worth the search for bases
 _CHUNK_BYTES = 256 * KIB
+_MAX_LOGGED = 4096
+
+# Why a layer goes whole. A detail may follow, after a colon.
+_SMALL_CACHE = "cloudcore's cache cannot hold it with its bases, so raise --cache-size"
+_TOO_MANY_BASES = "the node has more bases than cloudcore reads for one request"
+_UNREADABLE_BASE = "cloudcore cannot read a base"
+_RECIPE_FAILED = "its recipe failed"
+_NO_GAIN = "it has too little in common with the node's bases"
 
 
 class ImageChanged(ImageError):
@@ -67,7 +86,7 @@ class Transfer:
         self._payloads = payloads
         received = {(part.diff_id, part.digest): part.received_bytes for part in partial}
         planned = []
-        for position, (digest, size_bytes, layer, bases) in payloads.items():
+        for position, (digest, size_bytes, layer, bases, _) in payloads.items():
             offset = received.get((layer.diff_id, digest), 0)
             planned.append(
                 PlannedLayer(
@@ -80,6 +99,15 @@ class Transfer:
                 )
             )
         self.plan = LayerPlan(tuple(planned))
+
+    @property
+    def why_whole(self) -> str:
+        """Of the largest layer that goes whole although the node named bases, or empty."""
+        whole = [payload for payload in self._payloads.values() if payload.why_whole]
+        largest = max(whole, key=lambda payload: payload.size_bytes, default=None)
+        return (
+            f"a layer of {format_size(largest.size_bytes)} goes whole: {largest.why_whole}" if largest else ""
+        )
 
     @property
     def remaining_bytes(self) -> int:
@@ -105,6 +133,7 @@ class ImagePlanner:
     def __init__(self, settings: ImageSettings, leader: Leader | None = None) -> None:
         self._settings = settings
         self._leader = leader
+        self._logged = Recent[tuple[str, str], bool](_MAX_LOGGED)
         registries = ListedRegistries(settings)
         self._cache = ImageCache(settings.cache_folder, settings.cache_bytes)
         self._descriptions = ImageDescriptions(registries)
@@ -118,8 +147,9 @@ class ImagePlanner:
             try:
                 await self._cache.open()
             except OSError as error:
+                cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
                 raise UserError(
-                    f"cannot use --cache-dir {self._settings.cache_folder}: {error.strerror}",
+                    f"cannot use --cache-dir {self._settings.cache_folder}: {cause}",
                     "give a folder that cloudcore may write to",
                 ) from None
             await asyncio.Event().wait()
@@ -172,33 +202,53 @@ class ImagePlanner:
             if target.blob.size >= _MIN_RECIPE_BLOB_BYTES
             and not (target.diff_id in partial and partial[target.diff_id].digest == target.blob.digest)
         ]
-        bases = await self._bases(request, reference.registry, logins, open_targets) if open_targets else {}
+        skipped: list[str] = []  # why bases are not used
+        bases = await self._bases(request, logins, open_targets, skipped) if open_targets else {}
         payloads = {}
         for position, target in targets.items():
-            recipe = None
-            if target in open_targets:
-                recipe = await self._best_recipe(target, bases, partial.get(target.diff_id))
-            payloads[position] = recipe or Payload(target.blob.digest, target.blob.size, target)
+            payloads[position] = Payload(target.blob.digest, target.blob.size, target)
+            if target in open_targets and (bases or skipped):
+                payloads[position] = await self._best_payload(
+                    target, bases, partial.get(target.diff_id), skipped
+                )
         return payloads
 
-    async def _best_recipe(
-        self, target: Layer, bases: dict[str, Layer], partial: PartialPayload | None
-    ) -> Payload | None:
+    async def _best_payload(
+        self, target: Layer, bases: dict[str, Layer], partial: PartialPayload | None, skipped: list[str]
+    ) -> Payload:
         """It takes the bases that turn out to be lost out of `bases`."""
         while True:
             try:
-                return await self._recipe_from(target, bases, partial)
+                recipe = await self._recipe_from(target, bases, partial)
             except LostBase as lost:
-                log.debug("%s", lost)
+                skipped.append(f"{_UNREADABLE_BASE}: {lost}")
                 del bases[lost.diff_id]
+                continue
+            except RecipeFailed as failure:
+                return self._whole(target, f"{_RECIPE_FAILED}: {failure}")
+            if recipe:
+                return recipe
+            if len(self._store.fitting_bases(target, list(bases.values()))) < len(bases):
+                return self._whole(target, _SMALL_CACHE)
+            return self._whole(target, skipped[0] if skipped else _NO_GAIN)
+
+    def _whole(self, target: Layer, cause: str) -> Payload:
+        """Logs each kind of cause once for a layer, however many nodes meet it."""
+        cause = printable(cause, 400)
+        if not self._logged.get(key := (target.blob.digest, cause.partition(":")[0])):
+            self._logged.put(key, True)
+            level = logging.INFO if cause == _NO_GAIN else logging.WARNING
+            log.log(level, "the layer %s of %s goes whole: %s", key[0], target.source.reference, cause)
+        return Payload(target.blob.digest, target.blob.size, target, why_whole=cause)
 
     async def _recipe_from(
         self, target: Layer, bases: dict[str, Layer], partial: PartialPayload | None
     ) -> Payload | None:
         if partial and partial.bases and all(diff_id in bases for diff_id in partial.bases):
             earlier = self._store.fitting_bases(target, [bases[one] for one in dict.fromkeys(partial.bases)])
-            if (recipe := await self._recipe(target, earlier)) and recipe.digest == partial.digest:
-                return recipe
+            with suppress(RecipeFailed):
+                if (recipe := await self._recipe(target, earlier)) and recipe.digest == partial.digest:
+                    return recipe
         candidates = self._store.fitting_bases(target, list(bases.values()))
         return await self._recipe(target, candidates and await self._store.useful_bases(target, candidates))
 
@@ -208,32 +258,38 @@ class ImagePlanner:
         return None
 
     async def _bases(
-        self, request: SendLayers, registry: str, logins: Logins, targets: Sequence[Layer]
+        self, request: SendLayers, logins: Logins, targets: Sequence[Layer], skipped: list[str]
     ) -> dict[str, Layer]:
         """By `diff_id`, in the node's order of preference. Those of its partial payloads are always tried."""
-        named = await self._named_bases(request, registry, logins)
+        named = await self._named_bases(request, logins, skipped)
         begun = {diff_id for part in request.partial for diff_id in part.bases}
         room_bytes = max(BASE_BYTES, _BASE_FACTOR * sum(target.blob.size for target in targets))
+        why_no_room = _SMALL_CACHE if self._cache.max_bytes // 2 < room_bytes else _TOO_MANY_BASES
         room_bytes = min(room_bytes, self._cache.max_bytes // 2)
         checked, tried, unreachable = {}, 0, set()
         for layer in sorted(named.values(), key=lambda layer: layer.diff_id not in begun):
             if tried == MAX_BASES or layer.blob.size > room_bytes or layer.repository in unreachable:
+                skipped.append(_TOO_MANY_BASES if tried == MAX_BASES else why_no_room)
                 continue
             tried, room_bytes = tried + 1, room_bytes - layer.blob.size
             try:
                 checked[layer.diff_id] = await self._store.check(layer)
             except ImageError as error:
-                log.debug("the base %s is skipped: %s", layer.diff_id, error)
+                skipped.append(f"{_UNREADABLE_BASE}: {error}")
                 if isinstance(error, TransientImageError):
                     unreachable.add(layer.repository)
         return {diff_id: checked[diff_id] for diff_id in named if diff_id in checked}
 
-    async def _named_bases(self, request: SendLayers, registry: str, logins: Logins) -> dict[str, Layer]:
+    async def _named_bases(self, request: SendLayers, logins: Logins, skipped: list[str]) -> dict[str, Layer]:
+        registry = parse_reference(request.image).registry
+
         async def describe(name: str) -> DescribedImage | None:
-            with suppress(ValueError, ImageError):
+            try:
                 if (reference := parse_reference(name)).digest:
                     allowed = dict.fromkeys([*(logins if reference.registry == registry else ()), None])
                     return await self.describe(reference, request.platforms, list(allowed))
+            except (ValueError, ImageError) as error:
+                skipped.append(f"{_UNREADABLE_BASE}: {error}")
             return None
 
         images = await asyncio.gather(*(describe(base.image) for base in request.bases))

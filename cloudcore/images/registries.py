@@ -7,7 +7,7 @@ from typing import NamedTuple
 from bus.registry.errors import ImageError
 from bus.registry.repository import Repository
 from bus.registry.throttling import StillThrottled
-from bus.registry.transport import RegistryTransport, TransientImageError
+from bus.registry.transport import RegistryTransport, TlsFailed, TransientImageError
 from cloudcore.images.flags import DEFAULT_PORTS
 from cloudcore.settings import ImageSettings
 from proto.work.image_names import ImageReference
@@ -43,5 +43,7 @@ class ListedRegistries:
         try:
             async with RegistryTransport(self._plain_http, settings.proxy, settings.ca) as transport:
                 yield Repository(transport, reference, source.login, self._schemes[reference.registry])
+        except TlsFailed as error:
+            raise TransientImageError(f"{error}, with --image-registry http://{reference.registry}") from None
         except StillThrottled as error:
             raise TransientImageError(str(error)) from None

@@ -18,6 +18,7 @@ Period = Literal["day", "month"]
 _MAX_CHARS = 64
 _PARTS = re.compile(r"(.*?) ?(?:/|\bper |\ba |(?=daily|monthly)) ?([^/]*)")
 _ZERO = re.compile(r"0+(\.0+)? ?([KMGT]i?)?B?")
+_NO_LIMIT = re.compile(r"-1|unlimited|none|off|inf|infinite|infinity")
 _PERIODS: dict[str, Period] = {
     **dict.fromkeys(("day", "d", "daily"), "day"),
     **dict.fromkeys(("month", "mo", "mon", "monthly"), "month"),
@@ -48,14 +49,6 @@ class Budget(NamedTuple):
             return today + timedelta(days=1)
         return (today.replace(day=1) + timedelta(days=31)).replace(day=1)
 
-    def size(self, count_bytes: int) -> str:
-        """In the budget's own kind of unit, MB or MiB, so that the two can be compared."""
-        base, suffix = (1024, "iB") if "i" in self.text else (1000, "B")
-        for power, prefix in (4, "T"), (3, "G"), (2, "M"), (1, "K"):
-            if count_bytes >= base**power:
-                return f"{count_bytes / base**power:.1f}{prefix}{suffix}"
-        return f"{count_bytes}B"
-
 
 def read_budget(node: Json) -> Budget | None:
     text = (node["metadata"].get("annotations") or {}).get(BUDGET_ANNOTATION)
@@ -67,13 +60,18 @@ def parse_budget(text: str) -> Budget:
         return _parse(" ".join(text.lower().split()).strip("\"' "))
     except ValueError as cause:
         shown = printable(text, _MAX_CHARS)
-        remedy = "write it like 200MB/month or 10MB/day, or remove it for no limit"
+        remedy = (
+            "write it like 200MB/month or 10MB/day, or for no limit remove it with "
+            f"`kubectl annotate node NAME {BUDGET_ANNOTATION}-`"
+        )
         return Budget(shown, error=f"the annotation {BUDGET_ANNOTATION} is '{shown}', but {cause}: {remedy}")
 
 
 def _parse(text: str) -> Budget:
     if len(text) > _MAX_CHARS:
         raise ValueError("that is too long")
+    if _NO_LIMIT.fullmatch(text.partition("/")[0].strip()):
+        raise ValueError("no value stands for no limit")
     if not (parts := _PARTS.fullmatch(text)) or not parts[2]:
         raise ValueError("that names no period")
     if (period := _PERIODS.get(parts[2])) is None:
@@ -81,6 +79,10 @@ def _parse(text: str) -> Budget:
     size = re.sub(r"bytes?$", "b", parts[1]).upper().replace("I", "i")
     if not (limit_bytes := size_in_bytes(size)) and not _ZERO.fullmatch(size):
         raise ValueError("the size must be a number such as 1.5, with a unit such as KB, MB, GB or MiB")
+    if limit_bytes and size[-1].isdigit():
+        raise ValueError("the size has no unit")
+    if re.search(r"\.[0-9]{3}(?![0-9])", size):
+        raise ValueError("a point before three digits could mean thousands or a fraction")
     return Budget(f"{size.replace(' ', '').removesuffix('B')}B/{period}", limit_bytes, period)
 
 

@@ -1,7 +1,7 @@
 """A node's budget and its use, as the commands and the dashboard show them."""
 
 from cloudcore.controllers.nodes.vitals import Vitals
-from cloudcore.kube.node_budget import Budget, BudgetWait, Period, WaitReason, parse_budget
+from cloudcore.kube.node_budget import Budget, BudgetWait, Period, WaitReason
 from proto.json_struct import JsonStruct
 
 _WAITS_IN_BRIEF: dict[str, str] = {
@@ -31,10 +31,6 @@ class BudgetUse(JsonStruct, frozen=True, omit_defaults=False):
         share = "?" if self.used_bytes is None else self._percent(self.used_bytes)
         wait = f", {_WAITS_IN_BRIEF.get(self.wait_reason, 'waiting')}" if self.wait else ""
         return f"{share}% of {self.text}{wait}"
-
-    @property
-    def used(self) -> str:
-        return "?" if self.used_bytes is None else parse_budget(self.text).size(self.used_bytes)
 
     def _percent(self, used_bytes: int) -> int:
         return 100 * used_bytes // self.limit_bytes if self.limit_bytes else 100

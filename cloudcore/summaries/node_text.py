@@ -190,7 +190,10 @@ def _budget(budget: BudgetUse | None, now: float) -> Iterator[str]:
     elif budget.error:
         yield f"invalid: {budget.wait or budget.error}"
     else:
-        yield f"{budget.used} used, {budget.brief}; the {budget.period} ends {_timestamp(budget.period_end, now)}"
+        used = (
+            f"{'?' if budget.used_bytes is None else size(budget.used_bytes)} of {size(budget.limit_bytes)}"
+        )
+        yield f"{used} used, {budget.brief}; the {budget.period} ends {_timestamp(budget.period_end, now)}"
         if budget.wait:
             yield budget.wait
 

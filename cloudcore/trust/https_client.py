@@ -57,7 +57,8 @@ async def call_cloud(
             return
     raise UserError(
         f"cannot reach cloudcore at {' or '.join(failures)}",
-        "give --server an address that leads to its --listen port, such as a `kubectl port-forward`",
+        "check that cloudcore is running, or give --server an address that leads to its --listen port, "
+        "such as a `kubectl port-forward`",
     )
 
 

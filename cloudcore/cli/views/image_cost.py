@@ -19,7 +19,7 @@ from kubetether.logs import printable
 _DOES_NOT_FIT_EXIT_CODE = 3
 _UNKNOWN_EXIT_CODE = 4
 _MAX_NAMED_NODES = 3
-_MAX_CAUSE_CHARS = 600
+_MAX_CAUSE_CHARS = 1000
 
 
 async def read_costs(cloud: CloudcoreClient, target: str) -> list[NodeCost]:
@@ -41,15 +41,22 @@ async def read_costs(cloud: CloudcoreClient, target: str) -> list[NodeCost]:
     return sorted(costs, key=lambda cost: cost.name)
 
 
-def raise_common_failure(image: str, costs: Sequence[NodeCost]) -> None:
+def raise_common_failure(image: str, costs: Sequence[NodeCost], *, has_secret: bool = False) -> None:
     """If the image could be read for no node, and always for one cause, a table would add nothing."""
     if all(cost.digest is None and cost.cause == costs[0].cause for cost in costs):
-        remedy = "try again"
-        if costs[0].state is CostState.FAILED:
-            remedy = "check its name, and give --secret for a private image"
-        raise UserError(
-            f"cloudcore cannot read {image}: {printable(costs[0].cause, _MAX_CAUSE_CHARS)}", remedy
-        )
+        cause, _, remedy = printable(costs[0].cause, _MAX_CAUSE_CHARS).partition("; ")
+        raise UserError(f"cloudcore cannot read {image}: {cause}", remedy or _remedy(costs[0], has_secret))
+
+
+def _remedy(cost: NodeCost, has_secret: bool) -> str:
+    """For a cause that brings none."""
+    if cost.state is not CostState.FAILED:
+        return "try again"
+    if not cost.cause.startswith("unauthorized"):
+        return "check its name, and what the registry has under it"
+    return "check its name, and " + (
+        "the login in --secret" if has_secret else "give --secret for a private image"
+    )
 
 
 def exit_code(costs: Sequence[NodeCost]) -> int:
@@ -73,7 +80,7 @@ def _row(cost: NodeCost) -> tuple[str, ...]:
         bound = "?" if cost.max_bytes is None else f"up to {size(cost.max_bytes)}"
         return cost.name, cost.state, bound, bound, "?", "?"
     disk = f"needs {size(cost.disk_bytes or 0)} of {size(cost.free_bytes or 0)}"
-    budget = "no budget" if cost.fits_budget else "not known yet"
+    budget = "no budget" if cost.fits_budget else "see below"
     if cost.budget_left_bytes is not None:
         budget = f"{size(max(0, cost.budget_left_bytes))} left"
     fits = _answer(cost.fits_disk, disk), _answer(cost.fits_budget, budget)

@@ -106,6 +106,12 @@ class NodeBudgets:
             return 0
         return max(0, budget.limit_bytes - self.used_bytes(node, budget) - self._reserved_bytes(node))
 
+    def why_left_unknown(self, node: str) -> str:
+        """Empty unless the node has a budget that cannot be read, or whose count is not."""
+        budget = self._budget_of(node)
+        is_unknown = budget and (budget.error or not self._is_loaded(node) or self._is_unread(node))
+        return self.why_not(node) if is_unknown else ""
+
     def used_bytes(self, node: str, budget: Budget) -> int:
         return self._totals.in_period(node, budget.period).total
 

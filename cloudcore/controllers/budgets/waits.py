@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from cloudcore.kube.conditions import timestamp
 from cloudcore.kube.node_budget import Budget, WaitReason
+from kubetether.sizes import format_size
 
 _ASK_AGAIN_SECONDS = 5.0
 _NEW_SESSION_SECONDS = 120.0  # a new replica may first have to make the payload again
@@ -41,19 +42,20 @@ def find_obstacle(
             f"{budget.error}; until then, images over the link and pods' API requests wait",
         )
     until = f"until {timestamp(budget.period_end(now))} or a larger budget"
-    transfer = f"a transfer of {budget.size(needed_bytes)}"
+    transfer = f"a transfer of {format_size(needed_bytes)}"
+    used = f"{format_size(used_bytes)} of {format_size(budget.limit_bytes)} used"  # the budget may be in MB
     if needed_bytes > budget.limit_bytes > used_bytes:
         cause = f"{transfer} is larger than the whole budget of {budget.text}, and can never fit: raise the budget"
-        return Obstacle(WaitReason.TRANSFER_TOO_LARGE, cause)
+        return Obstacle(WaitReason.TRANSFER_TOO_LARGE, cause, f" (it is {format_size(budget.limit_bytes)})")
     if used_bytes >= budget.limit_bytes:
         cause = f"the budget of {budget.text} is used, so images over the link and pods' API requests wait {until}"
         if needed_bytes > budget.limit_bytes:
             cause += f"; {transfer} is larger than the whole budget, and can never fit"
-        return Obstacle(WaitReason.USED, cause, f" ({budget.size(used_bytes)} used when the wait began)")
+        return Obstacle(WaitReason.USED, cause, f" ({used} when the wait began)")
     if needed_bytes and used_bytes + reserved_bytes + needed_bytes > budget.limit_bytes:
         cause = f"{transfer} does not fit in what is left of the budget of {budget.text}, and waits {until}"
-        reserved = f" and {budget.size(reserved_bytes)} reserved" if reserved_bytes else ""
-        figures = f" ({budget.size(used_bytes)} used{reserved} when the wait began)"
+        reserved = f" and {format_size(reserved_bytes)} reserved" if reserved_bytes else ""
+        figures = f" ({used}{reserved} when the wait began)"
         return Obstacle(WaitReason.TRANSFER_WAITING, cause, figures)
     return None
 

@@ -87,8 +87,9 @@ class CostEstimator:
         reference: ImageReference,
         logins: Logins,
     ) -> None:
-        async def plan(request: SendLayers) -> LayerPlan:
-            return (await planner.plan(request, logins)).plan
+        async def plan(request: SendLayers) -> tuple[LayerPlan, str]:
+            transfer = await planner.plan(request, logins)
+            return transfer.plan, transfer.why_whole
 
         self._devices = devices
         self._streams = streams
@@ -148,11 +149,13 @@ class CostEstimator:
     async def _planned(self, node: str, inventory: Inventory) -> NodeCost:
         image = await self._images.get(inventory.platforms)
         request = layers_request(inventory, self._reference, image.digest, image.diff_ids)
-        plan = await self._plans.get(request) if request.layers else LayerPlan(())
+        plan, why_whole = await self._plans.get(request) if request.layers else (LayerPlan(()), "")
+        why_no_figure = self._budgets.why_left_unknown(node)
         disk = disk_use(inventory, image, plan)
         return NodeCost(
             node,
             CostState.PLANNED,
+            "; ".join(filter(None, (why_whole, why_no_figure))),
             digest=image.digest,
             bytes=link_bytes(inventory, image, request, plan),
             direct_bytes=direct_bytes(image, request.layers),
@@ -160,7 +163,7 @@ class CostEstimator:
             disk_bytes=disk.needed_bytes,
             free_bytes=disk.free_bytes,
             fits_disk=disk.needed_bytes <= disk.free_bytes,
-            budget_left_bytes=self._budgets.left_bytes(node),
+            budget_left_bytes=None if why_no_figure else self._budgets.left_bytes(node),
             fits_budget=not self._budgets.why_not(node, payload_bytes(plan)),
         )
 

@@ -22,7 +22,7 @@ class NodeCost(JsonStruct, frozen=True, omit_defaults=False):
 
     name: str
     state: CostState
-    cause: str = ""  # why it is not planned
+    cause: str = ""  # why it is not planned, a layer goes whole, or the budget has no figure
     digest: str | None = None
     bytes: int | None = None
     direct_bytes: int | None = None

@@ -241,6 +241,8 @@ def test_two_replicas_download_a_layer_and_make_its_recipe_once(site, registry, 
         status = run_job(site, "fleet-2", images[1:], FAR, NEAR, imageSecrets=login, concurrency=2)
     assert status["phase"] == "Completed" and status["bytesMoved"] < 10_000
     assert work() == (downloads + 1, recipes + 1)
+    unlike = registry.push("fleet:unlike", [{"other": random.Random(5).randbytes(50_000)}])
+    assert "goes whole: it has too little" in costs(site, unlike, login, "-l", "images=link")[1][FAR]["cause"]
     assert site.replicas[0].metric("kubetether_image_downloads_total") == 0
 
 
@@ -280,6 +282,11 @@ def test_an_image_that_fits_neither_a_disk_nor_a_budget_is_shown_so(site, regist
     assert "yes (needs" in rows[FAR] and "NO (" in rows[FAR] and " left)" in rows[FAR]
     assert "NO (needs" in rows[NEAR] and "yes (no budget)" in rows[NEAR]
     assert "Bases do not count as free disk" in result.stdout
+
+    set_budget("200mb")
+    shown = cost(site, image, f"--secret={login}", "-l", "images=link").stdout
+    set_budget(None)
+    assert "NO (see below)" in shown and "is '200mb', but that names no period" in shown
 
 
 def test_a_caller_needs_the_right_to_create_jobs_and_to_read_the_secret(site, registry, login):

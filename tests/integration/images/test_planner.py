@@ -2,43 +2,40 @@
 
 import asyncio
 import gzip
-import io
 import json
 import os
-import random
+import re
 import shutil
 import signal
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from types import SimpleNamespace
 
 import pytest
 import zstandard
 from aiohttp import web
 from msgspec.structs import replace
-from prometheus_client import REGISTRY
 
-from bus.registry.documents import digest_of, native_platforms
+from bus.registry.documents import digest_of
 from bus.registry.errors import ImageError
 from bus.registry.transport import TransientImageError
 from cloudcore.images import workers
-from cloudcore.images.planner import ImageChanged, ImagePlanner
-from cloudcore.settings import ImageSettings
-from cloudcore.trust.certificates import Authority
-from cloudcore.web import leader_images
-from cloudcore.web.server import serve_https
-from edgecore.images.link.base_file import BaseFile, write_base
-from edgecore.images.link.rebuild import rebuilt_chunks
+from cloudcore.images.planner import ImageChanged
 from lab.images import NATIVE_PLATFORM, Blob
 from lab.servers.registry import Registry
-from proto.images.exchange import BaseImage, PartialPayload, SendLayers
-from proto.work.image_names import parse_reference
+from proto.images.exchange import BaseImage, PartialPayload
 from proto.work.prepull import RegistryLogin
-from support.registry_front import answering, asked_for, challenge, fronts_of, redirect, serving_tls
-
-PLATFORMS = tuple(native_platforms())
-OLD = random.Random(1).randbytes(400_000)
-NEW = OLD[:200_000] + random.Random(2).randbytes(4096) + OLD[204_096:]
-OTHER = random.Random(3).randbytes(400_000)
+from support.planned_images import (
+    NEW,
+    OLD,
+    OTHER,
+    Replica,
+    blob,
+    image,
+    read,
+    rebuilt,
+    recipes,
+    tar,
+    wanting_login,
+)
+from support.registry_front import answering, asked_for, fronts_of, redirect, serving_tls
 
 
 @pytest.fixture(scope="module")
@@ -55,29 +52,6 @@ async def front(registry):
         yield front
 
 
-class Replica:
-    """A planner that reads the registry through one server."""
-
-    def __init__(self, registry, server, folder, cache_bytes=2**30, scheme="http", ca=b"", leader=None):
-        self.registry, self.host = registry, f"127.0.0.1:{server.port}"
-        self.planner = ImagePlanner(ImageSettings({self.host: scheme}, folder, cache_bytes, ca), leader)
-
-    def request(self, name, bases=(), partial=()):
-        """For the first layer of each image."""
-        named = [
-            BaseImage(f"{self.host}/{base.partition(':')[0]}@{image(self.registry, base).top.digest}", (0,))
-            for base in bases
-        ]
-        digest = image(self.registry, name).top.digest
-        return SendLayers(f"{self.host}/{name}", PLATFORMS, digest, (0,), tuple(named), tuple(partial))
-
-    async def describe(self, name, logins=(None,)):
-        return await self.planner.describe(parse_reference(f"{self.host}/{name}"), PLATFORMS, logins)
-
-    async def fetch(self, name, bases=(), partial=(), logins=(None,)):
-        return await read(await self.planner.plan(self.request(name, bases, partial), logins))
-
-
 @pytest.fixture
 async def replica(registry, front, tmp_path):
     """`await replica(server)`. All of them have the same --cache-dir."""
@@ -92,24 +66,6 @@ async def replica(registry, front, tmp_path):
         await one.planner.close()
 
 
-async def read(transfer):
-    (planned,) = transfer.plan.layers
-    async with aclosing(transfer.payload(planned)) as chunks:
-        return planned, b"".join([chunk async for chunk in chunks])
-
-
-def image(registry, name):
-    return registry.images[f"{registry.address}/{name}"]
-
-
-def blob(registry, name):
-    return image(registry, name).layers[0]
-
-
-def tar(registry, name):
-    return gzip.decompress(blob(registry, name).content)
-
-
 def push_layer(registry, name, content, diff_id):
     """As `app:2`, with another blob and `diff_id`."""
     like = image(registry, "app:2")
@@ -120,16 +76,6 @@ def push_layer(registry, name, content, diff_id):
     body = json.loads(like.top.content) | {"config": config.descriptor, "layers": [layer.descriptor]}
     top = Blob(like.top.media_type, json.dumps(body).encode())
     registry.push_image(name, type(like)(top, {NATIVE_PLATFORM: top}, {NATIVE_PLATFORM: config}, [layer]))
-
-
-def rebuilt(planned, recipe, base, folder):
-    assert planned.bases == (digest_of(base),)
-    write_base([base], folder / "base", digest_of(base), len(base))
-    return b"".join(rebuilt_chunks(io.BytesIO(recipe), [BaseFile(folder / "base")], planned.tar_bytes))
-
-
-def recipes(result="made"):
-    return REGISTRY.get_sample_value("kubetether_image_recipes_total", {"result": result})
 
 
 async def test_an_image_is_described_byte_for_byte(registry, replica):
@@ -263,14 +209,6 @@ async def test_an_unlisted_registry_is_never_contacted(front, replica):
     assert unlisted.seen == []
 
 
-def wanting_login(more=lambda request: None):
-    async def quirk(request):
-        is_known = request.headers.get("Authorization") == "Basic dXNlcjpzZXNhbWU="
-        return more(request) if is_known else challenge('Basic realm="lab"')
-
-    return quirk
-
-
 async def test_a_cached_image_is_given_only_to_logins_that_can_read_it(registry, front, replica):
     cloud = await replica(await front(wanting_login()))
     right, wrong = RegistryLogin("user", "sesame"), RegistryLogin("user", "guess")
@@ -328,7 +266,7 @@ async def test_a_registry_is_spoken_to_as_listed_and_may_have_a_private_ca(front
     assert (await trusting.describe("app:1")).diff_ids
     with pytest.raises(ImageError, match=r"certificate .* is refused"):
         await (await replica(server, scheme="https")).describe("app:1")
-    with pytest.raises(ImageError, match="cannot speak TLS"):
+    with pytest.raises(ImageError, match=r"cannot speak TLS .* --image-registry http://127"):
         await (await replica(plain := await front(), scheme="https")).describe("app:1")
     assert plain.seen == []
 
@@ -344,6 +282,31 @@ async def test_a_cache_for_one_layer_sends_layers_whole_and_names_one_that_canno
     registry.push("app:large", [OLD + OTHER])
     with pytest.raises(ImageError, match=r"the layer sha256:.* which has 500,000; raise --cache-size"):
         await cloud.fetch("app:large")
+
+
+@pytest.mark.parametrize(
+    ("cache_bytes", "base", "cause"),
+    [
+        (600_000, "app:1", "raise --cache-size"),
+        (1_000_000, "app:1", "raise --cache-size"),
+        (2**30, "gone:1", "cannot read a base: .* not found"),
+        (2**30, "unlike:1", "too little in common"),
+    ],
+)
+async def test_why_a_layer_goes_whole_despite_bases_is_said_and_logged_once(
+    registry, front, replica, caplog, cache_bytes, base, cause
+):
+    caplog.set_level("INFO", "cloudcore.images")
+    for name in ("gone:1", "unlike:1"):
+        registry.push(name, [{"etc/motd": OTHER}])
+    cloud = await replica(
+        await front(answering("/gone/", lambda _: web.Response(status=404))), cache_bytes=cache_bytes
+    )
+    assert not (await cloud.planner.plan(cloud.request("app:2"), [None])).why_whole
+    for _ in range(2):
+        transfer = await cloud.planner.plan(cloud.request("app:2", [base]), [None])
+        assert re.match(rf"a layer of 40\d\.\d KiB goes whole: .*{cause}", transfer.why_whole)
+    assert len(re.findall(f"goes whole: .*{cause}", caplog.text)) == 1
 
 
 async def test_a_deleted_cache_costs_only_time(registry, front, replica, tmp_path):
@@ -396,6 +359,8 @@ async def test_a_layer_goes_whole_if_its_worker_dies(registry, replica, monkeypa
     for _ in range(2):
         assert (await cloud.fetch("app:2", ["app:1"]))[1] == blob(registry, "app:2").content
     assert len(killed) == 1
+    transfer = await cloud.planner.plan(cloud.request("app:2", ["app:1"]), [None])
+    assert "goes whole: its recipe failed: the worker ended" in transfer.why_whole
     assert (await cloud.fetch("other:1"))[1] == blob(registry, "other:1").content
 
 
@@ -422,69 +387,3 @@ async def test_what_the_disk_has_damaged_is_made_again(registry, replica, tmp_pa
     assert rebuilt(*await cloud.fetch("app:2", ["app:1"]), tar(registry, "app:1"), tmp_path) == new
     assert rebuilt(*await cloud.fetch("app:1", ["app:2"]), new, tmp_path) == tar(registry, "app:1")
     assert (await cloud.fetch("app:2"))[1] == blob(registry, "app:2").content
-
-
-@pytest.fixture
-async def fleet(front, replica, monkeypatch):
-    """A leader and its follower, which speak HTTPS. `election` is what both believe."""
-    monkeypatch.setattr(leader_images, "KEEP_ALIVE_SECONDS", 0.05)
-    credentials = Authority.generate().issue_cloud("cloudcore")
-    election = SimpleNamespace(is_follower=True, is_leader=lambda: True, leader_url=None)
-    server, app = await front(wanting_login()), web.Application()
-    leader, auth = await replica(server), SimpleNamespace(is_replica=lambda _: True)
-    leader_images.LeaderImagesRoute(leader.planner, auth, election).add_to(app)
-    async with AsyncExitStack() as stack:
-        host, port = await stack.enter_async_context(serve_https(app, ("127.0.0.1", 0), credentials))
-        election.leader_url = f"https://{host}:{port}"
-        client = leader_images.LeaderImages(election, SimpleNamespace(credentials=credentials))
-        follower = await replica(server, leader=client)
-        yield SimpleNamespace(
-            leader=leader, follower=follower, election=election, server=server, stop_leader=stack.aclose
-        )
-
-
-LOGINS = [RegistryLogin("user", "sesame")]
-
-
-def downloads():
-    return REGISTRY.get_sample_value("kubetether_image_downloads_total")
-
-
-async def test_a_follower_copies_what_the_leader_makes_and_checks_each_login(registry, fleet, tmp_path):
-    before = downloads(), recipes()
-    asked = (one.fetch("app:2", ["app:1"], logins=LOGINS) for one in [fleet.follower] * 5 + [fleet.leader])
-    ((planned, recipe),) = set(await asyncio.gather(*asked))
-    assert rebuilt(planned, recipe, tar(registry, "app:1"), tmp_path) == tar(registry, "app:2")
-    assert (await fleet.follower.fetch("app:2", logins=LOGINS))[1] == blob(registry, "app:2").content
-    assert (downloads(), recipes()) == (before[0] + 2, before[1] + 1)
-    with pytest.raises(ImageError, match="unauthorized"):
-        await fleet.follower.fetch("app:2", ["app:1"])
-
-    await fleet.stop_leader()
-    partial = PartialPayload(digest_of(tar(registry, "app:2")), planned.digest, 1000, planned.bases)
-    assert (await fleet.follower.fetch("app:2", ["app:1"], [partial], LOGINS))[1] == recipe[1000:]
-    assert recipes() == before[1] + 1
-
-
-@pytest.mark.parametrize("fault", ["stopped", "deposed", "silent", "failing"])
-async def test_a_follower_makes_a_planned_payload_itself_if_the_leader_does_not(
-    registry, fleet, tmp_path, monkeypatch, fault
-):
-    @asynccontextmanager
-    async def hold_payload(_):
-        if fault == "failing":
-            raise TransientImageError("its disk is full")
-        yield await asyncio.Event().wait()
-
-    transfer = await fleet.follower.planner.plan(fleet.follower.request("app:2", ["app:1"]), LOGINS)
-    made = recipes()
-    if fault == "stopped":
-        await fleet.stop_leader()
-    elif fault == "deposed":
-        fleet.election.is_leader = lambda: False
-    else:
-        monkeypatch.setattr(fleet.leader.planner, "hold_payload", hold_payload)
-        monkeypatch.setattr(leader_images, "KEEP_ALIVE_SECONDS", 60)
-        monkeypatch.setattr(leader_images, "SILENCE_SECONDS", 0.2)
-    assert rebuilt(*await read(transfer), tar(registry, "app:1"), tmp_path) == tar(registry, "app:2")
-    assert recipes() == made + 1

@@ -68,7 +68,7 @@ def set_budget(site, text, node=FAR):
 
 def leave_room(site, estimates, room_bytes, node=FAR):
     limit_bytes = until(lambda: estimates.of(node).total(), "the node's count") + room_bytes
-    set_budget(site, f"{limit_bytes}/month", node)
+    set_budget(site, f"{limit_bytes}B/month", node)
     return limit_bytes
 
 
@@ -110,7 +110,7 @@ def test_a_transfer_that_does_not_fit_waits_everywhere_and_starts_when_the_budge
     limit_bytes = leave_room(site, estimates, MB)
     start_job(site, "waits", [image], FAR)
     message = wait_reason(site, "TransferWaiting")["message"]
-    assert re.match(r"a transfer of 2\.[12]MB ", message)
+    assert re.match(r"a transfer of 2\.[01] MiB ", message)
     until(lambda: message in nodes_of(status_of(site, "waits"))[FAR].get("reason", ""), "the job to say so")
     assert (estimates.of(FAR) - before)["images"] < 10_000
 
@@ -159,7 +159,7 @@ def test_a_transfer_stops_past_the_budget_and_a_crash_forgets_little_of_it(site,
     saved = {stored(site).ip_bytes_this_month.images}  # renewals alone would be 20 s apart
     until(lambda: saved.add(stored(site).ip_bytes_this_month.images) or len(saved) > 3, "three saves")
     waits = times_told_to_wait(site.cloud)
-    set_budget(site, f"{limit_bytes - 4 * MB}/month")
+    set_budget(site, f"{limit_bytes - 4 * MB}B/month")
     past = wait_reason(site, "BudgetUsed")
     until(lambda: times_told_to_wait(site.cloud) > waits, "the node to ask again")
     counted_bytes = estimates.of(FAR)["images"]

@@ -95,3 +95,5 @@ async def test_the_cache_folder_is_checked_at_the_start_and_only_with_a_registry
     assert not (tmp_path / "cache").exists()
     with pytest.raises(UserError, match=r"cannot use --cache-dir .*/file/cache: Not a directory"):
         await ImagePlanner(settings("ghcr.io", folder=tmp_path / "file/cache")).run()
+    with pytest.raises(UserError, match=r"cannot use --cache-dir .*/file: it is not a folder"):
+        await ImagePlanner(settings("ghcr.io", folder=tmp_path / "file")).run()

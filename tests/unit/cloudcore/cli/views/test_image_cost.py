@@ -62,6 +62,21 @@ def test_only_a_failure_that_all_nodes_share_replaces_the_table():
 
 
 @pytest.mark.parametrize(
+    ("cause", "has_secret", "remedy"),
+    [
+        ("the layer is too large; raise --cache-size", False, "raise --cache-size"),
+        ("unauthorized: it wants a login", False, "check its name, and give --secret for a private image"),
+        ("unauthorized: it refuses the login", True, "check its name, and the login in --secret"),
+        ("the manifest was not found", False, "check its name, and what the registry has under it"),
+    ],
+)
+def test_the_remedy_fits_the_cause(cause, has_secret, remedy):
+    with pytest.raises(UserError) as raised:
+        raise_common_failure("till:1", [failed("a", cause)], has_secret=has_secret)
+    assert raised.value.remedy == remedy
+
+
+@pytest.mark.parametrize(
     ("check", "value", "hint"),
     [
         (image._check_image, "https://ghcr.io/shop/till:1", "is a URL"),

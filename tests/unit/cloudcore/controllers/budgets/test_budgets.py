@@ -94,7 +94,7 @@ async def test_bytes_stay_reserved_until_they_are_counted_or_their_transfer_ends
 
 
 def test_a_transfer_is_stopped_by_other_traffic_and_not_by_its_own_estimates_error(till):
-    till.set_budget(f"{stream_ip_bytes(9 * MB)}/day")
+    till.set_budget(f"{stream_ip_bytes(9 * MB)}B/day")
     assert not till.budgets.why_not("till", 9 * MB) and till.budgets.why_not("till", 9 * MB + 10)
     with till.budgets.reserve("till", 9 * MB) as reservation:
         reservation.sent(9 * MB - 1)
@@ -111,7 +111,7 @@ async def test_the_cause_of_a_wait_does_not_change_with_the_bytes(till):
     till.move(MB)
     after = till.budgets.obstacle("till")
     assert before.cause == after.cause and "until 2027-01-16T00:00:00Z" in after.cause
-    assert "7.0MB used" in after.message
+    assert "6.7 MiB of 9.5 MiB used" in after.message
 
 
 async def test_a_wait_outlasts_an_outage_until_the_node_could_have_asked_again(till):

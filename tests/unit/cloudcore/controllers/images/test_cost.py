@@ -34,7 +34,9 @@ class Cloud:
     def __init__(self, answer=EMPTY, error=None):
         self.calls, self._answer, self._error = [], answer, error
         devices = SimpleNamespace(is_connected=lambda _: True, has_capability=lambda *_: True)
-        budgets = SimpleNamespace(left_bytes=lambda _: None, why_not=lambda *_: "")
+        budgets = SimpleNamespace(
+            left_bytes=lambda _: None, why_not=lambda *_: "", why_left_unknown=lambda _: ""
+        )
         self._estimator = CostEstimator(devices, self, self, budgets, REFERENCE, [None])
 
     async def cost(self, name="till", architecture="amd64"):
@@ -63,7 +65,7 @@ class Cloud:
     async def plan(self, request, logins):
         self.calls.append("plan")
         await asyncio.sleep(0)
-        return SimpleNamespace(plan=PLAN)
+        return SimpleNamespace(plan=PLAN, why_whole="")
 
 
 async def test_nodes_that_have_the_same_share_one_description_and_one_plan():
