@@ -18,6 +18,7 @@ from proto.json_struct import JsonStruct
 
 OCI_INDEX = "application/vnd.oci.image.index.v1+json"
 OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+OCI_ZSTD_LAYER = "application/vnd.oci.image.layer.v1.tar+zstd"
 MEDIA_TYPES = (
     OCI_INDEX,
     OCI_MANIFEST,

@@ -1,9 +1,7 @@
 """`cloudcore image`."""
 
 import asyncio
-import os
 import re
-import sys
 from typing import Annotated
 from urllib.parse import urlencode
 
@@ -11,7 +9,7 @@ import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, Server, SystemNamespace
 from kubetether.errors import UserError
-from kubetether.output import Output, OutputFlag
+from kubetether.output import Output, OutputFlag, discard_output
 
 app = typer.Typer(help="Work out what an image would cost the nodes.", rich_markup_mode=None)
 
@@ -102,6 +100,5 @@ def cost(
         lines = [image_cost.as_json(image, costs)] if output is Output.json else image_cost.table(costs)
         print("\n".join(lines), flush=True)
     except BrokenPipeError:
-        # As after `| head`. Python would flush once more at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
     raise typer.Exit(image_cost.exit_code(costs))

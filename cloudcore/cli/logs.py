@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import os
 import sys
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -12,6 +11,7 @@ import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, Server, SystemNamespace
 from kubetether.errors import UserError
+from kubetether.output import discard_output
 
 
 def logs(
@@ -78,8 +78,7 @@ def logs(
     try:
         asyncio.run(work())
     except BrokenPipeError:
-        # As after `| head`. Python would flush once more at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
 
 
 async def _show(pieces: AsyncIterator[bytes]) -> None:

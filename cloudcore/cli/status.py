@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import sys
 import time
 from typing import Annotated
@@ -11,7 +10,7 @@ import typer
 
 from cloudcore.cli.options import DEFAULT_SYSTEM_NAMESPACE, Kubeconfig, SystemNamespace
 from kubetether.errors import UserError
-from kubetether.output import Output, OutputFlag
+from kubetether.output import Output, OutputFlag, discard_output
 
 
 def status(
@@ -93,5 +92,4 @@ def status(
     try:
         asyncio.run(work())
     except* BrokenPipeError:
-        # As after `| head`. Python would flush once more at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()

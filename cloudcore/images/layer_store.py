@@ -50,7 +50,7 @@ class Layer(NamedTuple):
 
     @property
     def repository(self) -> str:
-        return f"{self.source.reference.registry}/{self.source.reference.repository}"
+        return self.source.reference.full_repository
 
     @property
     def max_index_bytes(self) -> int:

@@ -109,10 +109,6 @@ class Transfer:
             f"a layer of {format_size(largest.size_bytes)} goes whole: {largest.why_whole}" if largest else ""
         )
 
-    @property
-    def remaining_bytes(self) -> int:
-        return sum(planned.size_bytes - planned.offset for planned in self.plan.layers)
-
     async def payload(self, planned: PlannedLayer) -> AsyncGenerator[bytes, None]:
         """From its offset. One that was evicted is made again. Raises ImageError. Use `contextlib.aclosing`."""
         payload, offset = self._payloads[planned.position], planned.offset

@@ -106,6 +106,11 @@ class PlannedLayer(_Struct, frozen=True):
 class LayerPlan(_Struct, frozen=True, tag=2):
     layers: Annotated[tuple[PlannedLayer, ...], Meta(max_length=MAX_LAYERS)]
 
+    @property
+    def remaining_bytes(self) -> int:
+        """Of the payloads, from their offsets."""
+        return sum(layer.size_bytes - layer.offset for layer in self.layers)
+
 
 class RefusalReason(StrEnum):
     DENIED = "denied"  # no job or pod of the node names the image, as far as this replica knows yet

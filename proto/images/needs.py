@@ -22,7 +22,7 @@ def layers_request(
 
 def _base_images(inventory: Inventory, reference: ImageReference) -> tuple[BaseImage, ...]:
     """Those of the same repository first. Each base is named once, and blobs only within the limit on bases."""
-    own = f"{reference.registry}/{reference.repository}@"
+    own = f"{reference.full_repository}@"
     unnamed, room_bytes, found = set(inventory.bases), inventory.base_limit_bytes, []
     for image in sorted(inventory.images, key=lambda image: not image.image.startswith(own)):
         layers = []

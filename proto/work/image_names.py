@@ -27,9 +27,13 @@ class ImageReference(NamedTuple):
         """Whether the image is pulled again even if it is present, as Kubernetes does for `latest`."""
         return self.tag == "latest"
 
+    @property
+    def full_repository(self) -> str:
+        return f"{self.registry}/{self.repository}"
+
     def __str__(self) -> str:
         version = f"@{self.digest}" if self.digest else f":{self.tag}"
-        return f"{self.registry}/{self.repository}{version}"
+        return f"{self.full_repository}{version}"
 
 
 def normalize_registry(text: str) -> str:

@@ -17,7 +17,6 @@ from cloudcore.controllers.images.estimates import (
     direct_bytes,
     disk_use,
     link_bytes,
-    payload_bytes,
     whole_bytes,
 )
 from cloudcore.controllers.images.node_cost import CostState, NodeCost
@@ -164,7 +163,7 @@ class CostEstimator:
             free_bytes=disk.free_bytes,
             fits_disk=disk.needed_bytes <= disk.free_bytes,
             budget_left_bytes=None if why_no_figure else self._budgets.left_bytes(node),
-            fits_budget=not self._budgets.why_not(node, payload_bytes(plan)),
+            fits_budget=not self._budgets.why_not(node, plan.remaining_bytes),
         )
 
 

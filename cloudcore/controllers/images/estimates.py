@@ -22,13 +22,9 @@ from proto.traffic import ip_bytes, stream_ip_bytes
 JOB_IP_BYTES = 2300
 
 
-def payload_bytes(plan: LayerPlan) -> int:
-    return sum(layer.size_bytes - layer.offset for layer in plan.layers)
-
-
 def link_bytes(inventory: Inventory, image: DescribedImage, request: SendLayers, plan: LayerPlan) -> int:
     """Of a job that brings the image: the documents, and then any layers."""
-    prefix = f"{image.source.reference.registry}/{image.source.reference.repository}@"
+    prefix = f"{image.source.reference.full_repository}@"
     has_documents = any(
         one.digest == image.digest and one.image.startswith(prefix) for one in inventory.images
     )
@@ -36,7 +32,7 @@ def link_bytes(inventory: Inventory, image: DescribedImage, request: SendLayers,
         return JOB_IP_BYTES
     describe = DescribeImage(request.image, request.platforms, image.digest if has_documents else None)
     total = JOB_IP_BYTES + _exchange_bytes(describe, ImageDocuments(() if has_documents else image.documents))
-    return total + (_exchange_bytes(request, plan, payload_bytes(plan)) if request.layers else 0)
+    return total + (_exchange_bytes(request, plan, plan.remaining_bytes) if request.layers else 0)
 
 
 def whole_bytes(image: DescribedImage) -> int:

@@ -159,7 +159,7 @@ class ImageService:
         self, node: str, stream: AsyncStream, head: bytes, transfer: Transfer | None = None
     ) -> _Wait | None:
         """Sends nothing unless all of it fits. After a reset the node asks again, and is told the cause."""
-        size_bytes = len(head) + (transfer.remaining_bytes if transfer else 0)
+        size_bytes = len(head) + (transfer.plan.remaining_bytes if transfer else 0)
         if cause := self._budgets.why_not(node, size_bytes):
             return _Wait(cause, size_bytes)
         REQUESTS.labels("layers" if transfer else "documents").inc()

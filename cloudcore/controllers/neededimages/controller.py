@@ -97,8 +97,7 @@ class NeededImagesController:
 
     def on_device(self, node: str) -> None:
         """A node may come back with an earlier release."""
-        device = self._devices.by_name.get(node)
-        if not (device and device.terms.has(Capability.NEEDED_IMAGES)):
+        if not self._devices.has_capability(Capability.NEEDED_IMAGES, node):
             self.forget(node)
 
     def forget(self, node: str) -> None:

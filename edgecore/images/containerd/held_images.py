@@ -68,7 +68,7 @@ async def _targets(api: ContainerdApi) -> list[tuple[str, str]]:
     for name, digest in sorted((record.text(1), record.message(3).text(2)) for record in records):
         with suppress(ValueError):
             if str(reference := parse_reference(name)) == name:  # and so not an image's id
-                targets.append((bool(reference.tag), f"{reference.registry}/{reference.repository}", digest))
+                targets.append((bool(reference.tag), reference.full_repository, digest))
     targets.sort(key=lambda target: target[0])
     return list(dict.fromkeys((repository, digest) for _, repository, digest in reversed(targets)))
 

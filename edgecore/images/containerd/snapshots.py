@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 
 from grpclib.const import Status
 
-from bus.registry.documents import Descriptor
+from bus.registry.documents import OCI_ZSTD_LAYER, Descriptor
 from bus.registry.errors import ImageError
 from edgecore.images.containerd.calls import LONG_TIMEOUT_SECONDS, ContainerdApi
 from edgecore.images.containerd.content import encode_descriptor, write_blob
@@ -17,7 +17,6 @@ from kubetether.logs import printable
 SNAPSHOT_LABEL = "containerd.io/gc.ref.snapshot."
 
 _PLUGIN_TYPE = "io.containerd.snapshotter.v1"
-_ZSTD_LAYER = "application/vnd.oci.image.layer.v1.tar+zstd"
 _COMMITTED = 3
 
 
@@ -65,7 +64,7 @@ async def unpack_layer(
     api: ContainerdApi, snapshotter: str, file: LayerFile, diff_id: str, chain_id: str, parent: str
 ) -> None:
     """containerd extracts the tar itself. What a failure leaves belongs only to the lease."""
-    blob = Descriptor(file.digest, file.size_bytes, _ZSTD_LAYER)
+    blob = Descriptor(file.digest, file.size_bytes, OCI_ZSTD_LAYER)
     try:
         source = file.path.open("rb")
     except OSError as error:

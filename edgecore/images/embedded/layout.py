@@ -154,8 +154,7 @@ class OciLayout:
                 blobs = {diff_id: self._held_blob(blob) for diff_id, blob in pairs if self.has_blob(blob)}
                 manifest = [entry.digest, *_source_documents(entry)][-1]
                 digest = (entry.annotations or {}).get(_SOURCE_DIGEST, entry.digest)
-                repository = f"{reference.registry}/{reference.repository}"
-                found.append(HeldImage(f"{repository}@{manifest}", digest, diff_ids, blobs))
+                found.append(HeldImage(f"{reference.full_repository}@{manifest}", digest, diff_ids, blobs))
         return found
 
     def remove(self, name: str) -> None:

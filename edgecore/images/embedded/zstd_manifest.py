@@ -5,17 +5,16 @@ It names the same config, so the image has the same ID.
 
 import msgspec
 
-from bus.registry.documents import OCI_MANIFEST, Descriptor, ManifestOrIndex, read_document
+from bus.registry.documents import OCI_MANIFEST, OCI_ZSTD_LAYER, Descriptor, ManifestOrIndex, read_document
 from edgecore.images.received import ReceivedImage
 
 _OCI_CONFIG = "application/vnd.oci.image.config.v1+json"
-_ZSTD_LAYER = "application/vnd.oci.image.layer.v1.tar+zstd"
 
 
 def zstd_manifest(image: ReceivedImage) -> bytes:
     config = read_document(image.documents[-2]).blobs[0]
     files = [image.files[diff_id] for diff_id in image.diff_ids]
-    layers = tuple(Descriptor(file.digest, file.size_bytes, _ZSTD_LAYER) for file in files)
+    layers = tuple(Descriptor(file.digest, file.size_bytes, OCI_ZSTD_LAYER) for file in files)
     return msgspec.json.encode(
         ManifestOrIndex(2, OCI_MANIFEST, Descriptor(config.digest, config.size, _OCI_CONFIG), layers)
     )

@@ -50,7 +50,7 @@ def stored_image(records: RecordFiles, reference: ImageReference) -> VerifiedIma
     """Blocks. A digest is looked for under every name of its repository, as an index's or a manifest's."""
     names = [str(reference)]
     if reference.digest:
-        prefix = f"{reference.registry}/{reference.repository}@"
+        prefix = f"{reference.full_repository}@"
         names += [
             record.name
             for record in records.all()

@@ -99,7 +99,7 @@ class Pull:
             ):  # otherwise its job was cut off before it reported
                 record = None
         if record is None or record.digest != image.digest:
-            manifest = f"{reference.registry}/{reference.repository}@{image.manifest_digest}"
+            manifest = f"{reference.full_repository}@{image.manifest_digest}"
             record = Record(name, image.digest, manifest, image.diff_ids, image.documents)
         record.documents, record.diff_ids = image.documents, image.diff_ids
         record.document_bytes += answer_bytes

@@ -76,7 +76,7 @@ class Cloud:
         await self.may_plan.wait()
         if self.error:
             raise self.error
-        return SimpleNamespace(plan=PLAN, remaining_bytes=PAYLOAD_BYTES, payload=self.payload)
+        return SimpleNamespace(plan=PLAN, payload=self.payload)
 
     async def payload(self, _):
         self.reading += 1
