@@ -155,7 +155,11 @@ def test_a_tag_that_moves_comes_as_a_delta_and_its_old_base_is_dropped(site, til
 
 
 def test_without_its_base_a_layer_comes_whole(site, till, registry, tmp_path):
-    first, second = (registry.push(f"lost:{at}", [layer]) for at, layer in enumerate(versions()))
+    # The lab's gzip does not compress, so its blob would have 7 KB of the tar's padding.
+    first, second = (
+        registry.push(f"lost:{at}", [layer], oci=True, compression="zstd")
+        for at, layer in enumerate(versions())
+    )
     pull(site, till, first)
     base = base_of(till, registry, first)
     listed = json.loads(till.edgecore("images", "-ojson").stdout)
