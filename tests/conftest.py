@@ -187,6 +187,8 @@ def sweep(api):
         api.patch("EdgeMachine", name, {"metadata": {"finalizers": None}})
     for kind in SWEPT_KINDS:
         api.delete_all(kind)
+    # No garbage collector runs, so a later node of the same name would seem to have these vitals.
+    api.delete_all("Lease", "kube-node-lease")
     for name in api.names("Secret", "kubetether", labels="kubetether.io/edgerollout"):
         api.delete("Secret", name, "kubetether")
     # A cloudcore that may not write it would keep the watched namespaces of an earlier one.
